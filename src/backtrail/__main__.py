@@ -1,0 +1,3 @@
+from backtrail.cli.app import main
+
+main()

@@ -1,0 +1,79 @@
+"""The `backtrail` command: its list of subcommands, and how errors leave it."""
+
+import os
+import sys
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from backtrail._version import __version__
+from backtrail.cli.output import say
+from backtrail.spec import BacktrailError, BacktrailWarning, RunError
+
+# Each command is the function of its name in that module, which imports heavy parts only when run.
+COMMANDS = {
+    "demo": "demo",
+    "inspect": "logs",
+    "convert": "logs",
+    "train": "train",
+    "evaluate": "evaluate",
+    "act": "act",
+    "rollout": "rollout",
+    "serve": "serve",
+    "export": "export",
+    "init": "project",
+    "run": "project",
+    "status": "project",
+    "promote": "project",
+    "rollback": "project",
+}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"backtrail {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Turn logged decisions into a better policy, with honest evidence that it is better."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """All commands, or just the one that is about to run."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name, module in COMMANDS.items():
+        if (only not in COMMANDS or name == only) and find_spec(f"backtrail.cli.{module}"):
+            app.command(name)(getattr(import_module(f"backtrail.cli.{module}"), name))
+    return app
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    say(f"warning: {message}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", BacktrailWarning)
+            warnings.showwarning = _show_warning
+            build_app(arguments[0] if arguments else None)(arguments, prog_name="backtrail")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (BacktrailError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except (RunError, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,16 @@
+"""Raw features and actions to model inputs and back: vocabularies and scalers."""
+
+from backtrail.coding.coding import ACTION, CATEGORIES, IMAGE, NUMBERS, REWARD, Coding
+from backtrail.coding.fitting import Statistics, fit_coding, gather_statistics
+
+__all__ = [
+    "ACTION",
+    "CATEGORIES",
+    "IMAGE",
+    "NUMBERS",
+    "REWARD",
+    "Coding",
+    "Statistics",
+    "fit_coding",
+    "gather_statistics",
+]

@@ -1,0 +1,200 @@
+"""Raw features, actions and rewards to model inputs and back."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from backtrail.episodes import Column, Episodes
+from backtrail.spec import (
+    Actions,
+    CompositeActions,
+    ContinuousActions,
+    DiscreteActions,
+    Feature,
+    Frozen,
+    LogError,
+    spell,
+    suggest,
+)
+
+NUMBERS, CATEGORIES, IMAGE, ACTION, REWARD = "numbers", "categories", "image:", "action", "reward"
+"""Names of coded columns. An image's is `IMAGE` followed by the feature's name."""
+
+UNKNOWN, MISSING, FIRST_CATEGORY = 0, 1, 2
+CLIP = 20.0
+"""Scaled numbers stay within this, so that one wild value cannot wreck a network."""
+
+
+class Coding(Frozen):
+    """Fitted once and saved with the policy.
+
+    `numbers` holds every number, boolean and vector entry in feature order as
+    `(x - centre) / scale`, with 0 for a missing one, and then a 0/1 flag for each entry in
+    `flagged`. `categories` holds one code per category feature: `UNKNOWN`, `MISSING`, or
+    `FIRST_CATEGORY` plus the position in the feature's vocabulary.
+    """
+
+    features: tuple[Feature, ...]
+    actions: Actions
+    centre: tuple[float, ...]
+    scale: tuple[float, ...]
+    flagged: tuple[int, ...]
+    reward_scale: float
+    value_offset: float
+    """Networks learn `(value - value_offset) / reward_scale`, which changes no ranking."""
+
+    @cached_property
+    def numeric_features(self) -> list[Feature]:
+        return [f for f in self.features if f.kind not in ("category", "image")]
+
+    @cached_property
+    def vocabularies(self) -> dict[str, dict[str, int]]:
+        return {
+            feature.name: {text: FIRST_CATEGORY + i for i, text in enumerate(feature.categories)}
+            for feature in self.features
+            if feature.kind == "category"
+        }
+
+    @cached_property
+    def _scaler(self) -> tuple[Column, Column, Column]:
+        return np.array(self.centre), 1 / np.array(self.scale), np.array(self.flagged, np.intp)
+
+    def encode(
+        self,
+        columns: Mapping[str, Column],
+        rows: int,
+        features: Sequence[Feature] | None = None,
+        unseen: Counter[str] | None = None,
+    ) -> dict[str, Column]:
+        """Coded observation columns. `numbers` is always there, if only with no entries.
+
+        With `features`, the columns are a log's, and categories are positions in its vocabulary;
+        without, they are the values themselves. `unseen` counts unknown categories by feature.
+        """
+        for feature in self.features:
+            if feature.name not in columns:
+                hint = suggest(feature.name, columns, "columns")
+                raise LogError(f"The policy needs the feature {feature.name!r}. {hint}")
+        logged = {feature.name: feature for feature in features or ()}
+        coded = {NUMBERS: self._numbers(columns, rows, logged)}
+        if self.vocabularies:
+            coded[CATEGORIES] = np.empty((rows, len(self.vocabularies)), np.int32)
+        for place, (name, vocabulary) in enumerate(self.vocabularies.items()):
+            codes = _category_codes(columns[name], vocabulary, logged.get(name))
+            coded[CATEGORIES][:, place] = codes
+            if unseen is not None and (count := np.count_nonzero(codes == UNKNOWN)):
+                unseen[name] += int(count)
+        for feature in self.features:
+            if feature.kind == "image":
+                coded[IMAGE + feature.name] = _pixels(columns[feature.name], feature)
+        return coded
+
+    def _numbers(
+        self, columns: Mapping[str, Column], rows: int, logged: Mapping[str, Feature]
+    ) -> Column:
+        centre, inverse_scale, flagged = self._scaler
+        parts = [_entries(columns[f.name], f, logged.get(f.name)) for f in self.numeric_features]
+        coded = np.empty((rows, len(centre) + len(flagged)), np.float32)
+        # Slabs keep the float64 working copy small and in cache.
+        for start in range(0, rows if parts else 0, 8192):
+            slab = slice(start, start + 8192)
+            values = np.concatenate([part[slab] for part in parts], axis=1, dtype=float)
+            missing = np.isnan(values)
+            values -= centre
+            values *= inverse_scale
+            values[missing] = 0
+            coded[slab, : len(centre)] = np.minimum(np.maximum(values, -CLIP), CLIP)
+            if self.flagged:
+                coded[slab, len(centre) :] = missing[:, flagged]
+        return coded
+
+    def encode_episodes(
+        self, episodes: Episodes, unseen: Counter[str] | None = None
+    ) -> dict[str, Column]:
+        """Every column that a view can name. The episodes must number actions as this coding does.
+
+        Observation columns line up with `Episodes.observations`, the others with its rows.
+        """
+        count = episodes.rows + len(episodes.after_rows)
+        coded = self.encode(episodes.observations(), count, episodes.spec.features, unseen)
+        coded[ACTION] = self.action_inputs(episodes.action)
+        coded[REWARD] = self.reward_inputs(episodes.reward)
+        return coded
+
+    def action_inputs(self, action: Column) -> Column:
+        """Actions as a model sees its earlier ones. Zeros mean none, so labels count from 1."""
+        if isinstance(self.actions, DiscreteActions):
+            return (action + 1).astype(np.int32)
+        return self.scale_actions(action)
+
+    def reward_inputs(self, reward: Column) -> Column:
+        return np.asarray(np.clip(reward / self.reward_scale, -CLIP, CLIP), np.float32)
+
+    @cached_property
+    def _action_range(self) -> tuple[Column, Column, Column]:
+        """The middle and half width of each entry of an action, and whether it is continuous."""
+        actions = self.actions
+        entries: list[tuple[float, float, bool]] = []
+        for space in actions.spaces if isinstance(actions, CompositeActions) else [actions]:
+            if isinstance(space, ContinuousActions):
+                bounds = zip(space.low, space.high, strict=True)
+                entries += [((low + high) / 2, (high - low) / 2, True) for low, high in bounds]
+            else:
+                entries.append((0.0, 1.0, False))
+        middle, half, continuous = map(np.array, zip(*entries, strict=True))
+        return middle, half, continuous
+
+    def scale_actions(self, action: Column) -> Column:
+        """Continuous entries from the log's units to -1..1, clipped. Discrete ones stay."""
+        if isinstance(self.actions, DiscreteActions):
+            return action.astype(np.int32)
+        middle, half, continuous = self._action_range
+        scaled = (action - middle) / np.where(half > 0, half, 1)
+        return np.where(continuous, np.clip(scaled, -1, 1), scaled).astype(np.float32)
+
+    def unscale_actions(self, scaled: Column) -> Column:
+        """The inverse of `scale_actions`, never beyond the bounds."""
+        middle, half, continuous = self._action_range
+        action = middle + half * np.where(continuous, np.clip(scaled, -1, 1), scaled)
+        if isinstance(self.actions, ContinuousActions):  # Rounding could step over a bound.
+            action = np.minimum(np.maximum(action, self.actions.low), self.actions.high)
+        return np.asarray(action)
+
+
+def _entries(column: Column, feature: Feature, logged: Feature | None) -> Column:
+    """A numeric feature as (rows, size)."""
+    if logged is not None and logged.kind == "category":
+        raise LogError(f"The policy takes {feature.name!r} as a {feature.kind}, but it holds text.")
+    width = int(np.prod(column.shape[1:])) if column.ndim > 2 else (*column.shape, 1)[1]
+    entries = column.reshape(len(column), width)
+    # Agents with shorter vectors share a column with others, padded with missing values.
+    if width > feature.size and np.isnan(entries[:, feature.size :]).all():
+        return entries[:, : feature.size]
+    if width != feature.size:
+        raise LogError(
+            f"The feature {feature.name!r} has {width} values per row; the policy takes {feature.size}."
+        )
+    return entries
+
+
+def _pixels(column: Column, feature: Feature) -> Column:
+    if column.shape[1:] != feature.shape:
+        raise LogError(
+            f"The image {feature.name!r} has shape {column.shape[1:]}; the policy takes {feature.shape}."
+        )
+    return column.astype(np.uint8, copy=False)
+
+
+def _category_codes(
+    column: Column, vocabulary: Mapping[str, int], logged: Feature | None
+) -> Column:
+    def code(value: Any) -> int:
+        return MISSING if value is None or value != value else vocabulary.get(spell(value), UNKNOWN)
+
+    if logged is not None and logged.kind == "category":
+        # A missing value's -1 picks the entry added last.
+        return np.array([*map(code, logged.categories), MISSING], np.int32)[column]
+    return np.fromiter(map(code, column.tolist()), np.int32, len(column))

@@ -1,0 +1,49 @@
+"""How to train. Each field is a flag, a key under `[training]` and an argument of `train`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from backtrail.spec.base import Frozen
+from backtrail.spec.option_types import Duration, Pairs, Size
+from backtrail.spec.units import split_commas
+
+
+class TrainOptions(Frozen):
+    """Everything about a training run that can be written in a file."""
+
+    algorithm: str = Field(
+        "auto", description="auto, bc, marwil, dqn, cql, bcq, iql, td3, td3bc or rebrac."
+    )
+    updates: NonNegativeInt | None = Field(
+        None, description="Gradient updates. Default: by the size of the log."
+    )
+    batch_size: PositiveInt = Field(256, description="Rows per update.")
+    hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(split_commas)] | None = Field(
+        None, description="Layer widths, such as 256,256. Default: by the log.", min_length=1
+    )
+    encoder: str = Field("mlp", description="mlp, or gru or lstm for a policy with memory.")
+    frames: PositiveInt = Field(1, description="Let the policy see this many latest rows.")
+    previous_action: bool = Field(False, description="Let the policy see its last action.")
+    previous_reward: bool = Field(False, description="Let the policy see its last reward.")
+    sequence_length: PositiveInt = Field(
+        256, description="With memory: episodes longer than this are cut, with burn-in."
+    )
+    gamma: float = Field(0.99, ge=0, le=1, description="Discount per step.")
+    n_step: PositiveInt = Field(1, description="Rewards summed before bootstrapping.")
+    sampler: str = Field("uniform", description="uniform or prioritised.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Fixes every source of chance.")
+    set: Pairs = Field({}, description="KEY=VALUE for the algorithm, model or sampler.")
+    sample: bool = Field(False, description="Act by drawing from the network's distribution.")
+    explore: float = Field(0.0, ge=0, le=1, description="Share of uniform choice when acting.")
+    policy_of: Pairs = Field({}, description="AGENT=NAME: the policy that an agent uses.")
+    budget: Duration | None = Field(None, description="Time that auto may take, such as 5m.")
+    log_every: PositiveInt = Field(1000, description="Updates between progress reports.")
+    checkpoint_every: Duration = Field("60s", description="Time between checkpoints.")
+    memory: Size | None = Field(None, description="Cap on the data held in memory, such as 1GB.")
+    hold: Literal["auto", "nothing", "raw", "transformed"] = Field(
+        "auto", description="What stays in memory while training; the rest is streamed."
+    )
+    devices: PositiveInt = Field(1, description="Devices of this machine that share each batch.")
+    ray: str | None = Field(None, description="Run on the Ray cluster at ADDRESS, or 'local'.")
+    workers: PositiveInt | None = Field(None, description="Workers on that cluster.")
