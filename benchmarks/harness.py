@@ -1,0 +1,92 @@
+"""What the benchmarks share: peers' environments, saved results and the machine's description."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from backtrail.spec.atomic import write_atomically
+from backtrail.spec.plain import plain
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"
+RESULTS = Path(os.environ.get("BACKTRAIL_RESULTS", ROOT / "benchmarks" / "results"))
+PEERS = Path(os.environ.get("BACKTRAIL_PEERS", ROOT.parent / "peers"))
+LOOPBACK_ONLY = ROOT / "scripts" / "loopback-only"
+
+_PEER_PACKAGES = {
+    "d3rlpy": ["d3rlpy==2.8.1", "pyarrow"],
+    "rllib": ["ray[rllib]==2.61.0", "minari[hdf5,arrow]==0.5.4", "pillow"],
+}
+
+
+def peer_python(peer: str) -> Path:
+    """The Python of a peer's own environment, which is made on first use."""
+    python, ready = PEERS / peer / "bin" / "python", PEERS / peer / "ready"
+    if not ready.exists():
+        subprocess.run([sys.executable, "-m", "venv", PEERS / peer], check=True)
+        # Torch goes first, or a peer's open range picks a build of several gigabytes.
+        for packages in (["torch==2.13.0"], _PEER_PACKAGES[peer]):
+            subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+        ready.touch()
+    return python
+
+
+def run_json(command: Sequence[object], **options: Any) -> Any:
+    """Run a command whose last line that starts with a brace is its result."""
+    done = subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, **options
+    )
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
+    return json.loads([line for line in done.stdout.splitlines() if line.startswith("{")][-1])
+
+
+def run_peer(peer: str, script: str, *arguments: object) -> Any:
+    """Run `benchmarks/peers/<script>` in a peer's environment. RLlib gets no network but loopback."""
+    guard = [LOOPBACK_ONLY] if peer == "rllib" else []
+    return run_json([*guard, peer_python(peer), ROOT / "benchmarks" / "peers" / script, *arguments])
+
+
+def timed(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+class Results:
+    """Measurements saved as they are made, so that an interrupted benchmark resumes."""
+
+    def __init__(self, name: str) -> None:
+        self.path = RESULTS / f"{name}.json"
+        self.values = json.loads(self.path.read_text()) if self.path.exists() else {}
+
+    def measure(self, key: str, work: Callable[[], Any]) -> Any:
+        """The saved value of `key`, or else what `work` returns."""
+        if key not in self.values:
+            self.values[key] = plain(work())
+            write_atomically(self.path, json.dumps(self.values, indent=1))
+            print(f"{key}: {str(self.values[key])[:200]}", file=sys.stderr, flush=True)
+        return self.values[key]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    names = (
+        [line for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
+    processor = names[0].split(":")[1].strip() if names else platform.machine()
+    return f"{os.cpu_count()} cores of {processor}, Python {platform.python_version()}"
