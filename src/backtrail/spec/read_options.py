@@ -25,6 +25,21 @@ class ReadOptions(Frozen):
     ignore: Names = Field((), description="Columns that are not features.")
     allowed: str | None = Field(None, description="Allowed actions, as a list or a mask.")
     agent: str | None = Field(None, description="Column that names the acting agent.")
+    next_features: Names = Field((), description="Next-observation column(s), one per feature.")
+    next_allowed: str | None = Field(None, description="Allowed actions at the next observation.")
+    extras: Names = Field((), description="Columns to carry along that are not features.")
+    categories: Names = Field((), description="Numeric features that are really categories.")
+    step_type: str | None = Field(
+        None, description="0 first, 1 middle, 2 last: rewards arrive with the next observation."
+    )
+    discount: str | None = Field(None, description="Logged factor on gamma for each step.")
+    cost: str | None = Field(None, description="Column to subtract from the reward.")
+    rewards: Names = Field((), description="A second table of outcomes, which holds the reward.")
+    decision_id: str | None = Field(None, description="Column that joins outcomes to decisions.")
+    reward_time: str | None = Field(None, description="The outcomes' time column, if named apart.")
+    reward_window: Duration | None = Field(
+        None, description="Credit an outcome to the latest decision within this time, such as 7d."
+    )
 
     format: str | None = Field(None, description="The log's format. Default: detected.")
     ends: Literal["auto", "terminated", "truncated", "open"] = Field(
@@ -33,6 +48,9 @@ class ReadOptions(Frozen):
     idle: Duration | None = Field(None, description="Silence that ends an episode, such as 14d.")
     time_limit: PositiveInt | None = Field(
         None, description="Read an end flag at this step as truncated."
+    )
+    ignore_final_observation: bool = Field(
+        False, description="Do not read final observations, nor bootstrap from them."
     )
     action_kind: Literal["discrete", "continuous"] | None = Field(
         None, description="Override the kind of action."

@@ -1,0 +1,1 @@
+"""One module per log format, each behind the interface in `base`."""
