@@ -1,0 +1,1 @@
+"""Recurring runs, their state and promotion."""
