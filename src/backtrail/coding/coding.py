@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,20 @@ class Coding(Frozen):
     def _scaler(self) -> tuple[Column, Column, Column]:
         return np.array(self.centre), 1 / np.array(self.scale), np.array(self.flagged, np.intp)
 
+    @cached_property
+    def _limits(self) -> tuple[Column, Column]:
+        centre, reach = np.array(self.centre), CLIP * np.array(self.scale)
+        return centre - reach, centre + reach
+
+    def __eq__(self, other: object) -> bool:
+        # The default would also compare the cached arrays.
+        return isinstance(other, Coding) and all(
+            getattr(self, name) == getattr(other, name) for name in Coding.model_fields
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.features, self.actions, self.centre, self.scale))
+
     def encode(
         self,
         columns: Mapping[str, Column],
@@ -95,21 +109,28 @@ class Coding(Frozen):
     def _numbers(
         self, columns: Mapping[str, Column], rows: int, logged: Mapping[str, Feature]
     ) -> Column:
-        centre, inverse_scale, flagged = self._scaler
         parts = [_entries(columns[f.name], f, logged.get(f.name)) for f in self.numeric_features]
-        coded = np.empty((rows, len(centre) + len(flagged)), np.float32)
+        coded = np.empty((rows, len(self.centre) + len(self.flagged)), np.float32)
         # Slabs keep the float64 working copy small and in cache.
         for start in range(0, rows if parts else 0, 8192):
             slab = slice(start, start + 8192)
             values = np.concatenate([part[slab] for part in parts], axis=1, dtype=float)
-            missing = np.isnan(values)
-            values -= centre
-            values *= inverse_scale
-            values[missing] = 0
-            coded[slab, : len(centre)] = np.minimum(np.maximum(values, -CLIP), CLIP)
-            if self.flagged:
-                coded[slab, len(centre) :] = missing[:, flagged]
+            coded[slab] = self.scale_numbers(values)
         return coded
+
+    def scale_numbers(self, values: Column) -> Column:
+        """`numbers` from raw float64 entries of shape (rows, entries), which it overwrites."""
+        centre, inverse_scale, flagged = self._scaler
+        missing = np.isnan(values)
+        # Clipping first keeps the largest floats from overflowing.
+        np.minimum(values, self._limits[1], out=values)
+        np.maximum(values, self._limits[0], out=values)
+        values -= centre
+        values *= inverse_scale
+        values[missing] = 0
+        if self.flagged:
+            return np.concatenate([values, missing[:, flagged]], axis=1, dtype=np.float32)
+        return values.astype(np.float32)
 
     def encode_episodes(
         self, episodes: Episodes, unseen: Counter[str] | None = None
@@ -188,12 +209,14 @@ def _pixels(column: Column, feature: Feature) -> Column:
     return column.astype(np.uint8, copy=False)
 
 
+def category_code(vocabulary: Mapping[str, int], value: Any) -> int:
+    return MISSING if value is None or value != value else vocabulary.get(spell(value), UNKNOWN)
+
+
 def _category_codes(
     column: Column, vocabulary: Mapping[str, int], logged: Feature | None
 ) -> Column:
-    def code(value: Any) -> int:
-        return MISSING if value is None or value != value else vocabulary.get(spell(value), UNKNOWN)
-
+    code = partial(category_code, vocabulary)
     if logged is not None and logged.kind == "category":
         # A missing value's -1 picks the entry added last.
         return np.array([*map(code, logged.categories), MISSING], np.int32)[column]

@@ -1,0 +1,174 @@
+"""A decider run over whole episodes, so that each row is decided with its history."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from backtrail.coding import ACTION, REWARD
+from backtrail.episodes import Column, Episodes, extend_actions, gather, with_actions
+from backtrail.policy.distribution import Distribution
+from backtrail.policy.forward import Arrays
+from backtrail.spec import Actions, CompositeActions, DiscreteActions
+
+if TYPE_CHECKING:
+    from backtrail.policy.decider import Decider
+
+_SLAB_BYTES = 1 << 26
+
+
+def over_episodes(
+    decider: "Decider", episodes: Episodes, unseen: Counter[str] | None
+) -> Distribution:
+    coding, rows = decider.coding, episodes.rows
+    count = rows + len(episodes.after_rows)
+    coded = coding.encode(episodes.observations(), count, episodes.spec.features, unseen)
+    allowed = None
+    if decider.sees_actions or episodes.allowed is not None:
+        episodes = _renumbered(episodes, coding.actions)
+        if (allowed := episodes.observations_allowed()) is not None:
+            allowed = allowed[:, : coding.actions.size]
+            allowed = allowed | ~allowed.any(axis=1, keepdims=True)
+    # An entry of `after` stands one step past the row that it follows, so columns need a spare.
+    if decider.sees_actions:
+        coded[ACTION] = _with_spare(coding.action_inputs(_known(episodes.action, coding.actions)))
+    if decider.sees_rewards:
+        coded[REWARD] = _with_spare(coding.reward_inputs(episodes.reward))
+    place = np.concatenate([np.arange(rows), episodes.after_rows + 1])
+    episode = episodes.episode_of_row[np.concatenate([np.arange(rows), episodes.after_rows])]
+    history = _History(decider, coded, allowed, place, episodes.first_rows[episode])
+    if not decider.recurrent or not rows:
+        return history.at_once()
+
+    entries, parts, state = [], [], decider.initial_state(len(episodes))
+    for current in _steps(episodes.offsets):
+        part, state = history.at(current, _pick(state, slice(len(current))))
+        entries.append(current)
+        parts.append(part)
+        following = episodes.following[current]
+        if (apart := following >= rows).any():
+            entries.append(following[apart])
+            parts.append(history.at(following[apart], _pick(state, apart))[0])
+    return Distribution.join(parts).take(np.argsort(np.concatenate(entries)))
+
+
+def decide(
+    decider: "Decider",
+    coded: Mapping[str, Column],
+    allowed: Column | None,
+    offsets: Column | None,
+    taken: Column | None,
+    rng: np.random.Generator,
+) -> tuple[Distribution, Column, Column]:
+    """The distribution, a drawn action and its propensity for rows in episode order.
+
+    Without `offsets` each row starts an episode. `taken` holds the actions that were really taken,
+    with -1 or NaN where none is known: there, later rows see the drawn one.
+    """
+    rows = len(next(iter(coded.values())))
+    place = first = np.arange(rows)
+    if offsets is not None:
+        first = np.repeat(offsets[:-1], np.diff(offsets))
+    coding, columns = decider.coding, dict(coded)
+    unknown = np.zeros(rows, bool)
+    if decider.sees_actions:
+        discrete = isinstance(coding.actions, DiscreteActions)
+        if taken is None:
+            taken = np.full(rows, -1) if discrete else np.full((rows, coding.actions.size), np.nan)
+        unknown = taken < 0 if discrete else np.isnan(taken).any(axis=1)
+        columns[ACTION] = coding.action_inputs(_known(np.nan_to_num(taken), coding.actions))
+    if decider.sees_rewards:
+        columns.setdefault(REWARD, np.zeros(rows, np.float32))
+    history = _History(decider, columns, allowed, place, first)
+    if offsets is None or not rows or not (decider.recurrent or unknown.any()):
+        distribution = history.at_once()
+        return distribution, *distribution.draw(rng)
+
+    steps, state = [], decider.initial_state(len(offsets) - 1)
+    for current in _steps(offsets):
+        part, state = history.at(current, _pick(state, slice(len(current))))
+        action, propensity = part.draw(rng)
+        if (own := unknown[current]).any():
+            columns[ACTION][current[own]] = coding.action_inputs(action[own])
+        steps.append((current, part, action, propensity))
+    entries, parts, actions, propensities = zip(*steps, strict=True)
+    order = np.argsort(np.concatenate(entries))
+    distribution = Distribution.join(parts).take(order)
+    return distribution, np.concatenate(actions)[order], np.concatenate(propensities)[order]
+
+
+class _History:
+    """Coded columns, and for each observation its place among the rows and its episode's first."""
+
+    def __init__(
+        self,
+        decider: "Decider",
+        coded: Mapping[str, Column],
+        allowed: Column | None,
+        place: Column,
+        first: Column,
+    ) -> None:
+        self.decider, self.coded, self.allowed = decider, coded, allowed
+        self.place, self.first = place, first
+
+    def at(self, entries: Column | slice, state: Arrays) -> tuple[Distribution, Arrays]:
+        place, first = self.place[entries], self.first[entries]
+
+        def shifted(column: Column, shift: int) -> Column:
+            return gather(column, shift, place, first, place) if shift else column[entries]
+
+        inputs = {}
+        for name, view in self.decider.views.items():
+            parts = [shifted(self.coded[view.column], shift) for shift in view.shifts]
+            inputs[name] = parts[0] if isinstance(view.shift, int) else np.stack(parts, axis=1)
+        allowed = None if self.allowed is None else self.allowed[entries]
+        return self.decider.distribution(inputs, state, allowed)
+
+    def at_once(self) -> Distribution:
+        """Every entry from the initial state, in slabs that bound the memory of stacked frames."""
+        views, count = self.decider.views.values(), len(self.place)
+        row_bytes = sum(self.coded[v.column][:1].nbytes * len(v.shifts) for v in views)
+        size = max(1, min(_SLAB_BYTES // max(row_bytes, 1), 1 << 17))
+        parts = []
+        for start in range(0, max(count, 1), size):
+            state = self.decider.initial_state(min(size, count - start))
+            parts.append(self.at(slice(start, start + size), state)[0])
+        return parts[0] if len(parts) == 1 else Distribution.join(parts)
+
+
+def _steps(offsets: Column) -> Iterator[Column]:
+    """The first row of every episode, then the second... Longest first, so each list is a prefix."""
+    lengths = np.diff(offsets)
+    order = np.argsort(-lengths, kind="stable")
+    first, descending = offsets[order], -lengths[order]
+    for step in range(int(lengths.max())):
+        yield first[: np.searchsorted(descending, -step)] + step
+
+
+def _with_spare(column: Column) -> Column:
+    return np.concatenate([column, column[:1]])
+
+
+def _pick(state: Arrays, rows: Column | slice) -> Arrays:
+    return {name: values[rows] for name, values in state.items()}
+
+
+def _renumbered(episodes: Episodes, actions: Actions) -> Episodes:
+    """The decider's labels keep their positions, and those that only the log has come after."""
+    logged = episodes.spec.actions
+    return with_actions(
+        episodes, extend_actions(actions, logged) if actions.kind == logged.kind else actions
+    )
+
+
+def _known(action: Column, actions: Actions) -> Column:
+    """A label that the networks have never seen counts as no action."""
+    if isinstance(actions, DiscreteActions):
+        return np.where(action < actions.size, action, -1)
+    if isinstance(actions, CompositeActions):
+        action = action.copy()
+        for space, part in zip(actions.spaces, actions.slices, strict=True):
+            if isinstance(space, DiscreteActions):
+                action[:, part] = _known(action[:, part], space)
+    return action

@@ -1,0 +1,65 @@
+"""A policy described for people, in a terminal or a notebook."""
+
+from html import escape
+from typing import TYPE_CHECKING
+
+from backtrail.models import weights_of
+from backtrail.policy.decider import Decider
+from backtrail.spec import Actions, ContinuousActions, DiscreteActions, spell
+
+if TYPE_CHECKING:
+    from backtrail.policy.policy import Policy
+
+
+def as_text(policy: "Policy") -> str:
+    lines = _lines(policy)
+    width = max(len(title) for title, _ in lines)
+    return "\n".join([f"Policy {policy.version}", *(f"  {k:{width}}  {v}" for k, v in lines)])
+
+
+def as_html(policy: "Policy") -> str:
+    left = 'style="text-align:left"'
+    rows = "".join(
+        f"<tr><th {left}>{escape(title)}</th><td {left}>{escape(text)}</td></tr>"
+        for title, text in _lines(policy)
+    )
+    return f"<table><caption {left}><b>Policy {policy.version}</b></caption>{rows}</table>"
+
+
+def _lines(policy: "Policy") -> list[tuple[str, str]]:
+    training = policy.training
+    facts = [str(training["algorithm"])] if "algorithm" in training else []
+    facts += [
+        f"{training[k]:,} {k}" for k in ("updates", "rows") if isinstance(training.get(k), int)
+    ]
+    lines = [("training", ", ".join([*facts, f"gamma {policy.gamma:g}"]))]
+    if isinstance(evaluation := training.get("evaluation"), dict) and "verdict" in evaluation:
+        lines.append(("verdict", str(evaluation["verdict"])))
+    for name, decider in policy.deciders.items():
+        prefix = f"{name}: " if len(policy.deciders) > 1 else ""
+        if agents := [agent for agent, chosen in policy.policy_of.items() if chosen == name]:
+            lines.append((f"{prefix}agents", _listed(agents)))
+        lines += [(prefix + title, text) for title, text in _decider_lines(decider)]
+    return lines
+
+
+def _decider_lines(decider: Decider) -> list[tuple[str, str]]:
+    count = sum(w.size for c in decider.components for w in weights_of(c.actor).values())
+    return [
+        ("features", _listed([feature.name for feature in decider.coding.features]) or "none"),
+        ("actions", _actions(decider.coding.actions)),
+        ("acting rule", decider.describe_rule()),
+        ("parameters", f"{count:,}" + (", with memory" if decider.has_memory else "")),
+    ]
+
+
+def _actions(actions: Actions) -> str:
+    if isinstance(actions, DiscreteActions):
+        return _listed([spell(label) for label in actions.labels])
+    if isinstance(actions, ContinuousActions):
+        return _listed([f"{a:g}..{b:g}" for a, b in zip(actions.low, actions.high, strict=True)])
+    return " × ".join(f"({_actions(space)})" for space in actions.spaces)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "")
