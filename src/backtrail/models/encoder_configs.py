@@ -1,0 +1,260 @@
+"""Configs of encoders, which map inputs and a state to a latent and a new state."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, field_validator
+
+from backtrail.coding import CATEGORIES
+from backtrail.episodes import View
+from backtrail.models.configs import Layers, ModelConfig
+from backtrail.models.specs import ModelSpec, Specs, TensorSpec
+from backtrail.spec import OptionError, PolicyError
+
+
+class EncoderConfig(ModelConfig):
+    """The base of encoders' configs.
+
+    One of your own gives `kind` a default, defines `latent` and `build_jax(key)`, and is
+    decorated with `register_encoder`.
+    """
+
+    kind: str
+    inputs: ModelSpec = ModelSpec()
+    """Training fills in the sizes, and keeps the views that are asked for here."""
+
+    @property
+    def latent(self) -> int:
+        """The size of the output."""
+        raise NotImplementedError
+
+    @property
+    def input_specs(self) -> Specs:
+        return self.inputs.tensors
+
+    @property
+    def output_specs(self) -> Specs:
+        return MappingProxyType({"latent": TensorSpec((self.latent,))})
+
+    @property
+    def views(self) -> Mapping[str, View]:
+        return self.inputs.views
+
+    def reading(self, inputs: ModelSpec) -> Self:
+        """This encoder over other inputs."""
+        return self.model_copy(update={"inputs": inputs})
+
+    def build_jax(self, key: Any) -> Any:
+        raise OptionError(f"The encoder {self.kind!r} has no build for JAX; define build_jax.")
+
+
+ENCODERS: dict[str, type[EncoderConfig]] = {}
+_Config = TypeVar("_Config", bound=type[EncoderConfig])
+
+
+def register_encoder(config: _Config) -> _Config:
+    """Make a class known by its `kind`, to `--encoder` and to policies that are loaded."""
+    kind = config.model_fields["kind"].default
+    if not isinstance(kind, str):
+        raise OptionError(f"{config.__name__} needs a name of its own: kind: str = 'NAME'.")
+    ENCODERS[kind] = config
+    return config
+
+
+def _registered(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    if (kind := str(value.get("kind"))) not in ENCODERS:
+        raise PolicyError(
+            f"The encoder {kind!r} is not registered. Import the module that defines it first: "
+            "loading never imports code by itself."
+        )
+    return ENCODERS[kind].model_validate(value)
+
+
+AnyEncoder = Annotated[SerializeAsAny[EncoderConfig], BeforeValidator(_registered)]
+
+
+@register_encoder
+class EmbeddingConfig(EncoderConfig):
+    """A learned vector for each code of each category feature. Code 0, unknown, starts at zeros."""
+
+    kind: Literal["embedding"] = "embedding"
+    size: PositiveInt = 8
+
+    @property
+    def latent(self) -> int:
+        return self.inputs.frames * len(self.inputs.categories) * self.size
+
+    @property
+    def input_specs(self) -> Specs:
+        return MappingProxyType({CATEGORIES: self.inputs.tensors[CATEGORIES]})
+
+
+@register_encoder
+class CNNConfig(EncoderConfig):
+    """Unpadded convolutions over one image, then a linear map; ReLU follows each.
+
+    Pixels are divided by 255, and stacked frames join the channels.
+    """
+
+    kind: Literal["cnn"] = "cnn"
+    image: str | None = None
+    """The input's name. Default: the first image."""
+    filters: tuple[tuple[PositiveInt, PositiveInt, PositiveInt], ...] = (
+        (16, 4, 2),
+        (32, 4, 2),
+        (32, 3, 2),
+    )
+    """Channels, kernel and stride. A kernel shrinks to fit a smaller image."""
+    size: PositiveInt = 64
+
+    @property
+    def latent(self) -> int:
+        return self.size
+
+    @property
+    def input_name(self) -> str:
+        if not self.inputs.images:
+            raise OptionError("The cnn encoder needs an image, and the log has none.")
+        return self.image or self.inputs.images[0][0]
+
+    @property
+    def input_specs(self) -> Specs:
+        return MappingProxyType({self.input_name: self.inputs.tensors[self.input_name]})
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return dict(self.inputs.images)[self.input_name]
+
+    @property
+    def channels_first(self) -> bool:
+        shape = self.image_shape
+        return len(shape) == 3 and shape[0] <= 4 < shape[2]
+
+    @property
+    def planes(self) -> list[tuple[int, int, int]]:
+        """Height, width and channels before each convolution, and after the last."""
+        shape = (*self.image_shape, 1)[:3]
+        height, width, channels = (*shape[1:], shape[0]) if self.channels_first else shape
+        planes = [(height, width, channels * self.inputs.frames)]
+        for channels, kernel, stride in self.filters:
+            height, width = (max(side - kernel, 0) // stride + 1 for side in (height, width))
+            planes.append((height, width, channels))
+        return planes
+
+
+@register_encoder
+class CombinerConfig(EncoderConfig):
+    """Joins numbers, embedded categories, each image's CNN, the previous action and reward."""
+
+    kind: Literal["combiner"] = "combiner"
+    embedding: PositiveInt = 8
+    cnn: CNNConfig = CNNConfig()
+
+    @property
+    def parts(self) -> tuple[EncoderConfig, ...]:
+        embedding = EmbeddingConfig(inputs=self.inputs, size=self.embedding)
+        images = (
+            self.cnn.replace(inputs=self.inputs, image=name) for name, _ in self.inputs.images
+        )
+        return (embedding, *images) if self.inputs.categories else tuple(images)
+
+    @property
+    def latent(self) -> int:
+        spec = self.inputs
+        action = spec.previous_action * (self.embedding if spec.discrete else spec.action_size)
+        parts = sum(part.latent for part in self.parts)
+        return spec.frames * spec.numbers + parts + action + spec.previous_reward
+
+
+class _Wrapping(EncoderConfig):
+    """An encoder that begins with a stateless one."""
+
+    tokenizer: AnyEncoder
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _is_stateless(cls, tokenizer: EncoderConfig) -> EncoderConfig:
+        if tokenizer.recurrent:
+            raise OptionError("a tokenizer cannot be recurrent.")
+        return tokenizer
+
+    @property
+    def tokens(self) -> EncoderConfig:
+        """The tokenizer over this encoder's inputs."""
+        return self.tokenizer.reading(self.inputs)
+
+
+@register_encoder
+class MLPConfig(_Wrapping):
+    """Hidden layers over the combined inputs."""
+
+    kind: Literal["mlp"] = "mlp"
+    tokenizer: AnyEncoder = CombinerConfig()
+    layers: Layers = Layers()
+
+    @property
+    def latent(self) -> int:
+        return self.layers.width(self.tokens.latent)
+
+
+class RecurrentConfig(_Wrapping):
+    """A cell over the tokens of (batch, time) inputs."""
+
+    tokenizer: AnyEncoder = MLPConfig(layers=Layers(hidden=(64,)))
+    size: PositiveInt = 64
+
+    @property
+    def latent(self) -> int:
+        return self.size
+
+
+@register_encoder
+class GRUConfig(RecurrentConfig):
+    kind: Literal["gru"] = "gru"
+
+    @property
+    def state_specs(self) -> Specs:
+        return MappingProxyType({"hidden": TensorSpec((self.size,))})
+
+
+@register_encoder
+class LSTMConfig(RecurrentConfig):
+    kind: Literal["lstm"] = "lstm"
+
+    @property
+    def state_specs(self) -> Specs:
+        return MappingProxyType(dict.fromkeys(("cell", "hidden"), TensorSpec((self.size,))))
+
+
+class ActorCriticConfig(ModelConfig):
+    """Gives an `actor` and a `critic` latent, from one encoder or from one each.
+
+    Separate encoders' states are named `actor.<name>` and `critic.<name>`.
+    """
+
+    encoder: AnyEncoder
+    shared: bool = False
+    inference_only: bool = False
+    """Leave out the critic."""
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("actor",) if self.inference_only else ("actor", "critic")
+
+    @property
+    def input_specs(self) -> Specs:
+        return self.encoder.input_specs
+
+    @property
+    def output_specs(self) -> Specs:
+        return MappingProxyType(dict.fromkeys(self.roles, TensorSpec((self.encoder.latent,))))
+
+    @property
+    def state_specs(self) -> Specs:
+        own = self.encoder.state_specs
+        if self.shared:
+            return own
+        return MappingProxyType({f"{r}.{name}": own[name] for r in self.roles for name in own})

@@ -1,0 +1,119 @@
+"""Which items each update learns from. A sampler is pure functions of a state that is checkpointed.
+
+An item is a row, or a sequence for a model with memory. Items 0 to count - 1 are valid.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from pydantic import Field, PositiveInt
+
+from backtrail.spec import Frozen
+
+Items = Int[Array, " size"]
+Weights = Float[Array, " size"]
+_BRANCHES = 16
+
+
+class Sampler(Frozen):
+    """Subclass this for a sampler of your own. Its fields are its options."""
+
+    capacity: PositiveInt | None = None
+    """Use only this many of the newest items."""
+
+    def init(self, slots: int, count: int) -> Any:
+        """The first state, as arrays whose shapes depend on `slots` alone. Each block starts anew."""
+        return ()
+
+    def sample(
+        self, state: Any, count: Int[Array, ""], size: int, step: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[Any, Items, Weights]:
+        """Before an update: the new state, `size` items below `count`, and their weights in the loss."""
+        raise NotImplementedError
+
+    def observe(self, state: Any, items: Items, losses: Float[Array, " size"]) -> Any:
+        """After the update: the new state, given each item's error."""
+        return state
+
+
+def _random_bits(key: PRNGKeyArray, size: int) -> Array:
+    """MurmurHash3's finaliser over a counter. `jax.random` costs a tenth of a small update."""
+    first, second = jax.random.key_data(key)[:2]
+    x = jnp.arange(size, dtype=jnp.uint32) * np.uint32(0x9E3779B9) + first
+    x = ((x ^ (x >> 16)) * np.uint32(0x85EBCA6B)) ^ second
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return jnp.asarray(x ^ (x >> 16))
+
+
+class Uniform(Sampler):
+    """Every item is as likely as any other, and drawn with replacement."""
+
+    def sample(
+        self, state: Any, count: Int[Array, ""], size: int, step: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[Any, Items, Weights]:
+        items = _random_bits(key, size) % jnp.asarray(count, jnp.uint32)
+        return state, items.astype(jnp.int32), jnp.ones(size)
+
+
+class Priorities(NamedTuple):
+    levels: tuple[Any, ...]
+    """A tree of sums, each level of shape (nodes, branches); the last holds priority ** alpha."""
+    largest: Any
+
+
+class Prioritised(Sampler):
+    """Draws in proportion to (error + epsilon) ** alpha. Schaul et al. 2016.
+
+    Weights are (count * probability) ** -beta over the batch's largest, and beta rises to 1.
+    """
+
+    alpha: float = Field(0.6, ge=0)
+    beta: float = Field(0.4, ge=0, le=1)
+    anneal: PositiveInt = 20_000
+    """The step at which beta reaches 1."""
+    epsilon: float = Field(1e-3, gt=0)
+
+    def init(self, slots: int, count: int) -> Priorities:
+        level, levels = (np.arange(slots) < count).astype(np.float32), []
+        while not levels or len(level) > 1:
+            levels.append(np.pad(level, (0, -len(level) % _BRANCHES)).reshape(-1, _BRANCHES))
+            level = levels[-1].sum(axis=1)
+        return Priorities(tuple(reversed(levels)), np.float32(1))
+
+    def sample(
+        self, state: Any, count: Int[Array, ""], size: int, step: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[Any, Items, Weights]:
+        # A fresh draw at each level keeps float32 exact enough for any number of items.
+        draws = (_random_bits(key, size * len(state.levels)) >> 8).reshape(-1, size) / 2.0**24
+        items = jnp.zeros(size, jnp.int32)
+        for level, draw in zip(state.levels, draws, strict=True):
+            children = jnp.asarray(level)[items]
+            ends = jnp.cumsum(children, axis=1)
+            passed = (ends <= draw[:, None] * ends[:, -1:]).sum(axis=1)
+            last_filled = jnp.where(children > 0, jnp.arange(_BRANCHES), 0).max(axis=1)
+            items = items * _BRANCHES + jnp.minimum(passed, last_filled)
+        priority = jnp.asarray(state.levels[-1]).reshape(-1)[items]
+        beta = self.beta + (1 - self.beta) * jnp.minimum(step / self.anneal, 1)
+        return state, items, (priority / priority.min()) ** -beta
+
+    def observe(self, state: Any, items: Items, losses: Float[Array, " size"]) -> Priorities:
+        return self.assign(state, items, (jnp.abs(losses) + self.epsilon) ** self.alpha)
+
+    def assign(self, state: Priorities, items: Items, values: Float[Array, " size"]) -> Priorities:
+        """Set items' shares directly: `state.largest` for new ones, and 0 for those that have left."""
+        largest, levels = jnp.maximum(state.largest, values.max()), []
+        for level in reversed(state.levels):
+            levels.append(jnp.asarray(level).at[items // _BRANCHES, items % _BRANCHES].set(values))
+            items = items // _BRANCHES
+            values = levels[-1][items].sum(axis=1)
+        return Priorities(tuple(reversed(levels)), largest)
+
+
+SAMPLERS: dict[str, type[Sampler]] = {
+    "uniform": Uniform,
+    "prioritised": Prioritised,
+    "prioritized": Prioritised,
+}
