@@ -1,0 +1,121 @@
+"""Joining or starting Ray, with a quick error wherever Ray itself would wait."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from backtrail.spec import OptionError, import_extra
+
+_PROBE_SECONDS = 4
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
+_HTTP2_SETTINGS = b"\x04"
+
+
+@contextmanager
+def connected(address: str, workers: int | None) -> Iterator[None]:
+    """Leaving ends what this process started on the cluster, and a `local` cluster itself.
+
+    A connection that the caller made with `ray.init` is used, and left open.
+    """
+    ray = import_extra("ray", "ray")
+    if ray.is_initialized():
+        if address not in ("auto", "local"):
+            _check_same_cluster(address, ray.get_runtime_context().gcs_address)
+        yield
+        return
+    settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address == "local":
+        check_size(workers, os.cpu_count() or 1, "This machine")
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        settings["include_dashboard"] = False
+    else:
+        address = _discover() if address == "auto" else address
+        _probe(address)
+    try:
+        with handler_kept(signal.SIGTERM):
+            try:
+                ray.init(address, **settings)
+            except ConnectionError as error:
+                raise OptionError(
+                    f"Could not join the Ray cluster at {address}: {error.__cause__ or error} "
+                    "Run this on one of its nodes, with the same versions of Ray and Python."
+                ) from None
+            yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def handler_kept(number: signal.Signals) -> Iterator[None]:
+    """Ray installs signal handlers and never takes them away."""
+    before = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(number, before)
+
+
+def check_size(workers: int | None, processors: int, where: str) -> None:
+    if (workers or 1) > processors:
+        raise OptionError(
+            f"{where} has {processors} CPU(s), too few for {workers or 1} worker(s). "
+            "Lower --workers, or add nodes to the cluster first."
+        )
+
+
+def _discover() -> str:
+    from ray._private.services import canonicalize_bootstrap_address
+
+    try:
+        return str(canonicalize_bootstrap_address("auto"))
+    except ConnectionError:
+        raise OptionError(
+            "No Ray cluster is running on this machine. Give --ray HOST:PORT, or --ray local."
+        ) from None
+
+
+def _split(address: str) -> tuple[str, int]:
+    if "://" in address:
+        raise OptionError(
+            "--ray takes the head node's HOST:PORT, 'auto' or 'local', and not a URL. "
+            "From outside the cluster, send the command there with `ray job submit`."
+        )
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise OptionError(f"--ray takes HOST:PORT, 'auto' or 'local', not {address!r}.")
+
+
+def _check_same_cluster(address: str, joined: str) -> None:
+    # One host has many names, so only a different port is proof of a different cluster.
+    if _split(address)[1] != _split(joined)[1]:
+        raise OptionError(
+            f"This process has already joined the Ray cluster at {joined}. Use ray='auto' for "
+            f"that one, or call ray.shutdown() before using {address}."
+        )
+
+
+def _probe(address: str) -> None:
+    """Ray retries a dead or foreign address for minutes, so first see that gRPC answers there."""
+    advice = "Check the address that `ray start --head` printed, or use --ray local."
+    try:
+        with socket.create_connection(_split(address), _PROBE_SECONDS) as connection:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return
+            connection.sendall(_HTTP2_GREETING)
+            answer = connection.recv(9)
+    except OSError as error:
+        reason = error.strerror or error
+        raise OptionError(f"No Ray cluster answers at {address} ({reason}). {advice}") from None
+    if answer[3:4] != _HTTP2_SETTINGS:
+        raise OptionError(f"What answers at {address} is not a Ray cluster. {advice}")
