@@ -13,12 +13,9 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from backtrail.logs.limits import check_expansion
 from backtrail.spec import LogError
 
-FREE_EXPANSION = 256 * 2**20
-"""Any file may unpack to this many bytes."""
-MAX_EXPANSION = 500
-"""Beyond that, it may be this many times its packed size. Logs seldom reach 50."""
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
 
 _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -36,15 +33,6 @@ _DAMAGE = (
 
 def is_compressed(head: bytes) -> bool:
     return head.startswith(tuple(_OPENERS))
-
-
-def check_expansion(name: str, unpacked: int, packed: int) -> None:
-    """Refuse data that unpacks to far more than any real log does."""
-    if unpacked > max(FREE_EXPANSION, MAX_EXPANSION * packed):
-        raise LogError(
-            f"{name}: unpacks to more than {MAX_EXPANSION} times its size, which is over the limit. "
-            "If it really is a log, decompress it first."
-        )
 
 
 def zip_members(path: Path, name: str) -> list[zipfile.ZipInfo] | None:

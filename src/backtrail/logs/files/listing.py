@@ -116,7 +116,7 @@ def _find(source: Location, filesystem: fs.FileSystem, path: str) -> list[LogFil
         files = {file.path: file for info in infos for file in _files_in(filesystem, info)}
     if not files:
         raise LogError(f"{shown}: no log files {'here' if root == path else 'match this'}.")
-    shown_root = shown.rstrip("/")[: len(shown.rstrip("/")) - len(path) + len(root)]
+    shown_root = shown.rstrip("/").removesuffix(path[len(root) :].lstrip("/")).rstrip("/")
     return [
         LogFile(
             name=_name(shown_root, inner.removeprefix(root)),
