@@ -65,7 +65,7 @@ def _built(transform: Transform) -> Transform:
     step = transform() if isinstance(transform, type) else transform
     if not callable(step):
         raise OptionError(f"A transform is a function or a class with __call__, not {transform!r}.")
-    return step  # type: ignore[no-any-return]
+    return step
 
 
 def _asks_for_policy(step: Transform, available: bool) -> bool:

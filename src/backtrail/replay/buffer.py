@@ -1,0 +1,126 @@
+"""A replay buffer for a learner of your own, which keeps the newest rows of added episodes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from backtrail.episodes import Column, Episodes, EpisodeSource, View, with_actions
+from backtrail.replay.batch_options import BatchOptions
+from backtrail.replay.gathering import Batch, Gatherer, Recipe
+from backtrail.replay.observations import Layout
+from backtrail.spec import LogError, LogSpec, OptionError
+
+
+class ReplayBuffer:
+    """Holds up to `capacity` rows, and evicts the oldest first. Batches are those of `batches`.
+
+    Each row is stored with its next observation and views, so it outlives its neighbours. The
+    first episodes fix the features and action labels, unless `spec` does.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        sampler: Any = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        seed: int = 0,
+        rows: Literal["transitions", "all"] = "transitions",
+        missing: float | None = None,
+        views: Mapping[str, View] | None = None,
+        spec: LogSpec | None = None,
+    ) -> None:
+        self._options = BatchOptions.parse(
+            {"capacity": capacity, "n_step": n_step, "gamma": gamma, "seed": seed}
+            | {"rows": rows, "missing": missing}
+        )
+        self.capacity, self.spec, self._views = int(capacity), spec, views or {}
+        self._generator = np.random.default_rng(seed)
+        self._sampler = None
+        if sampler is not None:
+            from backtrail.replay.host_sampling import HostSampler  # Only this needs JAX.
+
+            self._sampler = HostSampler(sampler, self._generator)
+            self.capacity = min(self.capacity, self._sampler.capacity or self.capacity)
+        self._recipe: Recipe | None = None
+        self._columns: dict[str, Column] = {}
+        self._added = 0
+
+    def __len__(self) -> int:
+        return min(self._added, self.capacity)
+
+    def add(self, episodes: Episodes | EpisodeSource) -> None:
+        """Add episodes or logs, such as a rollout's."""
+        if not isinstance(episodes, Episodes):
+            for block in map(episodes.block, range(len(episodes.block_rows))):
+                self.add(block)
+            return
+        gatherer = self._prepare(episodes) if len(episodes) else None
+        if gatherer is None or not len(gatherer.rows):
+            return
+        rows = gatherer.rows[-self.capacity :]
+        index = self._added + len(gatherer.rows) - len(rows) + np.arange(len(rows))
+        self._store(gatherer.take(rows) | {"index": index}, index % self.capacity)
+        self._added += len(gatherer.rows)
+        if self._sampler is not None:
+            self._sampler.admit(index % self.capacity, self.capacity, len(self))
+
+    def _prepare(self, episodes: Episodes) -> Gatherer:
+        spec = self.spec = self.spec or episodes.spec
+        shapes = {feature.name: (feature.kind, feature.shape) for feature in episodes.spec.features}
+        for feature in spec.features:
+            if shapes.get(feature.name) != (feature.kind, feature.shape):
+                raise LogError(
+                    f"The buffer needs the feature {feature.name!r}, a {feature.kind} of shape "
+                    f"{feature.shape}, which these episodes lack."
+                )
+        if self._recipe is None:
+            options = self._options
+            layout = Layout(spec.features, missing=options.missing)
+            every_row = options.rows == "all"
+            self._recipe = Recipe(layout, options.gamma, options.n_step, every_row, self._views)
+        return Gatherer(with_actions(episodes, spec.actions), self._recipe)
+
+    def _store(self, batch: Batch, slots: Column) -> None:
+        if not self._columns:
+            self._columns = {
+                name: np.zeros((self.capacity, *values.shape[1:]), _lasting_type(values))
+                for name, values in batch.items()
+            }
+        held = {(name, column.shape[1:]) for name, column in self._columns.items()}
+        if differing := held ^ {(name, values.shape[1:]) for name, values in batch.items()}:
+            raise LogError(
+                f"These episodes differ from those in the buffer in the column {min(differing)[0]!r}."
+            )
+        for name, values in batch.items():
+            # An extra column may hold whole numbers at first and fractions later.
+            wide = np.result_type(self._columns[name], _lasting_type(values))
+            self._columns[name] = self._columns[name].astype(wide, copy=False)
+            self._columns[name][slots] = values
+
+    def sample(self, size: int = 256) -> Batch:
+        """`size` rows drawn with replacement, with their `weight` and `index`."""
+        if not len(self):
+            raise OptionError("The buffer is empty. Add episodes before sampling.")
+        if size < 1:
+            raise OptionError(f"size must be at least 1, not {size}.")
+        if self._sampler is None:
+            slots, weights = self._generator.integers(len(self), size=size), np.ones(size, "f4")
+        else:
+            slots, weights = self._sampler.sample(len(self), size)
+        batch = {name: column.take(slots, axis=0) for name, column in self._columns.items()}
+        return batch | {"weight": weights}
+
+    def report(self, batch: Mapping[str, Any], losses: Any) -> None:
+        """Tell the sampler each row's loss. Rows evicted since the batch was drawn are ignored."""
+        if self._sampler is None:
+            raise OptionError("Only a sampler takes losses. Pass sampler='prioritised'.")
+        index = np.asarray(batch["index"])
+        self._sampler.observe(index % self.capacity, losses, index >= self._added - self.capacity)
+
+
+def _lasting_type(values: Column) -> np.dtype[Any]:
+    """Text of a fixed width would cut longer text short."""
+    return np.dtype(object) if values.dtype.kind in "SU" else values.dtype
