@@ -6,6 +6,12 @@ MAX_CELL_BYTES = 2**30
 """One packed cell once it is unpacked, one recorded episode, or one line of batches."""
 MAX_NESTING = 32
 """Levels of lists and dicts in one cell."""
+MAX_ROW_BYTES = 64 * 2**20
+"""One row of a CSV or JSON Lines table."""
+MAX_LABELS = 100_000
+"""Distinct discrete actions."""
+MAX_CATEGORIES = 1_000_000
+"""Distinct values of one text feature."""
 FREE_EXPANSION = 256 * 2**20
 """Any compressed data may unpack to this many bytes."""
 MAX_EXPANSION = 500

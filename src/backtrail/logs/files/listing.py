@@ -84,7 +84,7 @@ def distinct(files: Iterable[LogFile]) -> tuple[list[LogFile], list[str]]:
             empty.append(file.name)
             continue
         # Only files that start alike are read to the end. Partitions are part of the content.
-        earlier = alike[hashlib.sha256(head).digest(), tuple(file.partitions.items())]
+        earlier = alike[hashlib.sha256(head).digest(), file.place, *file.partitions.items()]
         if twin := next((other for other in earlier if other.digest() == file.digest()), None):
             repeated.append(f"{file.name} (the same as {twin.name})")
         else:

@@ -44,6 +44,10 @@ class LogFile:
     member: str | None = None
     partitions: dict[str, str | None] = field(default_factory=dict)
     """Columns that the path holds, as in `day=2026-03-02/part-0.parquet`."""
+    manifest: "LogFile | None" = field(default=None, repr=False)
+    """The file that describes this one, where a format's `choose` has found it in the listing."""
+    place: str = ""
+    """Set by a format whose files may well be alike: they count once only if this is the same."""
     _cache: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -130,6 +134,18 @@ class LogFile:
         """A member of this zip archive."""
         shared = {key: value for key, value in self._cache.items() if key == "stored"}
         return replace(self, name=f"{self.name}/{member}", member=member, size=size, _cache=shared)
+
+    def beside(self, name: str, levels_up: int = 0) -> "LogFile | None":
+        """The file of that name in this one's folder, or in a folder above it, if there is one."""
+        if self.member is not None or levels_up >= len(self.full_path.parents):
+            return None
+        path = str(self.full_path.parents[levels_up] / name)
+        shown = "/".join([*self.name.split("/")[: -1 - levels_up], name])
+        with storage_errors(shown, "reach"):
+            info = self.filesystem.get_file_info(path)
+        if not info.is_file:
+            return None
+        return LogFile(name=shown, filesystem=self.filesystem, path=path, size=info.size)
 
     def _safe_suffix(self) -> str:
         return self.suffix if self.suffix[1:].isalnum() and len(self.suffix) < 12 else ""

@@ -52,6 +52,13 @@ class Format:
 # Module name to format name, most specific first. Each module has a `FORMAT`, and imports heavy
 # libraries only once a file's first bytes say that they are needed.
 _BUILT_IN = {
+    "minari": "minari",
+    "d3rlpy": "d3rlpy",
+    "d4rl": "d4rl",
+    "rllib_episodes": "rllib-episodes",
+    "rllib_columns": "rllib-columns",
+    "rllib_json": "rllib-json",
+    "reagent": "reagent",
     "parquet": "parquet",
     "arrow": "arrow",
     "xlsx": "xlsx",

@@ -1,0 +1,1 @@
+"""What the readers of other libraries' formats share. Nothing here runs code from a file."""

@@ -1,0 +1,167 @@
+"""Episodes as a flat table of one row per decision, in the log's own names, labels and units."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from backtrail.episodes import Column, Episodes
+from backtrail.logs.arrays import from_ndarray, with_lengths
+from backtrail.logs.writers.source import (
+    Source,
+    Survey,
+    action_parts,
+    blocks,
+    dropped,
+    extras,
+    survey_block,
+)
+from backtrail.spec import DiscreteActions, Feature, ReadOptions, spell
+
+_KEPT = ("key", "time", "agent", "propensity", "allowed", "after_allowed", "discount", "extras")
+
+
+def to_arrow(episodes: Episodes, options: ReadOptions | None = None) -> pa.Table:
+    """One row per decision. Where the log has final observations, `next_` columns hold them."""
+    return _table(episodes, options or ReadOptions.parse({}), survey_block(episodes), 0)
+
+
+def tables(source: Source, found: Survey) -> Iterator[pa.Table]:
+    """A table per block, all with the same columns."""
+    before = 0
+    for episodes in blocks(source):
+        yield _table(episodes, source.options, found, before)
+        before += len(episodes)
+
+
+def losses(source: Source, found: Survey, format: str) -> list[str]:
+    notes = dropped(found, "a flat table", _KEPT)
+    actions = source.spec.actions
+    if any(space.declared for space in getattr(actions, "spaces", [actions])):
+        notes.append(
+            "A flat table does not hold the declared action space. On reading it, give --actions or "
+            "--action-bounds again if the logged actions do not cover it."
+        )
+    if names := extras(found):
+        notes.append(
+            f"On reading the table, give --extras {','.join(names)}, or they become features."
+        )
+    if format not in ("parquet", "arrow"):
+        features = source.spec.features
+        if images := [feature.name for feature in features if feature.kind == "image"]:
+            notes.append(
+                f"{format} has no type for pixels: {', '.join(images)} become plain numbers."
+            )
+    return notes
+
+
+def _table(episodes: Episodes, options: ReadOptions, found: Survey, before: int) -> pa.Table:
+    columns: list[tuple[str, pa.Array]] = []
+    taken = {feature.name for feature in episodes.spec.features}
+
+    def add(name: str, column: pa.Array) -> None:
+        # A role's column may be a feature as well, or a role's default name may be in use.
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        columns.append((name, column))
+
+    def each_row(values: Column) -> pa.Array:
+        return from_ndarray(values).take(episodes.episode_of_row)
+
+    if episodes.key is not None:
+        add(_single(options.episode, "episode"), each_row(episodes.key))
+    elif found["sequences"]:
+        add("episode", each_row(np.arange(len(episodes)) + before))
+    if episodes.agent is not None:
+        add(options.agent or "agent", each_row(episodes.agent))
+    if episodes.time is not None:
+        add(options.time or "time", _times(episodes.time))
+    features = episodes.spec.features
+    columns += [(f.name, _feature(f, episodes.features[f.name])) for f in features]
+    for name, column in _actions(episodes, _single(options.action, "action")):
+        add(name, column)
+    add("reward" if options.cost else options.reward or "reward", pa.array(episodes.reward))
+    add(options.terminated or "terminated", pa.array(episodes.terminated))
+    add(options.truncated or "truncated", pa.array(episodes.truncated))
+    for role in ("propensity", "discount"):
+        if (values := getattr(episodes, role)) is not None:
+            add(getattr(options, role) or role, pa.array(values, from_pandas=True))
+    following = pa.array(episodes.following, mask=episodes.following < 0)
+    actions, masks = episodes.spec.actions, episodes.observations_allowed()
+    if masks is not None and actions.kind == "discrete":
+        allowed = _allowed(actions, masks)
+        add(options.allowed or "allowed", allowed.slice(0, episodes.rows))
+        if found["after_allowed"]:
+            add(options.next_allowed or "next_allowed", allowed.take(following))
+    if found["after"]:
+        observations = episodes.observations()
+        for feature in features:
+            add(
+                f"next_{feature.name}",
+                _feature(feature, observations[feature.name]).take(following),
+            )
+    for name, values in episodes.extras.items():
+        add(name, _nested(values))
+    return pa.table(dict(columns))
+
+
+def _single(names: Sequence[str], default: str) -> str:
+    return names[0] if len(names) == 1 else default
+
+
+def _times(times: Column) -> pa.Array:
+    if times.dtype.kind == "M":
+        return from_ndarray(times).cast(pa.timestamp("us", "UTC"))
+    return pa.array(times)
+
+
+def _nested(values: Column) -> pa.Array:
+    """Lists of any length, since Parquet cannot hold a missing list of a fixed one."""
+    if values.ndim == 1:
+        return pa.array(values, from_pandas=True)
+    rows, width, *rest = values.shape
+    return with_lengths(_nested(values.reshape(rows * width, *rest)), np.full(rows, width))
+
+
+def _feature(feature: Feature, values: Column) -> pa.Array:
+    if feature.kind == "category":
+        return pa.array(feature.categories, pa.string()).take(pa.array(values, mask=values < 0))
+    if feature.kind == "boolean":
+        return pa.array(values != 0, mask=np.isnan(values))
+    return _nested(values.reshape(len(values), *feature.shape))
+
+
+def _actions(episodes: Episodes, name: str) -> Iterator[tuple[str, pa.Array]]:
+    actions = episodes.spec.actions
+    parts = action_parts(actions, episodes.action, name)
+    columns = []
+    for part, space, values in parts:
+        if space.kind == "continuous" and len(space.parts) == space.size:
+            numbers = values.reshape(len(values), -1).T
+            columns += list(zip(space.parts, map(pa.array, numbers), strict=True))
+        elif space.kind == "continuous":
+            columns.append((part, _nested(values)))
+        elif space.parts and isinstance(space.labels[0], tuple):
+            by_part = zip(space.parts, zip(*space.labels, strict=True), strict=True)
+            columns += [(title, _labels(labels).take(values)) for title, labels in by_part]
+        else:
+            columns.append((part, _labels(space.labels).take(values)))
+    if actions.kind == "composite" and not actions.parts:
+        entries = [column.to_numpy(zero_copy_only=False) for _, column in columns]
+        columns = [(name, _nested(np.column_stack(entries)))]
+    yield from columns
+
+
+def _labels(labels: Sequence[Any]) -> pa.Array:
+    try:
+        return pa.array(labels)
+    except (pa.ArrowException, OverflowError):
+        return pa.array(map(spell, labels), pa.string())
+
+
+def _allowed(actions: DiscreteActions, masks: Column) -> pa.Array:
+    labels = actions.labels
+    named = _labels([spell(label) for label in labels] if isinstance(labels[0], tuple) else labels)
+    return with_lengths(named.take(np.nonzero(masks)[1]), masks.sum(axis=1))
