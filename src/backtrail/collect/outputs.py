@@ -1,0 +1,140 @@
+"""What comes out of a collector as arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from backtrail.collect.chunks import Chunks
+from backtrail.collect.ring import Places
+from backtrail.episodes import Column, View
+
+STATE = "state."
+"""The prefix of the columns that hold a recurrent policy's state after each step."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Rows:
+    columns: dict[str, Column]
+    episode: Column
+    agent: Column
+    environment: Column
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    def __len__(self) -> int:
+        return len(self.agent)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Inputs(_Rows):
+    """The next forward pass: one row per waiting agent."""
+
+    state: dict[str, Column]
+    handles: Column
+    step: Column
+    """How many steps each agent has made."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TrainingBatch(_Rows):
+    """Chunks, zero-padded: (chunks, time, ...), or (time, chunks, ...) if time-major."""
+
+    lengths: Column
+    mask: Column
+    """True for real steps, laid out as the columns are."""
+    state: dict[str, Column]
+    """The recurrent state before each chunk's first step."""
+    first_step: Column
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Finished(_Rows):
+    """Whole trajectories as flat columns. Number i is rows `offsets[i]:offsets[i + 1]`."""
+
+    offsets: Column
+    final: dict[str, Column]
+    """The observation after each one's last step."""
+    ends: Column
+
+
+def inputs_of(
+    chunks: Chunks, slots: Places, views: Mapping[str, View], initial: Mapping[str, Column]
+) -> Inputs:
+    """Views that need this step's action, or anything later, are for training only."""
+    steps = chunks.filled[slots]
+    wanted = {name: View(name) for name in sorted(chunks.observed)} | dict(views)
+    return Inputs(
+        columns={
+            name: chunks.read(view, slots, steps)
+            for name, view in wanted.items()
+            if chunks.observed and max(view.shifts) < (view.column in chunks.observed)
+        },
+        state=_state_before(chunks, slots, steps, initial),
+        handles=chunks.handle[slots],
+        step=chunks.first_step[slots] + steps,
+        **_identities(chunks, slots),
+    )
+
+
+def batch_of(
+    chunks: Chunks, slots: Places, views: Mapping[str, View], initial: Mapping[str, Column]
+) -> TrainingBatch:
+    lengths, steps = chunks.rows[slots], np.arange(chunks.length)
+    if chunks.buffers.time_major:
+        grid, steps, mask = slots[None, :], steps[:, None], steps[:, None] < lengths
+    else:
+        grid, steps, mask = slots[:, None], steps[None, :], steps < lengths[:, None]
+    # Place 0 is the start of a timeline in either layout, so padding reads zeros.
+    plain = chunks.locate(View(""), grid, steps) * mask
+    columns = {name: chunks.buffers.read(name, plain) for name in _stored(chunks)}
+    for name, view in views.items() if chunks.observed else ():
+        places = chunks.locate(view, grid, np.broadcast_to(steps, mask.shape))
+        real = mask if isinstance(view.shift, int) else mask[..., None]
+        columns[name] = chunks.buffers.read(view.column, places * real)
+    return TrainingBatch(
+        columns=columns,
+        lengths=lengths,
+        mask=mask,
+        state=_state_before(chunks, slots, np.zeros(len(slots), np.int64), initial),
+        first_step=chunks.first_step[slots],
+        **_identities(chunks, slots),
+    )
+
+
+def finished_of(chunks: Chunks, slots: Places) -> Finished:
+    """`slots` are the chunks of finished agents in order, none of them empty."""
+    rows, buffers = chunks.rows[slots], chunks.buffers
+    stops = np.cumsum(rows)
+    steps = np.arange(rows.sum()) - np.repeat(stops - rows, rows)
+    places = buffers.places(np.repeat(slots, rows), steps + chunks.origin)
+    is_last = np.diff(chunks.handle[slots], append=-1) != 0
+    last = slots[is_last]
+    after = buffers.places(last, chunks.rows[last] + chunks.origin)
+    return Finished(
+        columns={name: buffers.read(name, places) for name in _stored(chunks)},
+        offsets=np.concatenate([[0], stops[is_last]]).astype(np.int64),
+        final={name: buffers.read(name, after) for name in sorted(chunks.observed)},
+        ends=chunks.ends(last),
+        **_identities(chunks, last),
+    )
+
+
+def _stored(chunks: Chunks) -> list[str]:
+    return [name for name in chunks.buffers.arrays if not name.startswith(STATE)]
+
+
+def _identities(chunks: Chunks, slots: Places) -> dict[str, Any]:
+    return {name: getattr(chunks, name)[slots] for name in ("episode", "agent", "environment")}
+
+
+def _state_before(
+    chunks: Chunks, slots: Places, steps: Column, initial: Mapping[str, Column]
+) -> dict[str, Column]:
+    state = {}
+    for name, value in initial.items():
+        state[name] = chunks.read(View(STATE + name, -1), slots, steps)
+        state[name][chunks.first_step[slots] + steps == 0] = value
+    return state

@@ -1,0 +1,96 @@
+"""A policy's decisions in running episodes, with the history that its views need."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from backtrail.coding import ACTION, REWARD
+from backtrail.collect.collector import Collector
+from backtrail.episodes import Column, Columns
+from backtrail.spec import DiscreteActions
+
+if TYPE_CHECKING:
+    from backtrail.policy import Decider, Distribution
+
+NEW = 0
+"""Stands in for the handle of an episode that is about to begin. No real handle is zero."""
+
+# Short chunks keep the memory per running episode small.
+_CHUNK_LENGTH = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    distribution: "Distribution"
+    action: Column
+    propensity: Column
+    handles: Column
+    """What to pass with each episode's next observation."""
+
+
+class Player:
+    """Rollouts and the server both decide through this, so that they see what training saw."""
+
+    def __init__(self, decider: "Decider") -> None:
+        self.decider = decider
+        self._collector: Collector | None = None
+        self._episodes = 0
+        if decider.has_memory:
+            actions = decider.coding.actions
+            discrete = isinstance(actions, DiscreteActions)
+            self._collector = Collector(
+                decider.views,
+                spec={ACTION: ((), np.int32) if discrete else ((actions.size,), np.float32)},
+                initial_state={name: rows[0] for name, rows in decider.initial_state(1).items()},
+                chunk_length=_CHUNK_LENGTH,
+                slots=16,
+                keep=False,
+            )
+
+    def decide(self, coded: Columns, allowed: Column | None, handles: Column, rng: Any) -> Move:
+        """One decision in each episode, from coded observations."""
+        decider, collector = self.decider, self._collector
+        if collector is None:
+            inputs = {
+                name: coded[view.column] if view.shift == 0 else coded[view.column][:, None]
+                for name, view in decider.views.items()
+            }
+            distribution, _ = decider.distribution(inputs, {}, allowed)
+            return Move(distribution, *distribution.draw(rng), handles)
+
+        handles = self._see(collector, coded, handles)
+        waiting = collector.inputs(handles)
+        # The collector sums raw rewards, which are coded only now that they are complete.
+        inputs = {
+            name: decider.coding.reward_inputs(waiting[name])
+            if view.column == REWARD
+            else waiting[name]
+            for name, view in decider.views.items()
+        }
+        distribution, state = decider.distribution(inputs, waiting.state, allowed)
+        action, propensity = distribution.draw(rng)
+        collector.act(handles, decider.coding.action_inputs(action), state=state)
+        return Move(distribution, action, propensity, handles)
+
+    def reward(self, handles: Any, rewards: Any) -> None:
+        """Credit each episode's latest decision."""
+        if self._collector is not None and self.decider.sees_rewards:
+            self._collector.reward(handles, rewards)
+
+    def forget(self, handles: Any) -> None:
+        if self._collector is not None:
+            self._collector.leave(handles)
+
+    def _see(self, collector: Collector, coded: Columns, handles: Column) -> Column:
+        new, handles = handles == NEW, handles.copy()
+        count = int(new.sum())
+        if count < len(new):
+            seen = {name: column[~new] for name, column in coded.items()}
+            collector.observe(handles[~new], seen, terminated=False, truncated=False)
+        if count:
+            episodes = range(self._episodes, self._episodes + count)
+            first = {name: column[new] for name, column in coded.items()}
+            handles[new] = collector.start(first, episode=episodes)
+            self._episodes += count
+        return handles
