@@ -16,7 +16,15 @@ from backtrail.episodes import Column
 from backtrail.policy import folder, summary
 from backtrail.policy.decider import Decider
 from backtrail.policy.learner import Learner
-from backtrail.spec import LogError, OptionError, PolicyError, ReadOptions, spell, suggest
+from backtrail.spec import (
+    LogError,
+    OptionError,
+    PolicyError,
+    ReadOptions,
+    import_extra,
+    spell,
+    suggest,
+)
 
 DEFAULT = "default"
 """The name of the decider for every agent that `policy_of` does not list."""
@@ -111,21 +119,27 @@ class Policy:
 
     def to_torch(self, agent: Any = None) -> Any:
         """The trained networks as one `torch.nn.Module` in evaluation mode."""
-        from backtrail.policy.to_torch import to_torch
+        import_extra("torch", "torch")
+        from backtrail.policy.to_torch import TorchPolicy
 
-        return to_torch(self.decider_for(agent))
+        return TorchPolicy(self.decider_for(agent))
 
     def export_onnx(
         self,
         path: Location,
         *,
+        mask: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
         filesystem: Any = None,
     ) -> dict[str, Any]:
-        """Write one ONNX file from raw features to actions, and return what its metadata says."""
+        """Write one ONNX file from raw features to actions, and return what its metadata says.
+
+        `mask` says whether it takes allowed actions; by default it does if the logs had them.
+        """
+        import_extra("onnx", "export")
         from backtrail.policy.export import export_onnx
 
-        return export_onnx(self, path, storage_options, filesystem)
+        return export_onnx(self, path, mask, storage_options, filesystem)
 
     def __repr__(self) -> str:
         return summary.as_text(self)

@@ -1,0 +1,178 @@
+"""Decisions for some rows, and the columns that `act` makes of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from backtrail.episodes import Column, extend_actions
+from backtrail.spec import (
+    Actions,
+    ContinuousActions,
+    DiscreteActions,
+    OptionError,
+    PolicyError,
+    ReadOptions,
+    spell,
+)
+
+
+@dataclass(slots=True)
+class Decisions:
+    action: Column
+    """As an `Episodes` column holds it."""
+    propensity: Column
+    probabilities: Column
+    """(rows, labels), with no labels unless actions are discrete."""
+
+
+def joint_actions(spaces: Sequence[Actions]) -> Actions:
+    """What several agents can do together: all their labels, or the longest of their vectors."""
+    if len({space.kind for space in spaces}) > 1:
+        raise PolicyError("Agents with different kinds of action cannot act in one table or file.")
+    if spaces[0].kind == "continuous":
+        return max(spaces, key=lambda space: space.size)
+    return reduce(extend_actions, spaces)
+
+
+def label_places(own: Actions, joint: Actions) -> Column:
+    """Where each of an agent's labels stands among the joint ones."""
+    places = {spell(label): place for place, label in enumerate(getattr(joint, "labels", ()))}
+    return np.array([places[spell(label)] for label in getattr(own, "labels", ())], np.int32)
+
+
+def merge(
+    joint: Actions, rows: int, parts: Iterable[tuple[Column, Actions, Decisions]]
+) -> Decisions:
+    """Put each agent's decisions at its rows. What an agent lacks has probability 0, or is NaN."""
+    discrete = isinstance(joint, DiscreteActions)
+    action = np.zeros(rows, np.int32) if discrete else np.full((rows, joint.size), np.nan)
+    merged = Decisions(action, np.zeros(rows), np.zeros((rows, joint.size * discrete)))
+    for where, own, part in parts:
+        merged.propensity[where] = part.propensity
+        if discrete:
+            places = label_places(own, joint)
+            action[where] = places[part.action]
+            merged.probabilities[where[:, None], places] = part.probabilities
+        else:
+            action[where, : own.size] = part.action
+    return merged
+
+
+def label_array(labels: Sequence[Any]) -> Column:
+    """Labels in their own type if they share one, and else as text. Parts take a second axis."""
+    table = np.array(labels, object)
+    kinds = {type(value) for value in table.flat}
+    for dtype, fitting in ((np.bool_, {bool}), (np.int64, {int}), (np.float64, {int, float})):
+        if kinds <= fitting and all(abs(value) < 2**63 for value in table.flat):
+            return table.astype(dtype)
+    return np.array([spell(value) for value in table.flat], object).reshape(table.shape)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One output column: which entries of the action it holds, and their labels or shape."""
+
+    name: str
+    entries: slice | None
+    labels: Column | None = None
+    shape: tuple[int, ...] = ()
+
+    def positions(self, action: Column) -> Column:
+        return action if self.entries is None else action[:, self.entries.start].astype(np.intp)
+
+    def values(self, action: Column) -> Column:
+        if self.labels is not None:
+            return self.labels[self.positions(action)]
+        return action[:, self.entries].reshape(len(action), *self.shape)
+
+
+class OutputColumns:
+    """The columns that `act` adds, under the log's names."""
+
+    def __init__(self, actions: Actions, options: ReadOptions) -> None:
+        self.actions = actions
+        name = options.action[0] if len(options.action) == 1 else "action"
+        self._parts = _parts(actions, name)
+        self.action_names = [part.name for part in self._parts]
+        self.propensity = options.propensity if is_set(options.propensity) else "propensity"
+        self._chances = [f"p_{spell(label)}" for label in getattr(actions, "labels", ())]
+
+    def check(self, probabilities: bool) -> None:
+        if probabilities and not self._chances:
+            raise OptionError(
+                f"This policy's actions are {self.actions.kind}, so it has no probability per "
+                "action. Leave out probabilities; the propensity is a density where one exists."
+            )
+
+    def arrays(self, decisions: Decisions, probabilities: bool) -> dict[str, Column]:
+        columns = {part.name: part.values(decisions.action) for part in self._parts}
+        columns[str(self.propensity)] = decisions.propensity
+        if probabilities:
+            columns.update(zip(self._chances, decisions.probabilities.T, strict=True))
+        return columns
+
+    def arrow(self, decisions: Decisions, probabilities: bool) -> dict[str, pa.Array]:
+        # Labels are picked in Arrow, so that text never becomes a Python object per row.
+        columns = {
+            part.name: _to_arrow(part.values(decisions.action))
+            if part.labels is None
+            else _to_arrow(part.labels).take(part.positions(decisions.action))
+            for part in self._parts
+        }
+        columns[str(self.propensity)] = _to_arrow(decisions.propensity)
+        if probabilities:
+            columns.update(
+                zip(self._chances, map(_to_arrow, decisions.probabilities.T), strict=True)
+            )
+        return columns
+
+
+def is_set(role: str | None) -> bool:
+    return role is not None and role != "none"
+
+
+def renames(given: Any, added: Iterable[str]) -> dict[str, str]:
+    """`logged_<name>` for each input column that an output would hide, and so on for that name."""
+    moved = {}
+    for name in added:
+        while name in given:
+            moved[name] = f"logged_{name}"
+            name = moved[name]
+    return moved
+
+
+def _parts(actions: Actions, name: str, start: int | None = None) -> list[_Part]:
+    """`start` is the place in the action of a part of a composite one."""
+    first = start or 0
+    if isinstance(actions, DiscreteActions):
+        entries = None if start is None else slice(start, start + 1)
+        if len(actions.parts) < 2:
+            flat = [
+                label[0] if actions.parts and isinstance(label, tuple) else label
+                for label in actions.labels
+            ]
+            return [_Part(actions.parts[0] if actions.parts else name, entries, label_array(flat))]
+        each = zip(actions.parts, zip(*actions.labels, strict=True), strict=True)  # type: ignore[arg-type]
+        return [_Part(part, entries, label_array(labels)) for part, labels in each]
+    if isinstance(actions, ContinuousActions):
+        if len(actions.parts) == actions.size:
+            return [
+                _Part(part, slice(first + i, first + i + 1)) for i, part in enumerate(actions.parts)
+            ]
+        shape = actions.shape or ((actions.size,) if actions.size > 1 else ())
+        return [_Part(name, slice(first, first + actions.size), shape=shape)]
+    names = actions.parts or [f"{name}.{place}" for place in range(len(actions.spaces))]
+    spaces = zip(actions.spaces, names, actions.slices, strict=True)
+    return [part for space, own, where in spaces for part in _parts(space, own, where.start)]
+
+
+def _to_arrow(values: Column) -> pa.Array:
+    flat = np.ascontiguousarray(values).ravel()
+    array = pa.array(flat, mask=np.isnan(flat) if flat.dtype.kind == "f" else None)
+    for size in reversed(values.shape[1:]):
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
+    return array

@@ -1,0 +1,198 @@
+"""A decider's step written in JAX for tracing: history, networks, acting rule and draw.
+
+It mirrors `rule` and `distribution`, which stay in NumPy because that is faster for one row.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from backtrail.coding import ACTION, REWARD
+from backtrail.policy.decider import Decider
+from backtrail.policy.forward import step
+from backtrail.policy.rule import Rule
+
+Arrays = dict[str, Array]
+_HALVINGS = 24
+
+
+class Memory:
+    """A decider's history and recurrent state as one row of floats, all zeros at the start."""
+
+    def __init__(self, decider: Decider) -> None:
+        self.depths: dict[str, int] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for component in decider.components:
+            for name, view in component.config.views.items():
+                shape = component.config.encoder.inputs.tensors[name].shape
+                # The latest action and reward are inputs, since only the caller knows them.
+                depth = view.before - (view.column in (ACTION, REWARD))
+                if depth > self.depths.get(view.column, 0):
+                    self.depths[view.column] = depth
+                    self.shapes[view.column] = (depth, *shape[not isinstance(view.shift, int) :])
+        self.initial = decider.initial_state(1)
+        self.shapes |= {name: values.shape[1:] for name, values in self.initial.items()}
+        self.size = sum(map(math.prod, self.shapes.values()))
+
+    def unpack(self, packed: Array) -> Arrays:
+        parts, start = {}, 0
+        for name, shape in self.shapes.items():
+            stop = start + math.prod(shape)
+            parts[name] = packed[:, start:stop].reshape(len(packed), *shape) + self.initial.get(
+                name, 0
+            )
+            start = stop
+        return parts
+
+    def pack(self, parts: Arrays) -> Array:
+        flat = [
+            (parts[name] - self.initial.get(name, 0)).reshape(len(parts[name]), math.prod(shape))
+            for name, shape in self.shapes.items()
+        ]
+        return jnp.concatenate(flat, axis=1, dtype=jnp.float32)
+
+
+def draws_needed(decider: Decider) -> int:
+    """How many uniform numbers a row takes: none where the rule leaves nothing to chance."""
+    rule = decider.rule
+    if not rule.explore and rule.sample == (False,):
+        return 0
+    return 1 + len(rule.layout.parts) + len(rule.layout.numbers)
+
+
+def decide(
+    decider: Decider,
+    coded: Mapping[str, Array],
+    packed: Array | None,
+    allowed: Bool[Array, "batch labels"] | None,
+    uniform: Float[Array, "batch draws"],
+) -> Arrays:
+    """`action` and `propensity`, and where they apply `probabilities` and the next `state`."""
+    memory = Memory(decider)
+    held = memory.unpack(packed) if packed is not None else {}
+    latest = {column: values[:, None] for column, values in coded.items()}
+    for column in memory.depths:
+        latest[column] = jnp.concatenate(
+            [held[column].astype(coded[column].dtype), latest[column]], 1
+        )
+        held[column] = latest[column][:, 1:]
+    outputs = []
+    for place, component in enumerate(decider.components):
+        inputs = {}
+        for name, view in component.config.views.items():
+            now = latest[view.column].shape[1] - 1 + (view.column in (ACTION, REWARD))
+            frames = [latest[view.column][:, now + shift] for shift in view.shifts]
+            inputs[name] = frames[0] if isinstance(view.shift, int) else jnp.stack(frames, 1)
+        state = {name: held[f"{place}.{name}"] for name in component.config.state_specs}
+        actor = eqx.nn.inference_mode(component.actor)
+        output, state = step(actor, component.config.recurrent, inputs, state, allowed)
+        outputs.append(output)
+        held |= {f"{place}.{name}": values for name, values in state.items()}
+    if decider.coding.actions.kind == "discrete":
+        decision = _among_labels(decider.rule, outputs, allowed, uniform)
+    else:
+        decision = _among_numbers(decider.rule, outputs, uniform)
+    return decision | ({"state": memory.pack(held)} if memory.size else {})
+
+
+def _explored(rule: Rule, scores: Array, sample: bool, allowed: Array | None) -> Array:
+    size = scores.shape[1]
+    own = jax.nn.softmax(scores) if sample else jax.nn.one_hot(scores.argmax(1), size)
+    uniform = 1 / size if allowed is None else allowed / allowed.sum(1, keepdims=True)
+    return (1 - rule.explore) * own + rule.explore * uniform if rule.explore else own
+
+
+def _choose(probabilities: Array, uniform: Array) -> Array:
+    cumulative = jnp.cumsum(probabilities, axis=1)
+    return jnp.argmax(cumulative > uniform[:, None] * cumulative[:, -1:], axis=1)
+
+
+def _at(values: Array, index: Array) -> Array:
+    """`values[row, index[row]]`."""
+    chosen = jax.nn.one_hot(index, values.shape[1])
+    return (values * chosen.reshape(chosen.shape + (1,) * (values.ndim - 2))).sum(axis=1)
+
+
+def _among_labels(rule: Rule, outputs: Sequence[Arrays], allowed: Any, uniform: Array) -> Arrays:
+    probabilities: Any = sum(
+        share * _explored(rule, output["scores"], sample, allowed)
+        for output, share, sample in zip(outputs, rule.shares, rule.sample, strict=True)
+    )
+    action = _choose(probabilities, uniform[:, 0])
+    return {
+        "action": action,
+        "propensity": _at(probabilities, action),
+        "probabilities": probabilities,
+    }
+
+
+def _among_numbers(rule: Rule, outputs: Sequence[Arrays], uniform: Array) -> Arrays:
+    layout, rows, shares = rule.layout, len(uniform), jnp.array(rule.shares)
+    component = _choose(jnp.broadcast_to(shares, (rows, len(shares))), uniform[:, 0])
+    entries, weights = {}, jnp.broadcast_to(shares, (rows, len(shares)))
+    for draw, (place, labels) in enumerate(layout.parts, 1):
+        own = zip(outputs, rule.sample, strict=True)
+        chances = jnp.stack([_explored(rule, o["scores"][:, labels], s, None) for o, s in own], 1)
+        label = _choose(_at(chances, component), uniform[:, min(draw, uniform.shape[1] - 1)])
+        entries[place] = label.astype(jnp.float32)
+        weights *= _at(chances.swapaxes(1, 2), label)
+    if len(layout.numbers):
+        numbers, density = _numbers(rule, outputs, component, uniform[:, -len(layout.numbers) :])
+        entries |= {int(place): numbers[:, i] for i, place in enumerate(layout.numbers)}
+        weights *= density
+    action = jnp.stack([entries[place] for place in sorted(entries)], 1)
+    return {"action": action, "propensity": weights.sum(1)}
+
+
+def _numbers(
+    rule: Rule, outputs: Sequence[Arrays], component: Array, uniform: Array
+) -> tuple[Array, Array | float]:
+    """The drawn numbers in the log's units, and their density under each component."""
+    low, high = rule.layout.low, rule.layout.high
+    half = (high - low) / 2
+    means = jnp.stack([jnp.clip(output["mean"], -1, 1) for output in outputs], 1)
+    variances = [
+        sample * jnp.exp(2 * output["log_std"]) + rule.explore**2
+        for output, sample in zip(outputs, rule.sample, strict=True)
+    ]
+    spreads = jnp.sqrt(jnp.stack(variances, 1))
+    scaled, density = _at(means, component), math.nan if half.any() else 1.0
+    if rule.explore or any(rule.sample):
+        spread = _at(spreads, component)
+        scaled = jnp.where(spread > 0, _quantile(scaled, spread, uniform), scaled)
+    action = jnp.clip((low + high) / 2 + half * scaled, *_inward(low, high))
+    if not (rule.explore or all(rule.sample)):
+        return action, density
+    inside = _normal_below((1 - means) / spreads) - _normal_below((-1 - means) / spreads)
+    normal = jnp.exp(-0.5 * ((scaled[:, None] - means) / spreads) ** 2) / math.sqrt(2 * math.pi)
+    each = normal / (spreads * inside * np.where(half > 0, half, 1))
+    return action, jnp.where(half > 0, each, 1).prod(-1)
+
+
+def _normal_below(x: Array) -> Array:
+    return (1 + jax.lax.erf(x / math.sqrt(2))) / 2
+
+
+def _quantile(mean: Array, spread: Array, share: Array) -> Array:
+    """Of a normal variable cut off at -1 and 1, by halving: ONNX has no inverse of erf."""
+    below, above = _normal_below((-1 - mean) / spread), _normal_below((1 - mean) / spread)
+    target, value = below + share * (above - below), jnp.zeros_like(mean)
+    for halving in range(1, _HALVINGS + 1):
+        rise = _normal_below((value - mean) / spread) < target
+        value += jnp.where(rise, 0.5**halving, -(0.5**halving))
+    return value
+
+
+def _inward(low: Any, high: Any) -> tuple[Any, Any]:
+    """Bounds as float32, rounded so that no action lies outside the true ones."""
+    lower, upper = low.astype(np.float32), high.astype(np.float32)
+    return (
+        np.where(lower < low, np.nextafter(lower, upper), lower),
+        np.where(upper > high, np.nextafter(upper, lower), upper),
+    )
