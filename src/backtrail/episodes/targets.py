@@ -30,24 +30,41 @@ def step_discounts(episodes: Episodes, gamma: float) -> NDArray[np.float64]:
     return discounts if episodes.discount is None else discounts * episodes.discount
 
 
-def transitions(episodes: Episodes, gamma: float, n_step: int = 1) -> Transitions:
-    """Windows stop at an episode's end, at a gap, and before a row that has no target."""
+def transitions(
+    episodes: Episodes,
+    gamma: float,
+    n_step: int | None = 1,
+    stops: NDArray[np.int64] | None = None,
+) -> Transitions:
+    """Windows stop at an episode's end, at a gap, before a row without a target, and at `stops`.
+
+    With `n_step=None` they run until one of those.
+    """
     has_target = episodes.has_target
     per_step = np.where(has_target, step_discounts(episodes, gamma), 0.0)
     rows = np.arange(episodes.rows)
+    if n_step == 1:
+        steps = np.ones(episodes.rows, np.int64)
+        return Transitions(has_target, episodes.reward, per_step, steps, rows, episodes.following)
     extends = episodes.following == rows + 1
     extends[episodes.last_rows] = False
     extends[:-1] &= has_target[1:]
+    if stops is not None:
+        extends[stops] = False
 
-    reward, discount, last_row = episodes.reward.astype(float), per_step.copy(), rows.copy()
-    growing = rows
-    for _ in range(n_step - 1):
-        growing = growing[extends[last_row[growing]]]
-        if not growing.size:
-            break
-        last_row[growing] += 1
-        reward[growing] += discount[growing] * episodes.reward[last_row[growing]]
-        discount[growing] *= per_step[last_row[growing]]
+    if n_step is None:
+        ends = np.flatnonzero(~extends)
+        last_row = np.repeat(ends, np.diff(ends, prepend=-1))
+        reward = discounted_sums(episodes.reward, per_step, ends)
+        discount = discounted_sums(np.where(extends, 0, per_step), per_step, ends)
+    else:
+        reward, discount, last_row = episodes.reward.astype(float), per_step.copy(), rows.copy()
+        growing = rows
+        for _ in range(min(n_step, episodes.lengths.max(initial=1)) - 1):
+            growing = growing[extends[last_row[growing]]]
+            last_row[growing] += 1
+            reward[growing] += discount[growing] * episodes.reward[last_row[growing]]
+            discount[growing] *= per_step[last_row[growing]]
     following = episodes.following[last_row]
     return Transitions(has_target, reward, discount, last_row - rows + 1, last_row, following)
 

@@ -44,7 +44,7 @@ class ScoreHeadConfig(HeadConfig):
     duelling: bool = False
     """Scores are a state's value plus each action's advantage less the largest."""
     threshold: float | None = None
-    """With a second network that clones the log: forbid what it finds this much less likely than its favourite."""
+    """Clone the log in a second network, and forbid what is less likely than this share of its best."""
 
     @property
     def output_specs(self) -> Specs:

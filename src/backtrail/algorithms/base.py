@@ -1,0 +1,65 @@
+"""What an algorithm is: settings, a first state, a pure update, and the actor that it yields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from pydantic import Field
+
+from backtrail.models import Actor, EncoderConfig, Layers
+from backtrail.replay.batch import Batch
+from backtrail.spec import Actions, Frozen
+
+Step = Int[Array, ""]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the networks must fit: the encoder over this log's inputs, and its actions."""
+
+    encoder: EncoderConfig
+    layers: Layers
+    """The hidden layers of each head."""
+    actions: Actions
+    shared: bool = False
+    """Whether actor and critic use one encoder."""
+
+
+class Report(NamedTuple):
+    metrics: Mapping[str, Float[Array, ""]]
+    """`loss` and any others."""
+    errors: Float[Array, " rows"]
+    """How wrong each row was; samplers get these."""
+
+
+class Algorithm(Frozen):
+    """The base of algorithms. Its fields are the settings that `--set` changes."""
+
+    name: ClassVar[str]
+    action_kinds: ClassVar[tuple[str, ...]] = ("discrete",)
+    bootstraps: ClassVar[bool] = True
+    """Whether it uses rewards and next states."""
+    whole_returns: ClassVar[bool] = False
+    """Whether a batch's windows run to the end of their episodes, whatever `n_step` is."""
+    extras: ClassVar[tuple[str, ...]] = ()
+    """Extra columns, logged or made by transforms, that it wants in `batch.extras`."""
+    traced: ClassVar[tuple[str, ...]] = ()
+    """Numeric settings that arrive in `update` as arrays, so that changing them compiles nothing."""
+
+    learning_rate: float = Field(1e-3, gt=0)
+
+    def init(self, task: Task, seed: int) -> Any:
+        """Networks, targets and optimiser state, as one tree. That tree is the checkpoint."""
+        raise NotImplementedError
+
+    def update(self, state: Any, batch: Batch, step: Step, key: PRNGKeyArray) -> tuple[Any, Report]:
+        raise NotImplementedError
+
+    def actor(self, state: Any) -> Actor:
+        raise NotImplementedError
+
+    def split_traced(self) -> tuple[Self, dict[str, float]]:
+        """These settings with the traced ones blanked, and the values of those."""
+        values = {name: float(getattr(self, name)) for name in self.traced}
+        return self.model_construct(**dict(self) | dict.fromkeys(values, 0.0)), values

@@ -1,0 +1,109 @@
+"""What TD3 and its offline descendants share: their state, settings and step."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+from pydantic import Field, PositiveInt
+
+from backtrail.algorithms.base import Algorithm, Report, Step, Task
+from backtrail.algorithms.losses import td_error
+from backtrail.algorithms.networks import Critic, Player, player_and_critic
+from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate, when
+from backtrail.models import Actor
+from backtrail.models.model import subkey
+from backtrail.replay.batch import Batch, PerRow
+from backtrail.replay.devices import across_devices, own_rows
+
+ActorLoss = Callable[[Critic, Array, Array], Array]
+"""From the critic, its latent and the actor's actions to the actor's loss."""
+
+
+class TD3State(eqx.Module):
+    player: Trained[Player]
+    critic: Trained[Critic]
+    target_player: Player
+    target_critic: Critic
+
+
+class Deterministic(Algorithm):
+    """Abstract: each algorithm defines `update` by calling `td3_step`."""
+
+    action_kinds: ClassVar = ("continuous",)
+    traced: ClassVar[tuple[str, ...]] = ("learning_rate", "target_rate", "target_noise")
+
+    target_rate: float = Field(0.01, gt=0, le=1)
+    """Targets move only when the actor does."""
+    target_noise: float = Field(0.2, ge=0)
+    noise_clip: float = Field(0.5, ge=0)
+    delay: PositiveInt = 2
+    """Updates of the critics for each of the actor."""
+    critics: int = Field(2, ge=1, le=10)
+
+    def actor(self, state: TD3State) -> Actor:
+        return state.player.network.as_actor(state.critic.network)
+
+
+def td3_state(settings: Deterministic, task: Task, seed: int, **networks: Any) -> TD3State:
+    player, critic = player_and_critic(task, seed, q_heads=settings.critics, **networks)
+    return TD3State(Trained.of(player), Trained.of(critic), player, critic)
+
+
+def normalised_value(q: PerRow, batch: Batch) -> Array:
+    """The mean of Q over the mean of |Q|, so that cloning keeps its weight as values grow."""
+    size = across_devices(batch.mean(jnp.abs(jax.lax.stop_gradient(q))))
+    return batch.mean(q) / jnp.maximum(size, 0.1)
+
+
+def td3_step(
+    settings: Deterministic,
+    state: TD3State,
+    batch: Batch,
+    step: Step,
+    key: PRNGKeyArray,
+    actor_loss: ActorLoss,
+    next_penalty: Callable[[Array], PerRow] | None = None,
+) -> tuple[TD3State, Report]:
+    """Critics move towards r + d (min Q'(s', a') - next_penalty(a')), with a' the target actor's, blurred."""
+
+    def next_value() -> PerRow:
+        player, critic = state.target_player, state.target_critic
+        action = player.head(player.next_latent(batch, critic))["mean"]
+        rows, size = action.shape
+        noise = settings.target_noise * own_rows(lambda n: jax.random.normal(key, (n, size)), rows)
+        action = jnp.clip(
+            action + jnp.clip(noise, -settings.noise_clip, settings.noise_clip), -1, 1
+        )
+        value = critic.lowest_q(batch.encode_next(critic.encoder), action)
+        return value - next_penalty(action) if next_penalty else value
+
+    target = batch.target(next_value)
+
+    def critic_loss(critic: Critic) -> tuple[Array, Report]:
+        values = critic.q(
+            batch.encode(critic.encoder, subkey(key, 0)), batch.action, subkey(key, 1)
+        )
+        errors = jnp.stack([td_error(q, target, batch) for q in values])
+        loss = batch.mean((errors**2).sum(0), batch.has_target)
+        return loss, Report({"loss": loss, "q": batch.mean(values[0])}, jnp.abs(errors[0]))
+
+    def improve_actor(state: TD3State) -> TD3State:
+        critic = state.critic.network
+
+        def loss(player: Player) -> tuple[Array, None]:
+            action = player.head(player.latent(batch, critic, subkey(key, 2)), key=subkey(key, 3))
+            return actor_loss(critic, batch.encode(critic.encoder), action["mean"]), None
+
+        player, _ = state.player.descend(loss, settings.learning_rate)
+        rate = warmed_rate(settings.target_rate, step)
+        slow_player = move_towards(state.target_player, player.network, rate)
+        return TD3State(
+            player, state.critic, slow_player, move_towards(state.target_critic, critic, rate)
+        )
+
+    critic, report = state.critic.descend(critic_loss, settings.learning_rate)
+    stepped = TD3State(state.player, critic, state.target_player, state.target_critic)
+    return when((step + 1) % settings.delay == 0, improve_actor, stepped), report

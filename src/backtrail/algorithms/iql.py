@@ -1,0 +1,89 @@
+"""IQL: values from logged actions alone, and cloning weighted by advantage. Kostrikov et al. 2021.
+
+It acts from the actor and never from Q, which is untrained on actions that were not logged.
+"""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+from pydantic import Field
+
+from backtrail.algorithms.base import Algorithm, Report, Step, Task
+from backtrail.algorithms.losses import advantage_weights, cloning_loss, td_error
+from backtrail.algorithms.networks import Critic, Player, player_and_critic
+from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate
+from backtrail.models import Actor
+from backtrail.models.model import subkey
+from backtrail.replay.batch import Batch, PerRow
+
+
+def expectile_loss(advantage: PerRow, expectile: float) -> PerRow:
+    """|expectile - 1(u < 0)| u²: above 0.5, V leans towards the better logged actions."""
+    return jnp.where(advantage < 0, 1 - expectile, expectile) * advantage**2
+
+
+class IQLState(eqx.Module):
+    player: Trained[Player]
+    critic: Trained[Critic]
+    target: Critic
+
+
+def _without_v(critic: Critic) -> Critic:
+    return Critic(critic.encoder, critic.q_heads, None)
+
+
+class IQL(Algorithm):
+    name: ClassVar = "iql"
+    action_kinds: ClassVar = ("discrete", "continuous")
+    traced: ClassVar = ("learning_rate", "target_rate", "expectile", "temperature")
+
+    target_rate: float = Field(0.005, gt=0, le=1)
+    expectile: float = Field(0.7, gt=0, lt=1)
+    temperature: float = Field(3.0, ge=0)
+    """Multiplies the advantage, which is in units of the reward's spread. 0 is cloning."""
+    largest_weight: float = Field(100.0, ge=1)
+
+    def init(self, task: Task, seed: int) -> IQLState:
+        player, critic = player_and_critic(task, seed, q_heads=2, v_head=True)
+        return IQLState(Trained.of(player), Trained.of(critic), _without_v(critic))
+
+    def update(
+        self, state: IQLState, batch: Batch, step: Step, key: PRNGKeyArray
+    ) -> tuple[IQLState, Report]:
+        # All three losses use V from before this step, which saves a pass and lets them run side by side.
+        old = state.critic.network
+        target = batch.target(lambda: old.v(batch.encode_next(old.encoder)))
+        logged_q = state.target.lowest_q(batch.encode(state.target.encoder), batch.action)
+
+        def critic_loss(critic: Critic) -> tuple[Array, tuple[dict[str, Array], Array, Array]]:
+            latent = batch.encode(critic.encoder, subkey(key, 0))
+            advantage = logged_q - critic.v(latent, subkey(key, 1))
+            errors = [
+                td_error(q, target, batch) for q in critic.q(latent, batch.action, subkey(key, 2))
+            ]
+            td_loss = batch.mean(errors[0] ** 2 + errors[1] ** 2, batch.has_target)
+            value_loss = batch.mean(expectile_loss(advantage, self.expectile))
+            metrics = {"td_loss": td_loss, "value_loss": value_loss, "q": batch.mean(logged_q)}
+            return td_loss + value_loss, (metrics, advantage, jnp.abs(errors[0]))
+
+        critic, (metrics, advantage, errors) = state.critic.descend(critic_loss, self.learning_rate)
+        weights = advantage_weights(advantage, self.temperature, self.largest_weight)
+
+        def policy_loss(player: Player) -> tuple[Array, Array]:
+            latent = player.latent(batch, old, subkey(key, 3))
+            loss = batch.mean(weights * cloning_loss(player.head, latent, batch, subkey(key, 4)))
+            return loss, loss
+
+        player, cloning = state.player.descend(policy_loss, self.learning_rate)
+        metrics |= {
+            "loss": metrics["td_loss"] + metrics["value_loss"] + cloning,
+            "policy_loss": cloning,
+        }
+        rate = warmed_rate(self.target_rate, step)
+        slow = move_towards(state.target, _without_v(critic.network), rate)
+        return IQLState(player, critic, slow), Report(metrics, errors)
+
+    def actor(self, state: IQLState) -> Actor:
+        return state.player.network.as_actor(state.critic.network)

@@ -1,0 +1,60 @@
+"""`backtrail train`."""
+
+from typing import Annotated
+
+import typer
+
+from backtrail.cli.flags import with_flags
+from backtrail.cli.output import JsonFlag, say, show, show_json
+from backtrail.spec import ReadOptions, TrainOptions
+
+_KEYS = (
+    "algorithm",
+    "rows",
+    "updates",
+    "global_step",
+    "seconds",
+    "updates_per_second",
+    "parameters",
+    "chosen",
+    "candidates",
+    "evaluation",
+)
+
+
+@with_flags("reading", ReadOptions, "Roles and reading")
+@with_flags("options", TrainOptions, "Training")
+def train(
+    logs: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs.")],
+    out: Annotated[str, typer.Option(help="The folder for the policy.", metavar="POLICY")],
+    reading: ReadOptions,
+    options: TrainOptions,
+    start: Annotated[
+        str | None, typer.Option("--from", help="An earlier policy to continue.", metavar="POLICY")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Learn a policy from logs."""
+    from backtrail.jobs.training import train_from
+    from backtrail.logs import files
+
+    try:
+        policy = train_from(logs, reading, options, out, start, resume, progress=True, objects={})
+    except KeyboardInterrupt:
+        say("Interrupted. Run the same command with --resume to go on.")
+        raise typer.Exit(1) from None
+    record = policy.training
+    if json:
+        result = {key: record[key] for key in _KEYS if key in record}
+        show_json({"policy": files.redact(out), **result})
+        return
+    if "evaluation" in record:
+        from backtrail.cli.evaluate import show_candidates, show_evaluation
+
+        show_candidates(record["candidates"])
+        show_evaluation(record["evaluation"])
+    show(
+        f"Saved the policy to {files.redact(out)}: {record['algorithm']}, {record['updates']:,} "
+        f"updates on {record['rows']:,} rows in {record['seconds']:.1f} s."
+    )

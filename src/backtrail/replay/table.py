@@ -1,0 +1,127 @@
+"""Episodes as the compiled loop holds them: coded, with targets worked out, and padded."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from backtrail.coding import Coding
+from backtrail.episodes import Column, Episodes, View, transitions
+from backtrail.spec import CompositeActions
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is fixed when the loop is compiled."""
+
+    views: tuple[tuple[str, View], ...]
+    bootstraps: bool = True
+    """False where no row has a future, or the algorithm ignores it; next states are then skipped."""
+    sequence: int | None = None
+    """For a model with memory, the rows per sequence."""
+    burn_in: int = 0
+    extras: tuple[str, ...] = ()
+
+
+class Table(NamedTuple):
+    """Arrays longer than their content, so that logs of about one size share a compilation."""
+
+    columns: dict[str, Any]
+    extras: dict[str, Any]
+    first: Any
+    last: Any
+    following: Any
+    action: Any
+    allowed: Any
+    reward: Any
+    discount: Any
+    has_target: Any
+    trainable: Any
+    window_last: Any
+    items: Any
+    """Rows to sample; or for each sequence its first row, its first row with a loss, and its end."""
+    valid: Any
+    """How many of the items are real."""
+
+
+def build_table(
+    episodes: Episodes,
+    coding: Coding,
+    layout: Layout,
+    gamma: float,
+    n_step: int | None = 1,
+    capacity: int | None = None,
+    slots: int = 0,
+) -> Table:
+    """The episodes must number actions as the coding does. Arrays get at least `slots` entries."""
+    trainable = np.ones(episodes.rows, bool) if episodes.trainable is None else episodes.trainable
+    if layout.sequence is None:
+        items, stops = np.flatnonzero(trainable), None
+    else:
+        items = cut_sequences(episodes, layout.sequence, layout.burn_in)
+        stops = items[:, 2] - 1
+        before = np.concatenate([[0], np.cumsum(trainable)])
+        items = items[before[items[:, 2]] > before[items[:, 1]]]
+    if capacity is not None and len(items) > capacity:
+        rows = items if items.ndim == 1 else items[:, 1]
+        age = rows if episodes.time is None else episodes.time[rows]
+        items = items[np.sort(np.argsort(age, kind="stable")[-capacity:])]
+
+    windows = transitions(episodes, gamma, n_step, stops)
+    # Shifting every value by one constant changes no policy, and starts the networks near the truth.
+    reward = (windows.reward - coding.value_offset * (1 - windows.discount)) / coding.reward_scale
+    coded, allowed = coding.encode_episodes(episodes), episodes.observations_allowed()
+    slots = padded_size(max(slots, episodes.rows + len(episodes.after_rows)))
+
+    def padded(column: Column, dtype: Any = None) -> Column:
+        result = np.zeros((slots, *column.shape[1:]), dtype or column.dtype)
+        result[: len(column)] = column
+        return result
+
+    return Table(
+        columns={view.column: padded(coded[view.column]) for _, view in layout.views},
+        extras={name: padded(episodes.extras[name], np.float32) for name in layout.extras},
+        first=padded(np.repeat(episodes.first_rows, episodes.lengths), np.int32),
+        last=padded(np.repeat(episodes.last_rows, episodes.lengths), np.int32),
+        following=padded(episodes.following, np.int32),
+        action=padded(_actions(episodes, coding)),
+        allowed=None if allowed is None else padded(allowed),
+        reward=padded(reward, np.float32),
+        discount=padded(windows.discount, np.float32),
+        has_target=padded(windows.has_target),
+        trainable=padded(trainable),
+        window_last=padded(windows.last_row, np.int32),
+        items=padded(items, np.int32),
+        valid=np.int32(len(items)),
+    )
+
+
+def _actions(episodes: Episodes, coding: Coding) -> Column:
+    """Scaled actions. Those of several parts get their continuous entries first, as the head has them."""
+    scaled, actions = coding.scale_actions(episodes.action), coding.actions
+    if not isinstance(actions, CompositeActions):
+        return scaled
+    parts = sorted(
+        zip(actions.spaces, actions.slices, strict=True), key=lambda p: p[0].kind == "discrete"
+    )
+    return np.concatenate([scaled[:, where] for _, where in parts], axis=1)
+
+
+def padded_size(rows: int) -> int:
+    """A power of two for small logs; for large ones, at most an eighth more than is needed."""
+    bits = max(int(rows - 1).bit_length(), 13)
+    if bits <= 17:
+        return 1 << bits
+    step = 1 << (bits - 4)
+    return -(-rows // step) * step
+
+
+def cut_sequences(episodes: Episodes, length: int, burn_in: int) -> Column:
+    """Whole episodes where they fit. A longer one goes on in pieces that begin with `burn_in` rows."""
+    stride = length - burn_in
+    pieces = 1 + -(-np.maximum(episodes.lengths - length, 0) // stride)
+    episode = np.repeat(np.arange(len(episodes)), pieces)
+    piece = np.arange(len(episode)) - (np.cumsum(pieces) - pieces)[episode]
+    start = episodes.first_rows[episode] + piece * stride
+    stop = np.minimum(start + length, episodes.offsets[episode + 1])
+    return np.stack([start, start + np.where(piece > 0, burn_in, 0), stop], axis=1)

@@ -1,0 +1,168 @@
+"""Training one named algorithm, from logs to a policy."""
+
+import hashlib
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from backtrail.algorithms import Algorithm
+from backtrail.logs import Logs
+from backtrail.models import EncoderConfig
+from backtrail.policy import Policy
+from backtrail.replay.groups import find_groups
+from backtrail.replay.samplers import Sampler
+from backtrail.replay.transforms import Transforms
+from backtrail.spec import OptionError, TrainOptions, spell, warn
+from backtrail.training.checkpoints import check_same_run, read_checkpoint
+from backtrail.training.description import describe
+from backtrail.training.driver import Callback, Driver
+from backtrail.training.loop import Learning
+from backtrail.training.monitor import Monitor
+from backtrail.training.pupil import Pupil, enrol
+from backtrail.training.run import Run
+from backtrail.training.settings import default_updates, resolve_settings
+from backtrail.training.supply import Supply
+from backtrail.training.survey import Survey
+from backtrail.training.team import Team
+
+_DECIDING_OPTIONS = ("batch_size", "gamma", "n_step", "seed", "sequence_length", "policy_of")
+
+
+def fit(
+    logs: Logs,
+    options: TrainOptions,
+    *,
+    start: Policy | None = None,
+    workspace: Path | None = None,
+    resume: bool | Policy = False,
+    algorithm: Algorithm | None = None,
+    encoder: EncoderConfig | None = None,
+    sampler: Sampler | None = None,
+    transforms: Any = (),
+    callbacks: Sequence[Callback] = (),
+    progress: bool = False,
+    team: Team | None = None,
+) -> Policy:
+    """Train for `options.updates` more updates than `start` has had.
+
+    `resume` takes up the checkpoint in `workspace`, if there is one. It may also be the policy of
+    the same run finished earlier, which then goes on to the larger number of updates.
+    """
+    began, team = time.perf_counter(), team or Team.local(options.devices)
+    if options.batch_size % team.devices:
+        raise OptionError(
+            f"The batch size must be a multiple of the {team.devices} devices or workers."
+        )
+    groups = find_groups(
+        logs, {spell(agent): str(name) for agent, name in options.policy_of.items()}
+    )
+    settings = {
+        n: resolve_settings(options, g.spec.actions, algorithm, sampler) for n, g in groups.items()
+    }
+    transforms = transforms if isinstance(transforms, Transforms) else Transforms(transforms)
+    supply = Supply(logs, options, next(iter(settings.values())).common, transforms, team)
+    surveys = supply.survey(groups, options.gamma)
+    pupils = {
+        name: enrol(
+            name, group, surveys[name], options, settings[name], encoder, start, team.devices
+        )
+        for name, group in groups.items()
+    }
+
+    identities = np.unique(np.concatenate([i for s in surveys.values() for i in s.identities]))
+    first_step = int(start.training.get("global_step", 0)) if start else 0
+    run = Run(
+        pupils=pupils,
+        options=options,
+        read_options=logs.options,
+        team=team,
+        rows=logs.rows,
+        trained_on=np.union1d(identities, start.trained_on) if start else identities,
+        identity=_identity(pupils, options, identities, logs.rows, start),
+        first_step=first_step,
+        last_step=first_step + _updates(options, pupils, surveys),
+        step=first_step,
+        learning={n: team.replicate(Learning(p.state, p.average, ())) for n, p in pupils.items()},
+    )
+    leads = team.rank == 0
+    if resume:
+        _resume(run, workspace, resume)
+    title = run.identity["algorithm"]
+    monitor = Monitor(
+        title, run.first_step, run.last_step, progress and leads, workspace if leads else None
+    )
+    with closing(monitor):
+        monitor.say(describe(pupils))
+        if run.step > run.first_step:
+            monitor.say(f"Resuming after {run.step - run.first_step:,} updates.")
+        after_rows = min(sum(survey.after_rows for survey in surveys.values()), supply.max_rows)
+        slots = supply.max_rows + after_rows if supply.streams or team.size > 1 else 0
+        Driver(run, supply, slots, monitor, workspace, callbacks).train()
+    _warn_of_runaway_values(run, surveys)
+    run.seconds = time.perf_counter() - began
+    return run.policy(with_learner=True)
+
+
+def _updates(
+    options: TrainOptions, pupils: Mapping[str, Pupil], surveys: Mapping[str, Survey]
+) -> int:
+    if options.updates is not None:
+        return options.updates
+    return max(
+        default_updates(
+            surveys[name].rows,
+            surveys[name].horizon if pupil.program.layout.bootstraps and pupil.n_step else 1,
+            pupil.task.encoder.recurrent,
+        )
+        for name, pupil in pupils.items()
+    )
+
+
+def _identity(
+    pupils: Mapping[str, Pupil],
+    options: TrainOptions,
+    episodes: Any,
+    rows: int,
+    start: Policy | None,
+) -> dict[str, Any]:
+    first = next(iter(pupils.values()))
+    settings, model = first.settings, first.blueprint.model_dump_json()
+    return {
+        "logs": [rows, hashlib.sha256(episodes.tobytes()).hexdigest()],
+        "algorithm": settings.algorithm.name,
+        "earlier policy": start.version if start else None,
+        **{name: getattr(options, name) for name in _DECIDING_OPTIONS},
+        **settings.algorithm.model_dump(mode="json"),
+        "sampler": settings.sampler.model_dump(mode="json"),
+        "hidden": first.task.layers.hidden,
+        "model": hashlib.sha256(model.encode()).hexdigest()[:12],
+    }
+
+
+def _resume(run: Run, workspace: Path | None, finished: bool | Policy) -> None:
+    saved: Any = read_checkpoint(workspace) if workspace else None
+    if saved is None and isinstance(finished, Policy) and finished.learner is not None:
+        saved, workspace = (finished.learner.info, finished.learner.arrays), None
+    if saved is not None:
+        check_same_run(saved[0]["run"], run.identity, workspace or "that policy")
+        run.restore(*saved)
+
+
+def _warn_of_runaway_values(run: Run, surveys: Mapping[str, Survey]) -> None:
+    for name, pupil in run.pupils.items():
+        latest, outcomes = run.curves[-1] if run.curves else {}, surveys[name].statistics.outcomes
+        q = latest.get("q", latest.get(f"{name}/q"))
+        if q is None or run.options.gamma == 1 or not pupil.program.layout.bootstraps:
+            continue
+        value = q * pupil.coding.reward_scale + pupil.coding.value_offset
+        limit = max(abs(outcomes.low[0]), abs(outcomes.high[0])) / (1 - run.options.gamma)
+        if abs(value) > 1.5 * limit > 0:
+            warn(
+                f"Learned values average {value:.3g}, but the logged rewards cannot add up to more "
+                f"than {limit:.3g}. They have run away on actions that the log does not cover; "
+                "a more cautious algorithm, such as cql or iql, is safer."
+            )
