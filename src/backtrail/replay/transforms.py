@@ -1,7 +1,8 @@
 """Users' functions from a batch of episodes to new columns or fewer rows."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from backtrail.episodes import Column, Episodes
 from backtrail.spec import OptionError
 
+PolicyGetter = Callable[[], Any]
 Transform = Callable[..., Any]
 """A function, a callable object, or a class whose instances are, built once without arguments.
 
@@ -25,31 +27,52 @@ _FIXED = ("action", "obs", "next_obs", "discount", "terminated", "truncated", "n
 
 
 class Transforms:
-    """Several transforms, applied in turn. `policy` is called for those that ask for it."""
+    """Several transforms, applied in turn. `policy` is called for those that ask for it.
+
+    With `elsewhere`, that function of episodes and policy applies them instead, as on a cluster.
+    """
 
     def __init__(
-        self, transforms: Sequence[Transform] | Transform, policy: Callable[[], Any] | None = None
+        self,
+        transforms: Sequence[Transform] | Transform,
+        policy: PolicyGetter | None = None,
+        elsewhere: Callable[[Episodes, Any], Episodes] | None = None,
     ) -> None:
-        listed = transforms if isinstance(transforms, Sequence) else [transforms]
-        self._steps = [_built(transform) for transform in listed]
-        self._asks = [_asks_for_policy(step, policy is not None) for step in self._steps]
-        self._policy = policy
+        self._given = list(transforms) if isinstance(transforms, Sequence) else [transforms]
+        self._asks = [_asks_for_policy(transform) for transform in self._given]
+        self._policy, self._elsewhere = policy, elsewhere
 
     def __bool__(self) -> bool:
-        return bool(self._steps)
+        return bool(self._given)
 
     @property
     def needs_policy(self) -> bool:
         return any(self._asks)
 
+    @cached_property
+    def _steps(self) -> list[Transform]:
+        """Built where they run, since a class may load something large."""
+        return [given() if isinstance(given, type) else given for given in self._given]
+
     def __call__(self, episodes: Episodes) -> Episodes:
-        policy = self._policy() if self._policy and self.needs_policy else None
+        return next(self.map([episodes], None))
+
+    def map(self, blocks: Iterable[Episodes], policy: PolicyGetter | None) -> Iterator[Episodes]:
+        """Each block in turn, under the policy as it is when that block is asked for."""
+        fetch, apply = policy or self._policy, self._elsewhere or self.apply
+        if self.needs_policy and fetch is None:
+            raise OptionError(
+                f"The transform {_name(self._given[self._asks.index(True)])} asks for the policy. "
+                "Pass policy=, either a policy or a function that returns the current one."
+            )
+
+        def transformed(block: Episodes) -> Episodes:
+            return apply(block, fetch() if fetch and self.needs_policy else None)
+
+        return map(transformed, blocks)
+
+    def apply(self, episodes: Episodes, policy: Any) -> Episodes:
         for step, asks in zip(self._steps, self._asks, strict=True):
-            if asks and self._policy is None:
-                raise OptionError(
-                    f"The transform {_name(step)} asks for the policy. Pass policy=, either a "
-                    "policy or a function that returns the current one."
-                )
             if not len(episodes):
                 break
             try:
@@ -61,22 +84,20 @@ class Transforms:
         return episodes
 
 
-def _built(transform: Transform) -> Transform:
-    step = transform() if isinstance(transform, type) else transform
-    if not callable(step):
+def _asks_for_policy(transform: Transform) -> bool:
+    function: Any = transform
+    if isinstance(transform, type):
+        function = transform.__call__ if "__call__" in dir(transform) else None
+    if not callable(function):
         raise OptionError(f"A transform is a function or a class with __call__, not {transform!r}.")
-    return step
-
-
-def _asks_for_policy(step: Transform, available: bool) -> bool:
     try:
-        parameter = inspect.signature(step).parameters.get("policy")
+        parameter = inspect.signature(function).parameters.get("policy")
     except ValueError:  # Some built-in functions have no signature.
         return False
-    if parameter is None:
-        return False
     # One that `functools.partial` has bound to a policy of its own keeps it.
-    return parameter.default is parameter.empty or (available and parameter.default is None)
+    return parameter is not None and (
+        parameter.default is parameter.empty or parameter.default is None
+    )
 
 
 def _name(step: Transform) -> str:
