@@ -23,7 +23,7 @@ STEP_COLUMNS = frozenset(
 
 def roles_for(names: Collection[str], options: ReadOptions) -> dict[str, Any]:
     """The roles of those of RLlib's columns that are present."""
-    roles = {
+    roles: dict[str, Any] = {
         role: (name,) if role in ("episode", "features", "next_features", "action") else name
         for role, name in (
             ("episode", "eps_id"),

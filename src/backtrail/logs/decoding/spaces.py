@@ -88,8 +88,8 @@ def holds(space: spaces.Space[Any], tree: Tree) -> bool:
     return True
 
 
-def spell_bounds(space: spaces.Box) -> str:
-    """Bounds as `--normalized-actions` takes them, if all entries share the same."""
+def spell_bounds(space: Any) -> str:
+    """A Box's bounds as `--normalized-actions` takes them, if all entries share the same."""
     if not space.is_bounded() or np.ptp(space.low) or np.ptp(space.high):
         return "LOW,HIGH"
     return f"{space.low.flat[0]:g},{space.high.flat[0]:g}"

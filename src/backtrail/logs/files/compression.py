@@ -51,7 +51,7 @@ def zip_members(path: Path, name: str) -> list[zipfile.ZipInfo] | None:
 def open_unpacked(path: Path, member: str | None, name: str) -> io.BufferedReader:
     """The content of a file or of a member of a zip archive, decompressed if need be."""
     with ExitStack() as opened:
-        raw = opened.enter_context(path.open("rb"))
+        raw: io.BufferedReader = opened.enter_context(path.open("rb"))
         stream: Any = raw
         try:
             if member is not None:

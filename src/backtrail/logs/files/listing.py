@@ -141,17 +141,34 @@ def _glob(filesystem: fs.FileSystem, path: str, shown: str) -> tuple[str, list[f
     typed = shown.rstrip("/").split("/")
     depth = len(typed) - next(i for i, part in enumerate(typed) if _WILDCARD.search(part))
     root = "/".join(parts[:-depth])
-    matches = [fs.FileInfo(root or ("/" if path.startswith("/") else ""), fs.FileType.Directory)]
-    for pattern in parts[-depth:]:
+    top = fs.FileInfo(root or ("/" if path.startswith("/") else ""), fs.FileType.Directory)
+    patterns = parts[-depth:]
+    if not isinstance(filesystem, fs.LocalFileSystem):
+        # An object store may have no folders to walk through, and one listing costs less anyway.
+        below = {
+            info.path.removeprefix(root).lstrip("/"): info for info in _files_in(filesystem, top)
+        }
+        return root, [info for name, info in below.items() if _matches(name.split("/"), patterns)]
+    matches = [top]
+    for pattern in patterns:
         folders = [info for info in matches if info.type == fs.FileType.Directory]
-        below = [
+        found = [
             info for folder in folders for info in _visible(filesystem, folder, pattern == "**")
         ]
         if pattern == "**":
-            matches = folders + below
+            matches = folders + found
         else:
-            matches = [info for info in below if fnmatchcase(info.base_name, pattern)]
+            matches = [info for info in found if fnmatchcase(info.base_name, pattern)]
     return root, matches
+
+
+def _matches(parts: list[str], patterns: list[str]) -> bool:
+    """Whether a file, or a folder above it, fits a pattern."""
+    if not patterns or not parts:
+        return not patterns
+    if patterns[0] == "**":
+        return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
+    return fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
 
 
 def _files_in(filesystem: fs.FileSystem, info: fs.FileInfo) -> list[fs.FileInfo]:

@@ -1,4 +1,4 @@
-"""RLlib's column layout: Parquet with one row per step, in which any cell may be packed."""
+"""RLlib's column layout: Parquet or JSON Lines with one row per step, in which any cell may be packed."""
 
 import re
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from backtrail.logs.arrays import whole
 from backtrail.logs.decoding import parquet_files, rllib
 from backtrail.logs.decoding.damage import parsing
 from backtrail.logs.decoding.episodic import named_columns
@@ -13,11 +14,12 @@ from backtrail.logs.decoding.packed import is_packed
 from backtrail.logs.decoding.tensors import extension_name, is_text, plain_column
 from backtrail.logs.decoding.trees import Shapes
 from backtrail.logs.files import LogFile
-from backtrail.logs.formats.base import Content, Format
+from backtrail.logs.formats.base import Content, Format, format_named
 from backtrail.logs.formats.parquet import is_parquet
 from backtrail.spec import LogError, ReadOptions
 
 _WHAT = "RLlib's columns"
+_PACKED_JSON = re.compile(rb'\{[^\n]*?": ?"BCJNG')
 _RECORDER_FOLDER = re.compile(r"run-\d+-\d+")
 
 
@@ -31,7 +33,7 @@ def _choose(files: list[LogFile]) -> list[LogFile]:
 
 def _detect(file: LogFile) -> bool:
     if not is_parquet(file):
-        return False
+        return bool(_PACKED_JSON.match(file.head()))
     with parquet_files.opened(file) as parquet:
         schema = parquet.schema_arrow
         if {"obs", "new_obs", "actions"} <= set(schema.names):
@@ -62,28 +64,33 @@ def _has_packed_cells(parquet: Any) -> bool:
 
 def _read(file: LogFile, options: ReadOptions) -> Content:
     def tables() -> Iterator[pa.Table]:
-        with parquet_files.opened(file) as parquet:
-            unwanted = rllib.BOOKKEEPING - named_columns(options)
-            names = [
-                field.name
-                for field in parquet.schema_arrow
-                if field.name not in unwanted and not pa.types.is_null(field.type)
-            ]
-            content.roles = rllib.roles_for(names, options)
-            before = 0
-            for batch in parquet_files.row_batches(parquet, file, names):
-                table = pa.table(
-                    {
-                        field.name: _decoded(column, field, file, before, content.shapes)
-                        for column, field in zip(batch.columns, batch.schema, strict=True)
-                    }
-                )
-                rllib.learn_from(table, content, options)
-                before += len(table)
-                yield table
+        before = 0
+        for stored in _stored_rows(file, options):
+            table = pa.table(
+                {
+                    field.name: _decoded(whole(column), field, file, before, content.shapes)
+                    for column, field in zip(stored.columns, stored.schema, strict=True)
+                    if not pa.types.is_null(field.type)
+                }
+            )
+            content.roles = {**content.roles, **rllib.roles_for(table.column_names, options)}
+            rllib.learn_from(table, content, options)
+            before += len(table)
+            yield table
 
     content = Content(batches=tables(), repeats_episodes=True)
     return content
+
+
+def _stored_rows(file: LogFile, options: ReadOptions) -> Iterator[pa.RecordBatch | pa.Table]:
+    unwanted = rllib.BOOKKEEPING - named_columns(options)
+    if is_parquet(file):
+        with parquet_files.opened(file) as parquet:
+            names = [name for name in parquet.schema_arrow.names if name not in unwanted]
+            yield from parquet_files.row_batches(parquet, file, names)
+    else:
+        for batch in format_named("jsonl").read(file, options).batches:
+            yield batch.select([name for name in batch.schema.names if name not in unwanted])
 
 
 def _decoded(

@@ -94,7 +94,7 @@ def _write_episodes(
     gaps = goes_on & (steps.following != steps.rows + 1)
     found["gaps"] += int(gaps.sum())
     start = 0
-    for stop in np.flatnonzero(~goes_on | gaps) + 1:
+    for stop in (np.flatnonzero(~goes_on | gaps) + 1).tolist():
         rows = steps.rows[start:stop]
         seen = np.append(rows, steps.following[stop - 1])
         group = root.create_group(f"episode_{found['episodes']}")
