@@ -16,10 +16,16 @@ OBSERVATION_ONLY = "__observation_only"
 """An optional boolean column. True marks a row that is no decision: it holds the observation that
 followed the row before it, and closes that episode. Its end flags, if set, count for the episode."""
 
+KEY_HASH, IDENTITY = "__key_hash", "__identity"
+"""Optional columns, set on each episode's first row, that keep the hashes of an earlier reading."""
+
 
 @dataclass(kw_only=True)
 class Content:
-    """What a format finds in one file."""
+    """What a format finds in one file.
+
+    The other fields are read once `batches` is used up, so a generator may fill them as it goes.
+    """
 
     batches: Iterable[pa.RecordBatch | pa.Table]
     """One row per decision. Cells may be lists and structs. Schemas may differ between batches."""
@@ -33,8 +39,9 @@ class Content:
     """A Gymnasium space that the observations must fit."""
     once_per: tuple[str, ...] = ()
     """Columns that identify a step, for recorders that write steps again: the first one counts."""
+    repeats_episodes: bool = False
+    """Whether the recorder writes whole episodes again, which then count once."""
     warnings: list[str] = field(default_factory=list)
-    """Read once `batches` is used up, as `shapes` is, so a generator may add to both."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +59,14 @@ class Format:
 # Module name to format name, most specific first. Each module has a `FORMAT`, and imports heavy
 # libraries only once a file's first bytes say that they are needed.
 _BUILT_IN = {
+    "store": "store",
+    "decision_log": "decisions",
     "minari": "minari",
     "d3rlpy": "d3rlpy",
     "d4rl": "d4rl",
     "rllib_episodes": "rllib-episodes",
-    "rllib_columns": "rllib-columns",
     "rllib_json": "rllib-json",
+    "rllib_columns": "rllib-columns",
     "reagent": "reagent",
     "parquet": "parquet",
     "arrow": "arrow",

@@ -1,0 +1,238 @@
+"""`backtrail inspect` and `backtrail convert`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from backtrail.cli.flags import with_flags
+from backtrail.cli.output import JsonFlag, say, show, show_json, show_table
+from backtrail.spec import OptionError, ReadOptions, spell, suggest
+
+if TYPE_CHECKING:
+    from backtrail.logs import Logs
+
+Sources = Annotated[
+    list[str], typer.Argument(metavar="LOGS", help="Files, folders, globs or URLs.")
+]
+Memory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Cap on what reading holds, such as 1GB.")
+]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS|local", help="Read on a Ray cluster.")]
+Workers = Annotated[int | None, typer.Option(help="How many of the cluster's workers to use.")]
+
+_ROWS_SHOWN = 30
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".xlsx")
+
+
+@with_flags("options", ReadOptions, "Roles and reading")
+def inspect(
+    sources: Sources,
+    options: ReadOptions,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="Also write a page on the logs.")
+    ] = None,
+    memory: Memory = None,
+    ray: Ray = None,
+    workers: Workers = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show what is in the logs, and what is wrong with them."""
+    if report is not None and not report.lower().endswith((".html", ".htm")):
+        raise OptionError(f"--report writes a web page, so its name must end in .html: {report}")
+    with _reading(sources, options, memory, ray, workers) as logs:
+        summary = logs.summary()
+        _say_new_warnings(summary, logs)
+    if report is not None:
+        from backtrail.logs.files import uploading
+        from backtrail.reports import logs_page
+
+        with uploading(report, options.storage_option) as draft:
+            draft.write_text(logs_page(summary), encoding="utf-8")
+    if json:
+        show_json(summary)
+    else:
+        _show_summary(summary)
+
+
+@with_flags("options", ReadOptions, "Roles and reading")
+def convert(
+    sources: Sources,
+    options: ReadOptions,
+    out: Annotated[str, typer.Option(metavar="PATH", help="Where to write.")],
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FORMAT",
+            help="store, csv, parquet, jsonl, xlsx, minari or rllib. Default: store, unless PATH "
+            "ends in .csv, .jsonl or .xlsx.",
+        ),
+    ] = None,
+    escape: Annotated[
+        bool, typer.Option(help="In CSV and xlsx, keep text from running as a formula.")
+    ] = True,
+    memory: Memory = None,
+    ray: Ray = None,
+    workers: Workers = None,
+    json: JsonFlag = False,
+) -> None:
+    """Write the logs as an episode store, which reopens at once, or in another format."""
+    from backtrail.logs import files
+    from backtrail.logs.summary import summarise
+
+    target = _checked_target(sources, out, to, options)
+    direct = out if ray is not None and target == "store" else None
+    with _reading(sources, options, memory, ray, workers, direct) as logs:
+        summary = summarise(logs, feature_statistics=False)
+        _say_new_warnings(summary, logs)
+        if direct is None:
+            storage = options.storage_option
+            summary["warnings"] += logs.write(out, target, escape=escape, storage_options=storage)
+    shown = files.redact(out)
+    if json:
+        show_json(summary | {"out": shown, "to": target})
+    else:
+        _show_totals(summary)
+        show(f"Wrote {shown} ({target}).")
+
+
+@contextmanager
+def _reading(
+    sources: list[str],
+    options: ReadOptions,
+    memory: str | None,
+    ray: str | None,
+    workers: int | None,
+    out: str | None = None,
+) -> Iterator["Logs"]:
+    from backtrail.cluster import optional
+
+    with optional(ray, workers) as machines:
+        arguments = options.given() | {"memory": memory}
+        yield (
+            machines.convert(sources, out, **arguments)
+            if out
+            else machines.read(sources, **arguments)
+        )
+
+
+def _checked_target(sources: list[str], out: str, to: str | None, options: ReadOptions) -> str:
+    """Refuse before the long read, rather than after it."""
+    from backtrail.logs import files
+    from backtrail.logs.store import check_writable
+    from backtrail.logs.writers import TARGETS, table_format
+
+    if to is None and set(Path(out.lower()).suffixes[-2:]) & set(_TABLE_SUFFIXES):
+        to = table_format(out)
+    if to in (None, "store"):
+        check_writable(out, options.storage_option)
+        return "store"
+    if to not in (*TARGETS, "rllib-columns"):
+        hint = suggest(to, ["store", *TARGETS], "formats")
+        raise OptionError(f"Logs cannot be written as {to!r}. {hint}")
+    if files.exists(out, options.storage_option):
+        storage = options.storage_option
+        read = {_place(file) for file in files.find_files([*sources, *options.rewards], storage)}
+        if files.entries(out, storage) != [] and read & set(
+            map(_place, files.find_files(out, storage))
+        ):
+            raise OptionError(
+                f"{files.redact(out)} is among the logs being read. Choose another --out."
+            )
+    return to
+
+
+def _place(file: Any) -> Path:
+    return Path(file.path).resolve()
+
+
+def _say_new_warnings(summary: Mapping[str, Any], logs: "Logs") -> None:
+    for warning in summary["warnings"][len(logs.warnings) :]:
+        say(f"warning: {warning}")
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def _span(about: Mapping[str, Any]) -> str:
+    return f"{_number(about['min'])} to {_number(about['max'])}, mean {_number(about['mean'])}"
+
+
+def _show_totals(summary: Mapping[str, Any]) -> None:
+    ends, actions = summary["ends"], summary["actions"]
+    show(
+        f"{summary['rows']:,} decisions in {summary['episodes']:,} episodes ({summary['format']}), "
+        f"with a mean return of {_number(summary['mean_return'])}"
+    )
+    line = "Ends:     " + ", ".join(f"{count:,} {name}" for name, count in ends.items())
+    if summary["unflagged_ends"]:
+        line += f" (a last row without a flag is {summary['unflagged_ends']}; see --ends)"
+    show(line)
+    if actions["kind"] == "discrete":
+        about = f"{len(actions['labels']):,} labels"
+    elif actions["kind"] == "continuous":
+        size = f"{len(actions['low'])} values, " * (len(actions["low"]) > 1)
+        about = f"{size}{_number(min(actions['low']))} to {_number(max(actions['high']))}"
+    else:
+        about = f"{len(actions['spaces'])} parts, which can only be cloned"
+    show(f"Actions:  {actions['kind']}, {about} (see --action-kind)")
+
+
+def _show_summary(summary: Mapping[str, Any]) -> None:
+    _show_totals(summary)
+    for title, key in (("Lengths:", "lengths"), ("Returns:", "returns")):
+        show(f"{title:10}{_span(summary[key])}, median {_number(summary[key]['median'])}")
+    show(
+        f"Chances:  {_span(summary['propensities']) if summary['propensities'] else 'no propensities logged'}"
+    )
+    if period := summary["period"]:
+        show(f"Time:     {period['first']} to {period['last']}")
+    roles = {k: v if isinstance(v, str) else ", ".join(v) for k, v in summary["roles"].items()}
+    _show_rows(
+        ("Role", "Column"),
+        [row for row in roles.items() if row[0] not in ("features", "categories")],
+    )
+    if (actions := summary["actions"])["kind"] == "discrete":
+        taken = zip(actions["labels"], actions["shares"], actions["mean_rewards"], strict=True)
+        by_share = sorted(taken, key=lambda row: -row[1])
+        _show_rows(
+            ("Action", "Share", "Mean reward"),
+            [(spell(x), f"{p:.1%}", _number(r)) for x, p, r in by_share],
+        )
+    _show_rows(
+        ("Agent", "Decisions", "Episodes", "Mean return"),
+        [
+            (k, f"{v['rows']:,}", f"{v['episodes']:,}", _number(v["mean_return"]))
+            for k, v in summary["agents"].items()
+        ],
+    )
+    _show_rows(
+        ("Feature", "Kind", "Missing", "Values"),
+        [*map(_feature_row, summary["features"])],
+        most=200,
+    )
+
+
+def _feature_row(feature: Mapping[str, Any]) -> tuple[str, ...]:
+    kind = " ".join([feature["kind"], "x".join(map(str, feature["shape"]))]).strip()
+    if feature["kind"] == "category":
+        top = ", ".join(f"{x['value'][:24]} {x['share']:.0%}" for x in feature["top"][:4])
+        values = top + (
+            f" and {feature['categories'] - 4:,} more" if feature["categories"] > 4 else ""
+        )
+    else:
+        values = _span(feature)
+    return feature["name"], kind, f"{feature['missing']:.1%}" if feature["missing"] else "", values
+
+
+def _show_rows(header: tuple[str, ...], rows: list[Any], most: int = _ROWS_SHOWN) -> None:
+    if rows:
+        show()
+        show_table(header, rows[:most])
+    if rows[most:]:
+        show(f"and {len(rows) - most:,} more (--json lists all)")

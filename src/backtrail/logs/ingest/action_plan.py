@@ -1,0 +1,177 @@
+"""How the action's columns are read, and what has been declared about them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from backtrail.logs.ingest.column_profile import ColumnProfile
+from backtrail.logs.ingest.inputs import Request
+from backtrail.logs.ingest.names import fold, leaves_of
+from backtrail.logs.ingest.profile import Profile
+from backtrail.logs.ingest.spaces import Declared, entries_of, match_leaves
+from backtrail.spec import DiscreteActions, Frozen, LogError, OptionError, ReadOptions, spell
+
+
+@dataclass(frozen=True)
+class Part:
+    """One column of the action."""
+
+    column: str
+    shape: tuple[int, ...]
+    type: pa.DataType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class ActionPlan:
+    parts: tuple[Part, ...]
+    entries: tuple[Declared, ...]
+    """One for each number or label of the action, part after part."""
+    labels: tuple[Any, ...] = ()
+    """Whole actions that were declared."""
+    outside: str = "widen"
+    """What happens to an action beyond its bounds: `clip`, `refuse`, `rescale` or `widen`."""
+
+    @property
+    def entry_parts(self) -> list[Part]:
+        return [part for part in self.parts for _ in range(part.size)]
+
+
+def plan_actions(request: Request, options: ReadOptions, profile: Profile) -> ActionPlan:
+    columns = [leaf for name in options.action for leaf in leaves_of(name, profile.columns)]
+    shapes = [_shape(column, profile) for column in columns]
+    size = sum(map(math.prod, shapes))
+    space = request.action_space if request.action_space is not None else profile.action_space
+    entries = _declared(space, columns, size, strict=request.action_space is not None)
+    labels = space.labels if isinstance(space, DiscreteActions) and entries else ()
+    entries = entries or [Declared()] * size
+    outside = "widen" if request.action_space is None else "refuse"
+
+    kind, expected = options.action_kind, [Declared()] * size
+    if request.spec and len(known := entries_of(request.spec.actions)) >= size:
+        expected = known[:size]
+    if options.actions:
+        if request.options.action_kind == "continuous" or options.action_bounds:
+            raise OptionError("--actions lists labels, which continuous actions do not have.")
+        labels, kind = _split_labels(options.actions, size), "discrete"
+        entries = entries_of(DiscreteActions(labels=labels))
+    elif bounds := options.action_bounds or options.normalized_actions:
+        outside = "clip" if options.action_bounds else "rescale"
+        if request.options.action_kind == "discrete":
+            raise OptionError("Bounds are for continuous actions, not for --action-kind discrete.")
+        entries, kind = [Declared(False, (), *pair) for pair in _pairs(bounds, size)], "continuous"
+    for place, entry in enumerate(entries):
+        if kind and entry.discrete != (kind == "discrete"):
+            entries[place], labels = Declared(kind == "discrete"), ()
+        elif entry.discrete is None:
+            entries[place] = Declared(expected[place].discrete)
+
+    parts, start = [], 0
+    for column, shape in zip(columns, shapes, strict=True):
+        spelled = entries[start].labels + expected[start].labels
+        parts.append(Part(column, shape, _type(profile.columns[column], entries[start], spelled)))
+        start += parts[-1].size
+    return _with_typed_labels(ActionPlan(tuple(parts), tuple(entries), labels, outside))
+
+
+def _shape(column: str, profile: Profile) -> tuple[int, ...]:
+    found = profile.columns[column]
+    if found.kind == "other" or (found.widths and not max(found.widths)):
+        raise LogError(f"{profile.where}: the action {column!r} holds neither numbers nor text.")
+    if not found.widths:
+        return ()
+    shape = profile.shapes.get(column, ())
+    return shape if shape and math.prod(shape) == max(found.widths) else (max(found.widths),)
+
+
+def _declared(space: Any, columns: list[str], size: int, strict: bool) -> list[Declared]:
+    if space is None:
+        return []
+    spaces = [space] if isinstance(space, Frozen) else match_leaves(space, columns) or [space]
+    entries = [entry for part in spaces for entry in entries_of(part)]
+    if len(entries) != size and strict:
+        raise LogError(
+            f"The action space has {len(entries)} values, but the logged action has {size}."
+        )
+    return entries if len(entries) == size else []
+
+
+def _split_labels(labels: tuple[Any, ...], size: int) -> tuple[Any, ...]:
+    spelled = [spell(label) for label in labels]
+    if len(set(spelled)) < len(spelled) or "" in spelled:
+        raise OptionError("--actions must name each label once, with commas between.")
+    if size == 1:
+        return labels
+    if any(label.count("|") != size - 1 for label in spelled):
+        raise OptionError(f"The action has {size} parts, so write each of --actions like a|b.")
+    return tuple(tuple(label.split("|")) for label in spelled)
+
+
+def _pairs(bounds: tuple[float, ...], size: int) -> list[tuple[float, float]]:
+    pairs = list(zip(bounds[::2], bounds[1::2], strict=False))
+    ordered = all(low < high and math.isfinite(high - low) for low, high in pairs)
+    if len(bounds) not in (2, 2 * size) or not ordered:
+        raise OptionError(
+            "Write the action's bounds as LOW,HIGH with LOW below HIGH"
+            + (f", or as one such pair for each of its {size} values." if size > 1 else ".")
+        )
+    return pairs * (size // len(pairs))
+
+
+def _type(found: ColumnProfile, entry: Declared, labels: tuple[Any, ...]) -> pa.DataType:
+    floats = pa.float32() if found.types == {"float32"} else pa.float64()
+    if entry.discrete is False:
+        return floats
+    seen = found.seen
+    if any(isinstance(label, str) and _parsed(label) is None for label in labels):
+        return pa.string()
+    if found.kind == "list":
+        kinds = {"text": pa.string(), "boolean": pa.bool_()}
+        return next((kinds[name] for name in kinds if name in found.types), floats)
+    if found.is_integer:
+        return pa.int64()
+    if found.kind == "boolean" and not seen["marker"] and not seen["yes_no"]:
+        return pa.bool_()
+    is_number = found.kind in ("number", "empty") and not (seen["marker"] or seen["decorated"])
+    return floats if is_number else pa.string()
+
+
+def _parsed(label: str) -> Any:
+    """The number or boolean that a label spells, unless that would lose its spelling."""
+    if fold(label) in ("true", "false"):
+        return fold(label) == "true"
+    try:
+        number = int(label) if label.lstrip("-").isdigit() else float(label)
+    except ValueError:
+        return None
+    is_plain = label in (spell(number), repr(number)) or ("." in label and label[-1] == "0")
+    return number if is_plain and math.isfinite(number) else None
+
+
+def typed_label(label: Any, kind: pa.DataType) -> Any:
+    """A label from a flag or a list of allowed actions, in the type of the logged ones."""
+    if kind == pa.string():
+        return spell(label)
+    if isinstance(label, str) and (parsed := _parsed(label)) is not None:
+        label = parsed
+    if kind == pa.bool_():
+        return bool(label) if label in (0, 1) else label
+    return int(label) if isinstance(label, float) and label.is_integer() else label
+
+
+def _with_typed_labels(plan: ActionPlan) -> ActionPlan:
+    types = [part.type for part in plan.entry_parts]
+    entries = tuple(
+        replace(entry, labels=tuple(typed_label(label, kind) for label in entry.labels))
+        for entry, kind in zip(plan.entries, types, strict=True)
+    )
+    labels = tuple(
+        tuple(map(typed_label, label, types)) if len(types) > 1 else typed_label(label, types[0])
+        for label in plan.labels
+    )
+    return replace(plan, entries=entries, labels=labels)

@@ -1,0 +1,235 @@
+"""The last pass: typed rows that hold whole keys become `Episodes`."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from backtrail.episodes import Column, Episodes
+from backtrail.episodes.hashing import mix
+from backtrail.episodes.windows import NEXT_STEP, STEP_TYPE
+from backtrail.logs.arrays import hash_values, text_array, to_numpy, whole
+from backtrail.logs.ingest.actions import Origins, action_values, allowed_mask, checked_actions
+from backtrail.logs.ingest.cutting import Cut, cut_episodes, mark_rows
+from backtrail.logs.ingest.facts import Facts
+from backtrail.logs.ingest.ordering import in_file_order, order_rows
+from backtrail.logs.ingest.outcomes import credit
+from backtrail.logs.ingest.survey import time_numbers
+from backtrail.logs.ingest.typed import EXTRA, FEATURE, NEXT, content_hashes
+from backtrail.spec import DiscreteActions, Feature, spell
+
+
+def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
+    """The rows may be in any order. What was left out or changed is counted in `tally`."""
+    plan, spec = facts.plan, facts.spec
+    table = in_file_order(table, tally)
+    order = order_rows(table, plan, facts.by_time, tally)
+    marks = mark_rows(table, order, plan.is_bandit, plan.keyed)
+    rewards = None
+    if facts.outcomes:
+        rewards, decisions = np.zeros(table.num_rows), order.rows[~marks.only]
+        rewards[decisions] = credit(facts.outcomes, table, decisions, facts.window, plan, tally)
+    cut = cut_episodes(table, order, marks, facts, tally)
+    rows, names = cut.rows, table.column_names
+
+    def column(name: str, at: Column = rows) -> Any:
+        return to_numpy(table[name]).take(at, axis=0) if name in names else None
+
+    def origins(marked: Column) -> Any:
+        return column("origin", rows[marked])
+
+    def gather(feature: Feature) -> Column:
+        return feature_values(table[FEATURE + feature.name], feature).take(rows, axis=0)
+
+    # NumPy lets go of the interpreter while it gathers, so columns move side by side.
+    with ThreadPoolExecutor(pa.cpu_count() if len(rows) > 2**16 else 1) as pool:
+        features = dict(
+            zip((f.name for f in spec.features), pool.map(gather, spec.features), strict=True)
+        )
+    every_action = action_values(table, spec.actions)
+    action = checked_actions(every_action.take(rows, axis=0), origins, spec.actions, plan, tally)
+    # In a table of timesteps, what a decision brought is in the row after it.
+    paid = cut.following() if "step_type" in names else rows
+    reward = column("reward", paid) if rewards is None else rewards[rows]
+    reward = np.zeros(len(rows)) if reward is None else reward
+    extras = {x.removeprefix(EXTRA): _extra(table, x, facts) for x in names if x.startswith(EXTRA)}
+    carried = {name: values[rows] for name, values in extras.items()}
+    if "step_type" in names:
+        later = {name: values for name, values in extras.items() if name.startswith("policy_info")}
+        later |= {STEP_TYPE: to_numpy(table["step_type"]), "action": every_action}
+        carried[STEP_TYPE] = column("step_type")
+        carried |= {NEXT_STEP + name: values[paid] for name, values in later.items()}
+    episodes = Episodes(
+        spec=spec,
+        offsets=cut.offsets,
+        ends=cut.ends,
+        features=features,
+        action=action,
+        reward=reward - column("cost") if "cost" in names else reward,
+        time=column("time"),
+        propensity=_propensities(column("propensity"), origins, facts)
+        if facts.has_propensity
+        else None,
+        allowed=_allowed(table, rows, action, origins, facts) if "allowed" in names else None,
+        discount=column("discount", paid),
+        elapsed=_elapsed(table, cut, facts.gamma_per) if facts.gamma_per else None,
+        extras=carried,
+        **_names(table, rows[cut.offsets[:-1]], facts),
+        **_after(table, cut, features, facts, tally),
+    )
+    return _each_once(episodes, tally) if plan.profile.repeats_episodes else episodes
+
+
+def feature_values(column: pa.Array | pa.ChunkedArray, feature: Feature) -> Column:
+    if feature.kind == "category":
+        return to_numpy(pc.index_in(column, pa.array(feature.categories, pa.string())), -1)
+    return to_numpy(column).reshape(len(column), *feature.shape)
+
+
+def _extra(table: pa.Table, name: str, facts: Facts) -> Column:
+    values = to_numpy(table[name])
+    shape = facts.plan.profile.shapes.get(name.removeprefix(EXTRA), ())
+    fits = values.ndim == 2 and shape and math.prod(shape) == values.shape[1]
+    return values.reshape(len(values), *shape) if fits else values
+
+
+def _names(table: pa.Table, firsts: Column, facts: Facts) -> dict[str, Any]:
+    """Each episode's key, agent and hashes, from its first row."""
+    names: dict[str, Any] = {}
+    if facts.plan.keyed:
+        head = table.select(
+            [x for x in table.column_names if not x.startswith((NEXT, EXTRA))]
+        ).take(firsts)
+        key_hash = hash_values(head["key"])
+        identity = mix(content_hashes(head, facts.plan), key_hash)
+        names["key"] = to_numpy(head["key"])
+    else:
+        key_hash = to_numpy(table["place"])[firsts]
+        identity = mix(key_hash, 1)
+    if "agent" in table.column_names:
+        names["agent"] = text_array(table["agent"].take(firsts))
+    for name, hashes in (("key_hash", key_hash), ("identity", identity)):
+        names[name] = hashes
+        if name in table.column_names:
+            stored = table[name].take(firsts)
+            names[name] = np.where(to_numpy(stored.is_valid()), to_numpy(stored, 0), hashes)
+    return names
+
+
+def _propensities(values: Column, origins: Origins, facts: Facts) -> Column:
+    plan, actions = facts.plan, facts.spec.actions
+    is_density = any(space.kind == "continuous" for space in getattr(actions, "spaces", [actions]))
+    bad = ~((values > 0) & (values < np.inf if is_density else values <= 1 + 1e-6))
+    if bad.any():
+        found = origins(bad)
+        value, name = values[bad][found.argmin()], plan.column("propensity")
+        if name is None:
+            problem = f"{np.log(value):g} is above 0, so it is not the log of a probability"
+            plan.refuse(
+                found,
+                plan.columns("log_propensity")[0],
+                problem,
+                "For plain probabilities, give --propensity.",
+            )
+        problem = f"{value:g} is not " + ("a density above 0" if is_density else "in (0, 1]")
+        fix = "Log the probability of the action taken, or give `--propensity none` to have it estimated."
+        plan.refuse(
+            found,
+            name,
+            problem,
+            fix + " For logs of probabilities, give --log-propensity." * bool(value < 0),
+        )
+    if plan.actions.outside == "rescale":
+        # A density is per unit of action, and the unit has changed.
+        return values / math.prod((entry.high - entry.low) / 2 for entry in plan.actions.entries)
+    return values if is_density else np.minimum(values, 1)
+
+
+def _labels(facts: Facts) -> tuple[Any, ...]:
+    return facts.spec.actions.labels if isinstance(facts.spec.actions, DiscreteActions) else ()
+
+
+def _allowed(
+    table: pa.Table, rows: Column, action: Column, origins: Origins, facts: Facts
+) -> Column:
+    mask = allowed_mask(whole(table["allowed"]).take(rows), _labels(facts))
+    if (bad := ~mask[np.arange(len(rows)), action]).any():
+        found = origins(bad)
+        taken = spell(_labels(facts)[action[bad][found.argmin()]])
+        fix = "A mask must follow the order of --actions." if facts.plan.is_mask("allowed") else ""
+        problem = f"the action taken, {taken!r}, is not among the allowed ones"
+        facts.plan.refuse(found, facts.plan.options.allowed or "", problem, fix)
+    return mask
+
+
+def _elapsed(table: pa.Table, cut: Cut, period: float) -> Column:
+    """A last step of unknown length counts as one period."""
+    times, following = time_numbers(table), cut.following()
+    return np.where(following >= 0, np.maximum(times[following] - times[cut.rows], 0) / period, 1.0)
+
+
+def _after(
+    table: pa.Table, cut: Cut, features: Mapping[str, Column], facts: Facts, tally: Counter[str]
+) -> dict[str, Any]:
+    """Observations that follow a row and are not the next row's: final ones, and those at gaps."""
+    rows, last = cut.rows, cut.offsets[1:] - 1
+    keeps_final = not facts.plan.options.ignore_final_observation
+    closed = np.zeros(len(rows), bool)
+    closed[last[cut.closing >= 0]] = keeps_final
+    logged = np.zeros(len(rows), bool)
+    if "has_next" in table.column_names:
+        logged = to_numpy(table["has_next"])[rows] & ~closed
+        inner = np.setdiff1d(np.flatnonzero(logged), last, assume_unique=True)
+        differs = np.zeros(len(inner), bool)
+        for feature in facts.spec.features:
+            stated = feature_values(table[NEXT + feature.name], feature)[rows[inner]]
+            differs |= _differ(stated, features[feature.name][inner + 1])
+        tally["gaps"] += int(differs.sum())
+        logged[inner] = differs
+        logged[last] &= keeps_final
+    after_rows = np.flatnonzero(closed | logged)
+    if not len(after_rows):
+        return {}
+    is_row = closed[after_rows]
+    sources = np.where(is_row, cut.following()[after_rows], rows[after_rows])
+
+    def values(name: str, next_name: str) -> pa.Array:
+        if is_row.all() or not is_row.any():
+            return whole(table[name if is_row[0] else next_name].take(sources))
+        return whole(pc.if_else(is_row, table[name].take(sources), table[next_name].take(sources)))
+
+    after = {
+        f.name: feature_values(values(FEATURE + f.name, NEXT + f.name), f)
+        for f in facts.spec.features
+    }
+    masks = None
+    if "allowed" in table.column_names:
+        masks = allowed_mask(whole(table["allowed"]).take(rows[after_rows]), _labels(facts))
+        for name, chosen in (("allowed", is_row), ("next_allowed", ~is_row)):
+            if name in table.column_names:
+                lists = whole(table[name]).take(sources)
+                stated = allowed_mask(lists, _labels(facts))
+                known = chosen & to_numpy(lists.is_valid()) & stated.any(axis=1)
+                masks[known] = stated[known]
+    return {"after_rows": after_rows, "after": after, "after_allowed": masks}
+
+
+def _differ(first: Column, second: Column) -> Column:
+    if first.dtype.kind == "f":
+        # One of the two may have passed through 32 bits, or through text.
+        unequal = (first != second) & ~np.isclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
+    else:
+        unequal = first != second
+    return np.asarray(unequal.any(axis=tuple(range(1, unequal.ndim))))
+
+
+def _each_once(episodes: Episodes, tally: Counter[str]) -> Episodes:
+    content = mix(mix(episodes.identity, episodes.lengths), episodes.returns().view(np.uint64))
+    _, firsts = np.unique(content, return_index=True)
+    tally["repeated_episodes"] += len(episodes) - len(firsts)
+    return episodes if len(firsts) == len(episodes) else episodes.take(np.sort(firsts))

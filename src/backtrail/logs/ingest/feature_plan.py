@@ -1,0 +1,209 @@
+"""What kind of feature each column becomes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from backtrail.logs.ingest.column_profile import ColumnProfile
+from backtrail.logs.ingest.inputs import Request
+from backtrail.logs.ingest.names import leaves_of, match
+from backtrail.logs.ingest.profile import Profile
+from backtrail.logs.ingest.spaces import match_leaves, space_leaves
+from backtrail.spec import Feature, LogError, OptionError, ReadOptions, suggest
+
+
+@dataclass(frozen=True)
+class FeaturePlan:
+    feature: Feature
+    """Its categories are the declared ones, if any."""
+    column: str
+    next_column: str | None
+    dtype: type[np.generic]
+    bounds: tuple[Any, Any] | None = None
+
+
+def plan_features(
+    request: Request, options: ReadOptions, profile: Profile, warnings: list[str]
+) -> tuple[FeaturePlan, ...]:
+    following = _next_columns(options, profile)
+    columns = [leaf for name in options.features for leaf in leaves_of(name, profile.columns)]
+    expected = _expected(request, options, profile, list(dict.fromkeys(columns)))
+    spaces = _spaces(request, profile, list(expected))
+    as_text = {leaf for name in options.categories for leaf in leaves_of(name, profile.columns)}
+    plans = []
+    for (column, known), space in zip(expected.items(), spaces, strict=True):
+        found = ColumnProfile()
+        for name in (column, following.get(column)):
+            found.merge(profile.columns.get(name or "", ColumnProfile()))
+        feature = known or Feature(name=column, kind="number")
+        if column in as_text and not found.widths:
+            feature = Feature(name=feature.name, kind="category")
+        elif known is None:
+            if problem := _unusable(found, named=column in request.options.features):
+                if column in request.options.features and found.present:
+                    raise LogError(f"{profile.where}: {column!r} cannot be a feature: {problem}.")
+                warnings.append(f"The column {column!r} is not taken as a feature: {problem}.")
+                continue
+            feature = _inferred(column, found, profile, warnings)
+        plan = FeaturePlan(
+            feature.model_copy(update={"categories": ()}),
+            column,
+            following.get(column),
+            np.uint8 if feature.kind == "image" else _float_type(found),
+        )
+        strict = request.observation_space is not None
+        plans.append(plan if space is None else _declared(plan, space, strict, known is not None))
+        if lacking := sorted(profile.sources.keys() - profile.columns.get(column, found).files):
+            if not options.agent:
+                warnings.append(
+                    f"The feature {column!r} is missing from {len(lacking):,} of "
+                    f"{len(profile.sources):,} files, such as {profile.sources[lacking[0]]}."
+                )
+    return tuple(plans)
+
+
+def _float_type(found: ColumnProfile) -> type[np.generic]:
+    narrow = found.kind == "boolean" or found.types <= {"float32", "boolean", "byte"}
+    return np.float32 if narrow else np.float64
+
+
+def _expected(
+    request: Request, options: ReadOptions, profile: Profile, columns: list[str]
+) -> dict[str, Feature | None]:
+    """Each column, with the feature that a policy knows it as."""
+    known = request.spec.features if request.spec else ()
+    found = {match(feature.name, columns) or feature.name: feature for feature in known}
+    if request.remembered is None or request.spec is None:
+        return {column: found.get(column) for column in columns}
+    lacking = [name for name in found if name not in profile.columns]
+    renamed = request.options.features or profile.roles.get("features")
+    if lacking and renamed and len(columns) == len(known):
+        others = iter([column for column in columns if column not in found])
+        return {next(others) if name in lacking else name: found[name] for name in found}
+    # Agents may differ in their features, and some of them may not be in these rows.
+    if lacking and (not options.agent or len(lacking) == len(found)):
+        hint = suggest(lacking[0], profile.columns, "columns")
+        raise LogError(f"{profile.where}: the policy needs the feature {lacking[0]!r}. {hint}")
+    return dict(found)
+
+
+def _next_columns(options: ReadOptions, profile: Profile) -> dict[str, str]:
+    names = [name for name in options.next_features if leaves_of(name, profile.columns)]
+    if not names:
+        return {}
+    features = [leaf for name in options.features for leaf in leaves_of(name, profile.columns)]
+    if len(names) == len(options.features):
+        pairs = list(zip(options.features, names, strict=True))
+    elif len(names) == 1 and len(tops := {leaf.split(".")[0] for leaf in features}) == 1:
+        pairs = [(tops.pop(), names[0])]
+    else:
+        pairs = [(name, f"{names[0]}.{name}") for name in options.features]
+    following = {
+        leaf: later + leaf.removeprefix(name)
+        for name, later in pairs
+        for leaf in leaves_of(name, profile.columns)
+    }
+    for leaf in features:
+        if following[leaf] not in profile.columns and profile.columns[leaf].present:
+            if not any(
+                profile.columns[x].present for n in names for x in leaves_of(n, profile.columns)
+            ):
+                return {}
+            raise OptionError(
+                f"--next-features has no column for the feature {leaf!r}. Name one for each "
+                f"feature, in their order: {', '.join(options.features)}."
+            )
+    return following
+
+
+def _unusable(found: ColumnProfile, named: bool) -> str | None:
+    if found.kind == "empty" or (found.kind == "list" and not max(found.widths)):
+        return "it has no values"
+    if found.kind == "time" and not named:
+        return "it holds times. Name it in --time, --features or --ignore"
+    if found.kind == "list" and found.types & {"text", "time"} and not found.seen["text"]:
+        return "it holds lists of text"
+    return "it holds neither numbers nor text" if found.kind == "other" else None
+
+
+def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: list[str]) -> Feature:
+    seen = found.seen
+    if found.kind == "list":
+        shape = profile.shapes.get(column, ())
+        shape = shape if shape and math.prod(shape) == max(found.widths) else (max(found.widths),)
+        is_image = found.types == {"byte"} and len(shape) in (2, 3)
+        return Feature(name=column, kind="image" if is_image else "vector", shape=shape)
+    if found.kind == "boolean":
+        return Feature(name=column, kind="boolean")
+    if found.kind != "text":
+        if seen["marker"]:
+            warnings.append(
+                f"The feature {column!r} has {seen['marker']:,} cells such as NA or #N/A, "
+                "which count as missing."
+            )
+        return Feature(name=column, kind="number")
+    numbers = found.present - seen["text"] + seen["number"]
+    mixed = seen["untyped"] or found.types != {"text"}
+    if (
+        mixed
+        and 2 * numbers > found.present
+        and not seen["padded"]
+        and "no_number" in found.examples
+    ):
+        if seen["fraction"] or seen["distinct"] > 100 or found.types & {"float32", "float64"}:
+            raise LogError(
+                f"{found.examples['no_number']} is not a number, as most of the column is. Correct "
+                f"or empty the cell, or give --categories {column} to read the column as text."
+            )
+        warnings.append(
+            f"{found.examples['no_number']} is not a number, so the whole column is read as categories."
+        )
+    return Feature(name=column, kind="category")
+
+
+def _spaces(request: Request, profile: Profile, columns: list[str]) -> list[Any]:
+    if request.observation_space is None:
+        space = profile.observation_space
+        fits = space is not None and not request.options.features
+        return (fits and match_leaves(space, columns)) or [None] * len(columns)
+    space = request.observation_space
+    if spaces := match_leaves(space, columns):
+        return spaces
+    if hasattr(space, "low") and space.shape == (len(columns),):
+        bounds = zip(space.low, space.high, strict=True)
+        return [type(space)(low, high, (), space.dtype) for low, high in bounds]
+    raise LogError(
+        f"{profile.where}: the observation space has {len(space_leaves(space))} parts, but the "
+        f"features are: {', '.join(columns)}."
+    )
+
+
+def _declared(plan: FeaturePlan, space: Any, strict: bool, settled: bool) -> FeaturePlan:
+    """A space from the user is checked. One from a file only tells shapes and kinds."""
+    feature, dtype, bounds = plan.feature, plan.dtype, None
+    shape = tuple(space.shape or ())
+    if math.prod(shape) != feature.size:
+        if not strict:
+            return plan
+        raise LogError(
+            f"The feature {feature.name!r} has {feature.size} values per row, but the observation "
+            f"space has shape {shape}."
+        )
+    if hasattr(space, "low"):
+        bounds = space.low.ravel(), space.high.ravel()
+        if feature.shape and shape and not settled:
+            is_image = space.dtype == np.uint8 and len(shape) in (2, 3)
+            feature = Feature(
+                name=feature.name, kind="image" if is_image else "vector", shape=shape
+            )
+            dtype = np.uint8 if is_image else np.float32 if dtype is np.uint8 else dtype
+    elif hasattr(space, "start"):
+        size = np.ravel(getattr(space, "nvec", getattr(space, "n", 0)))
+        bounds = np.ravel(space.start), np.ravel(space.start) + size - 1
+        # The numbers of a Discrete space are names. With two of them that makes no difference.
+        if not shape and size[0] > 2 and not settled and not feature.shape:
+            names = tuple(map(str, range(int(space.start), int(space.start + size[0]))))
+            feature = Feature(name=feature.name, kind="category", categories=names)
+    return FeaturePlan(feature, plan.column, plan.next_column, dtype, bounds if strict else None)

@@ -1,0 +1,152 @@
+"""Batches of any shape as flat tables of a few plain types: one column per leaf."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from backtrail.logs.arrays import (
+    by_distinct,
+    is_list,
+    is_untyped,
+    list_lengths,
+    table_of,
+    text_bytes,
+    untyped_field,
+    whole,
+    with_lengths,
+)
+from backtrail.logs.formats.jsonl import parse_objects
+from backtrail.logs.limits import MAX_NESTING
+from backtrail.spec import LogError
+
+Shapes = dict[str, tuple[int, ...]]
+
+_BETWEEN_NUMBERS = re.compile(r"(?<=[\d.\]])\s+(?=[-+\d.\[])")
+
+
+def flatten(batch: pa.Table, shapes: Shapes) -> pa.Table:
+    """Nested names get dots, and nested lists become flat ones, with their shape put in `shapes`."""
+    leaves = []
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        array = whole(column)
+        if is_untyped(field) and (array := _parsed(array)).type == pa.string():
+            leaves.append((untyped_field(field.name), array))
+        else:
+            found = _leaves(field.name, array, shapes, 0)
+            leaves += [(pa.field(name, leaf.type), leaf) for name, leaf in found]
+    return table_of(leaves)
+
+
+def _leaves(
+    name: str, array: pa.Array, shapes: Shapes, depth: int
+) -> Iterator[tuple[str, pa.Array]]:
+    if depth > MAX_NESTING:
+        raise _too_deep(name)
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        shapes.setdefault(name, tuple(array.type.shape))
+    array = _plain(array)
+    if pa.types.is_struct(array.type):
+        for field, part in zip(array.type, array.flatten(), strict=True):
+            yield from _leaves(f"{name}.{field.name}", part, shapes, depth + 1)
+    elif pa.types.is_map(array.type):
+        for key in sorted(array.keys.unique().to_pylist()):
+            part = pc.map_lookup(array, pa.scalar(key, array.type.key_type), "first")
+            yield from _leaves(f"{name}.{key}", part, shapes, depth + 1)
+    else:
+        yield name, _flat_lists(name, array, shapes) if is_list(array.type) else array
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    kind, types = array.type, pa.types
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name == "arrow.uuid":
+            return by_distinct(
+                array.storage, lambda ids: pa.array([x.hex() for x in ids.to_pylist()])
+            )
+        return _plain(array.storage)
+    if types.is_dictionary(kind):
+        return _plain(array.dictionary).take(array.indices)
+    if types.is_run_end_encoded(kind):
+        return _plain(pc.run_end_decode(array))
+    if types.is_large_string(kind) or types.is_string_view(kind):
+        return array.cast(pa.string())
+    if types.is_list_view(kind) or types.is_large_list_view(kind):
+        return with_lengths(array.flatten(), list_lengths(array), array.is_null())
+    if types.is_decimal(kind):
+        # By way of text, so that 0.1 is the nearest float and an id keeps every digit.
+        text = array.cast(pa.string())
+        try:
+            return text.cast(pa.float64() if kind.scale else pa.int64())
+        except pa.ArrowInvalid:
+            return text
+    if types.is_float16(kind):
+        return array.cast(pa.float32())
+    if types.is_date(kind):
+        return array.cast(pa.timestamp("us"))
+    if types.is_duration(kind) or types.is_time(kind):
+        ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+        per_second = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}[kind.unit]
+        return pc.divide(ticks.cast(pa.float64(), safe=False), per_second)
+    return array
+
+
+def _flat_lists(name: str, lists: pa.Array, shapes: Shapes) -> pa.Array:
+    if (
+        not is_list((entries := _plain(lists.flatten())).type)
+        and entries.type == lists.type.value_type
+    ):
+        return lists
+    lengths = list_lengths(lists)
+    shape, regular = [int(lengths.max(initial=0))], True
+    while is_list(entries.type):
+        if len(shape) > MAX_NESTING:
+            raise _too_deep(name)
+        inner = list_lengths(entries)
+        shape.append(int(inner.max(initial=0)))
+        regular &= bool((inner == shape[-1]).all())
+        totals = np.concatenate([[0], inner.cumsum()])
+        lengths = np.diff(totals[lengths.cumsum()], prepend=0)
+        entries = _plain(entries.flatten())
+    if regular and len(shape) > 1 and all(shape):
+        shapes.setdefault(name, tuple(shape))
+    return with_lengths(entries, lengths, lists.is_null())
+
+
+def _parsed(text: pa.Array) -> pa.Array:
+    """Cells such as `[1, 2]` and `{"a": 1}` as lists and dicts, if all of them are."""
+    first = text.drop_null().slice(0, 1).to_pylist()
+    if not first or first[0][:1] not in ("[", "{"):
+        return text
+    parsed = _from_json(text)
+    if parsed is None and _from_json(pa.array([_as_json(first[0])])) is not None:
+        parsed = _from_json(
+            by_distinct(text, lambda cells: pa.array([*map(_as_json, cells.to_pylist())]))
+        )
+    return text if parsed is None else parsed
+
+
+def _from_json(text: pa.Array) -> pa.Array | None:
+    lines = pc.binary_join_element_wise('{"v":', text.fill_null("null"), "}\n", "")
+    table = parse_objects(text_bytes(lines)[0].tobytes())
+    return whole(table["v"]) if table is not None and table.shape == (len(text), 1) else None
+
+
+def _as_json(cell: str) -> str:
+    """A list or dict as Python prints it, or an array as NumPy does."""
+    if cell.count("[") + cell.count("{") > 10**4 or "..." in cell:
+        return cell
+    spelling = cell if "," in cell else _BETWEEN_NUMBERS.sub(",", cell)
+    spelling = re.sub(r"\bnan\b", "None", spelling).replace("' '", "','")
+    try:
+        return json.dumps(ast.literal_eval(spelling))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return cell
+
+
+def _too_deep(name: str) -> LogError:
+    return LogError(f"Column {name[:60]!r} is nested more than {MAX_NESTING} levels deep.")

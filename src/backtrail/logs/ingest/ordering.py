@@ -1,0 +1,114 @@
+"""Putting rows in episode order, and leaving out those that were logged twice."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from backtrail.episodes import Column
+from backtrail.logs.arrays import to_numpy, whole
+from backtrail.logs.ingest.fingerprints import hash_rows
+from backtrail.logs.ingest.plan import ROW_BITS, Plan
+from backtrail.logs.ingest.survey import Survey, time_numbers
+from backtrail.logs.ingest.times import connect
+
+
+@dataclass(frozen=True)
+class Order:
+    rows: Column
+    """Positions in the table."""
+    first: Column
+    """For each of those, whether it is the first of its key and agent."""
+
+
+def goes_by_time(plan: Plan, survey: Survey) -> bool:
+    """Without a key, numbers that start again and again count steps, and must not be sorted by."""
+    if not plan.column("time") or plan.is_bandit:
+        return False
+    return plan.keyed or plan.has_clock or survey.at_earliest == 1
+
+
+def in_file_order(table: pa.Table, tally: Counter[str]) -> pa.Table:
+    origins = to_numpy(table["origin"])
+    if (origins[1:] < origins[:-1]).any():
+        table = table.take(np.argsort(origins, kind="stable"))
+    if "once" in table.column_names:
+        _, kept = np.unique(to_numpy(table["once"]), return_index=True)
+        tally["repeated_steps"] += table.num_rows - len(kept)
+        table = table.take(np.sort(kept)) if len(kept) < table.num_rows else table
+    return table
+
+
+def order_rows(
+    table: pa.Table, plan: Plan, by_time: bool, tally: Counter[str], keep_repeats: bool = False
+) -> Order:
+    """The table must be in file order, which settles ties."""
+    groups = []
+    if plan.keyed:
+        # Where the order of rows says nothing, that of episodes must not depend on it either.
+        by_value = by_time and "episode" not in plan.profile.roles
+        groups.append(_codes(table["key"], by_value))
+    elif plan.per_file:
+        groups.append(to_numpy(table["origin"]) >> ROW_BITS)
+    if plan.column("agent") and not plan.is_bandit:
+        groups.append(_codes(table["agent"], by_value=True))
+    times = [time_numbers(table)] if by_time else []
+    rows = _sorted_positions(groups + times, table.num_rows)
+    first = np.zeros(len(rows), bool)
+    first[:1] = True
+    for codes in groups:
+        first |= _changes(codes[rows])
+    order = Order(rows, first)
+    if keep_repeats or not (plan.keyed and by_time):
+        return order
+    return _without_repeats(table, order, times[0], tally)
+
+
+def _codes(column: pa.ChunkedArray, by_value: bool) -> Column:
+    """Whole numbers that sort as the values do, or else as they first appear."""
+    if by_value and pa.types.is_integer(column.type):
+        return to_numpy(column)
+    encoded = whole(column.dictionary_encode())
+    codes = to_numpy(encoded.indices)
+    return to_numpy(pc.rank(encoded.dictionary)).astype(np.int32)[codes] if by_value else codes
+
+
+def _changes(values: Column) -> Column:
+    return np.concatenate([[True], values[1:] != values[:-1]])
+
+
+def _sorted_positions(keys: list[Column], rows: int) -> Column:
+    positions = np.arange(rows, dtype=np.int32 if rows < 2**31 else np.int64)
+    tied = np.ones(max(rows - 1, 0), bool)
+    for key in keys:
+        if (tied & (key[1:] < key[:-1])).any():
+            break
+        tied &= key[1:] == key[:-1]
+    else:
+        return positions.astype(np.intp)
+    # Only the keys are sorted: moving each other column once afterwards is far cheaper.
+    names = [f"key{place}" for place in range(len(keys))] + ["position"]
+    with connect() as database:
+        database.register("keys", pa.table([*keys, positions], names).to_reader(2**17))
+        found = database.sql(f"SELECT position FROM keys ORDER BY {', '.join(names)}")
+        return to_numpy(found.to_arrow_table().column(0)).astype(np.intp)
+
+
+def _without_repeats(table: pa.Table, order: Order, times: Column, tally: Counter[str]) -> Order:
+    """Among rows of one key and time, keep the first of those that are equal."""
+    new = order.first | _changes(times[order.rows])
+    if new.all():
+        return order
+    tied = np.flatnonzero(~new | np.append(~new[1:], False))
+    names = [x for x in table.column_names if x not in ("origin", "key_hash", "identity")]
+    hashes = hash_rows(table.select(names).take(order.rows[tied]), names, exact=True)
+    kept = np.ones(len(new), bool)
+    kept[tied] = False
+    kept[tied[np.unique(hashes, return_index=True)[1]]] = True
+    tally["repeated_rows"] += int((~kept).sum())
+    # A closing observation may well bear the time of the decision before it.
+    closing = to_numpy(table["only"])[order.rows] if "only" in names else False
+    tally["tied_rows"] += int((kept & ~new & ~np.asarray(closing)).sum())
+    return Order(order.rows[kept], order.first[kept])

@@ -1,0 +1,147 @@
+"""Every decision about how to read a log, made once from its profile."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NoReturn
+
+from backtrail.episodes import Column
+from backtrail.logs.formats.base import IDENTITY, OBSERVATION_ONLY
+from backtrail.logs.formats.table_options import TableOptions
+from backtrail.logs.ingest.action_plan import ActionPlan, plan_actions
+from backtrail.logs.ingest.feature_plan import FeaturePlan, plan_features
+from backtrail.logs.ingest.inputs import Request
+from backtrail.logs.ingest.names import fold, leaves_of
+from backtrail.logs.ingest.profile import Profile
+from backtrail.logs.ingest.roles import ROLES, flag, names_in, resolve_roles
+from backtrail.spec import Label, LogError, OptionError, ReadOptions
+
+ROW_BITS = 40
+"""A row's origin is one integer: the number of its input, and then its position there."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    options: ReadOptions
+    settings: TableOptions
+    profile: Profile
+    features: tuple[FeaturePlan, ...]
+    actions: ActionPlan
+    expected_labels: tuple[Label, ...]
+    """A policy's, in the order in which its masks list them."""
+    now: int | None
+    warnings: tuple[str, ...]
+
+    def columns(self, role: str) -> list[str]:
+        """The columns that have a role. There are none if it was switched off."""
+        return self._columns[role]
+
+    def column(self, role: str) -> str | None:
+        return next(iter(self._columns[role]), None)
+
+    @cached_property
+    def _columns(self) -> dict[str, list[str]]:
+        known = self.profile.columns
+        found = {
+            role: [
+                x for name in names_in(getattr(self.options, role)) for x in leaves_of(name, known)
+            ]
+            for role in ROLES
+        }
+        return found | ({"reward": []} if self.options.rewards else {})
+
+    @cached_property
+    def unused(self) -> list[str]:
+        """Columns that are not read, but still tell two rows apart."""
+        read = {name for role in ROLES if role != "ignore" for name in self.columns(role)}
+        read -= set(self.columns("features")) - {plan.column for plan in self.features}
+        others = self.profile.columns.keys() - read - self.profile.partitions
+        return sorted(x for x in others if not x.startswith(("__", "Unnamed: ")))
+
+    @property
+    def keyed(self) -> bool:
+        return bool(self.columns("episode"))
+
+    @property
+    def per_file(self) -> bool:
+        """Whether episodes of different files are different, whatever their keys."""
+        return bool(self.profile.roles.get("episode_per_file"))
+
+    @property
+    def is_bandit(self) -> bool:
+        roles = ("episode", "terminated", "truncated", "step_type")
+        marks = {OBSERVATION_ONLY, IDENTITY} & self.profile.columns.keys()
+        return not (marks or any(map(self.columns, roles)))
+
+    @property
+    def has_clock(self) -> bool:
+        """Whether the time column holds dates, rather than numbers."""
+        if (name := self.column("time")) is None:
+            return False
+        found = self.profile.columns[name]
+        is_numeric = found.seen["number"] > found.seen["date"] + found.seen["prose"]
+        is_numeric |= not found.types & {"text", "time"}
+        return "time" in found.types or self.settings.date_format is not None or not is_numeric
+
+    def is_mask(self, role: str) -> bool:
+        """Whether allowed actions are one flag for each label, rather than a list of labels."""
+        if len(names := self.columns(role)) != 1:
+            return False
+        found = self.profile.columns[names[0]]
+        if found.kind != "list" or "text" in found.types or found.seen["not_bits"]:
+            return False
+        if found.types == {"boolean"}:
+            return True
+        numbered = not any(part.type in ("string", "bool") for part in self.actions.parts)
+        one_width = len(found.widths) == 1 and max(found.widths) > 1
+        return bool(
+            found.seen["repeats"] or (one_width and (not numbered or "mask" in fold(names[0])))
+        )
+
+    def refuse(self, origins: Column, column: str, problem: str, fix: str = "") -> NoReturn:
+        """Name the first of the faulty rows."""
+        source, row = divmod(int(origins.min()), 2**ROW_BITS)
+        more = f" ({len(origins) - 1:,} more rows like it)" if len(origins) > 1 else ""
+        raise LogError(
+            f"{self.profile.locate(source, row, column)}: {problem}{more}. {fix}".strip()
+        )
+
+
+def make_plan(request: Request, profile: Profile, only_features: bool = False) -> Plan:
+    """With `only_features`, as when acting, rows need neither action nor reward."""
+    if not profile.rows:
+        raise LogError(f"There are no rows in {', '.join(profile.empty[:5]) or 'the logs'}.")
+    warnings = list(dict.fromkeys(profile.warnings))
+    if len(warnings) > 20:
+        warnings[20:] = [f"There are {len(warnings) - 20:,} more warnings about single files."]
+    if profile.empty:
+        more = f" and {len(profile.empty) - 5:,} more" if profile.empty[5:] else ""
+        warnings.append(f"Skipped as empty: {', '.join(profile.empty[:5])}{more}.")
+    options = resolve_roles(request, profile, warnings, only_features)
+    features = plan_features(request, options, profile, warnings)
+    has_action = any(leaves_of(name, profile.columns) for name in options.action)
+    plan = Plan(
+        options=options,
+        settings=TableOptions.of(options, strict=False),
+        profile=profile,
+        features=features,
+        actions=plan_actions(request, options, profile) if has_action else ActionPlan((), ()),
+        expected_labels=getattr(request.spec.actions, "labels", ()) if request.spec else (),
+        now=request.now,
+        warnings=tuple(warnings),
+    )
+    if not only_features:
+        _check_needs(plan)
+    return plan
+
+
+def _check_needs(plan: Plan) -> None:
+    options = plan.options
+    for option in ("idle", "gamma_per", "reward_window"):
+        if getattr(options, option) and not plan.column("time"):
+            raise OptionError(f"{flag(option)} needs a time column. Name it with --time.")
+    for option in ("reward_window", "reward_time"):
+        if getattr(options, option) and not options.rewards:
+            raise OptionError(f"{flag(option)} is about a second table. Name it with --rewards.")
+    for role in ("time", "reward", "terminated", "truncated", "propensity", "agent", "cost"):
+        if len(names := plan.columns(role)) > 1:
+            raise LogError(f"{flag(role)} takes one column, not several: {', '.join(names)}.")

@@ -1,0 +1,124 @@
+"""The first pass: what the columns hold, and what the formats say about them."""
+
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from backtrail.logs.arrays import is_untyped, whole
+from backtrail.logs.formats.base import Content
+from backtrail.logs.ingest.column_profile import ColumnProfile
+from backtrail.logs.ingest.flatten import Shapes, flatten
+from backtrail.logs.ingest.inputs import (
+    Batch,
+    Input,
+    Request,
+    joined_batches,
+    named_errors,
+    with_partitions,
+)
+from backtrail.logs.ingest.names import match
+from backtrail.spec import LogError
+
+
+@dataclass
+class Profile:
+    """Add the profiles of some inputs, in their order, to get that of all."""
+
+    rows: int = 0
+    sources: dict[int, str] = field(default_factory=dict)
+    """The name of each input that has rows."""
+    formats: dict[str, None] = field(default_factory=dict)
+    columns: dict[str, ColumnProfile] = field(default_factory=dict)
+    partitions: set[str] = field(default_factory=set)
+    roles: dict[str, Any] = field(default_factory=dict)
+    shapes: Shapes = field(default_factory=dict)
+    action_space: Any = None
+    observation_space: Any = None
+    once_per: tuple[str, ...] = ()
+    repeats_episodes: bool = False
+    empty: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def where(self) -> str:
+        """The inputs in a few words, for messages."""
+        first, *others = self.sources.values()
+        return f"{first} and {len(others):,} more" if others else first
+
+    def locate(self, source: int, row: int, column: str) -> str:
+        return f"{self.sources[source]}: column {column!r}, row {row + 1}"
+
+    def __add__(self, other: "Profile") -> "Profile":
+        total = deepcopy(self)
+        total.rows += other.rows
+        total.sources |= other.sources
+        total.formats |= other.formats
+        total.partitions |= other.partitions
+        total.empty += other.empty
+        for name, column in other.columns.items():
+            total._column(name, other.columns).merge(column)
+        total._take_details(other)
+        return total
+
+    def scan(self, inputs: Iterable[Input], request: Request) -> Iterator[Batch]:
+        """Read the inputs, adding each batch to this profile before it is handed on."""
+        for input in inputs:
+            start = 0
+            with named_errors(input.name):
+                content = input.read(request.stated)
+            for batch in read_batches(input, content, self.shapes):
+                self.sources[input.number] = input.name
+                self._add(batch)
+                start += batch.table.num_rows
+                yield batch
+            if start:
+                self.formats[input.format] = None
+                self.partitions |= set(input.file.partitions if input.file else ())
+            else:
+                self.empty.append(input.name)
+            self._take_details(content)
+
+    def _column(self, name: str, beside: Iterable[str]) -> ColumnProfile:
+        """`Age` is another file's `age`, unless its own file has both."""
+        if name not in self.columns:
+            taken = set(beside)
+            name = match(name, [known for known in self.columns if known not in taken]) or name
+        return self.columns.setdefault(name, ColumnProfile())
+
+    def _add(self, batch: Batch) -> None:
+        self.rows += batch.table.num_rows
+        names = batch.table.column_names
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise LogError(f"{self.sources[batch.source]}: two columns are named {twice!r}.")
+        for column, values in zip(batch.table.schema, batch.table.columns, strict=True):
+
+            def locate(row: int, name: str = column.name) -> str:
+                return self.locate(batch.source, batch.start + row, name)
+
+            profile = self._column(column.name, names)
+            profile.add(whole(values), batch.source, is_untyped(column), locate)
+
+    def _take_details(self, other: "Content | Profile") -> None:
+        self.roles = {**other.roles, **self.roles}
+        self.shapes.update(other.shapes)
+        self.once_per = self.once_per or other.once_per
+        self.repeats_episodes |= other.repeats_episodes
+        self.warnings += other.warnings
+        for space in ("action_space", "observation_space"):
+            if getattr(self, space) is None:
+                setattr(self, space, getattr(other, space))
+
+
+def read_batches(input: Input, content: Content, shapes: Shapes) -> Iterator[Batch]:
+    """One input's rows, flat. The shapes of nested lists are put in `shapes`."""
+    start = 0
+    with named_errors(input.name):
+        for table in joined_batches(content.batches):
+            flat = flatten(with_partitions(table, input), shapes)
+            if flat.num_rows:
+                yield Batch(flat, input.number, start)
+            start += flat.num_rows
+    if input.file:
+        input.file.release()

@@ -1,0 +1,280 @@
+"""Which column plays which role: as given, as remembered, as the format says, or by its name."""
+
+import re
+from typing import Any
+
+from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
+from backtrail.logs.ingest.names import fold, leaves_of, match_group
+from backtrail.logs.ingest.profile import Profile
+from backtrail.spec import LogError, OptionError, ReadOptions, suggest
+
+NONE = "none"
+"""Given for a role, this says that no column has it."""
+
+_DEFAULT_NAMES = {
+    "episode": ("episode", "episode_id", "eps_id"),
+    "time": ("time", "t", "timestamp"),
+    "action": ("action", "actions"),
+    "reward": ("reward", "rewards"),
+    "terminated": ("terminated", "terminateds", "dones", "done", "terminal", "terminals"),
+    "truncated": ("truncated", "truncateds", "timeouts"),
+    "propensity": ("propensity", "action_prob"),
+    "log_propensity": ("log_propensity", "action_logp"),
+    "allowed": ("allowed", "action_mask"),
+    "next_allowed": ("next_allowed",),
+    "agent": ("agent", "agent_id", "agent_index"),
+    "step_type": ("step_type",),
+    "decision_id": ("decision_id",),
+}
+_SEVERAL = ("episode", "action", "features", "ignore", "next_features", "extras", "categories")
+ROLES = (*dict.fromkeys([*_DEFAULT_NAMES, *_SEVERAL, "discount", "cost"]),)
+_OBSERVATIONS = ("features", "obs", "observation", "observations")
+_NEXT = ("next_obs", "new_obs", "next_observation", "next_observations", "next_features")
+_RLLIB_BOOKKEEPING = {
+    "action_dist_inputs", "action_logp", "action_prob", "advantages", "agent_id", "agent_index",
+    "dones", "infos", "module_id", "prev_actions", "prev_rewards", "seq_lens", "t", "type",
+    "unroll_id", "value_targets", "values_bootstrapped", "vf_preds", "weights", "weights_seq_no",
+}  # fmt: skip
+_ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+_ABOUT_ONE_FORMAT = ("normalized_actions", "read_option")
+_ABOUT_OUTCOMES = ("rewards", "reward_window", "reward_time")
+_ALTERNATIVES = (
+    ("propensity", "log_propensity"),
+    ("ends", "idle"),
+    ("action_bounds", "normalized_actions"),
+)
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def names_in(value: Any) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value or ())
+
+
+def resolve_roles(
+    request: Request, profile: Profile, warnings: list[str], only_features: bool = False
+) -> ReadOptions:
+    """The options in full, with each column spelled as the log spells it."""
+    roles = _Roles(profile, warnings)
+    given = {k: v for k, v in request.options.given().items() if v not in (None, (), {}, "auto")}
+    for first, second in _ALTERNATIVES:
+        if first in given and second in given:
+            raise OptionError(f"Give either {flag(first)} or {flag(second)}, not both.")
+    roles.take(given, required=True)
+    remembered, formats = _remembered(request, profile), dict(profile.roles)
+    formats.pop("episode_per_file", None)
+    # A format knows its own columns better than a policy that was trained on another format.
+    same_format = request.remembered and request.remembered.format in profile.formats
+    for layer in (remembered, formats) if same_format else (formats, remembered):
+        roles.take(layer, required=False)
+    roles.take_by_name()
+    if not only_features:
+        roles.check(remembered)
+    roles.take_features()
+    chosen = {k: v for k, v in roles.chosen.items() if v not in (None, ())}
+    return ReadOptions.parse(chosen | {"format": ", ".join(profile.formats or ["table"])})
+
+
+def check_columns(options: ReadOptions, profile: Profile) -> None:
+    """Fail on a mistyped role before a long read, rather than after it."""
+    given = {role: getattr(options, role) for role in ("episode", "time", "action")}
+    _Roles(profile, []).take({k: v for k, v in given.items() if v}, required=True)
+
+
+def _remembered(request: Request, profile: Profile) -> dict[str, Any]:
+    if request.remembered is None:
+        return {}
+    options = request.remembered
+    kept = {k: v for k, v in options.given().items() if v not in (None, (), {}, "auto")}
+    formats = {*profile.formats, *(options.format or "table").split(", ")}
+    if len(formats) > 1 and not formats <= set(PLAIN_FORMATS):
+        kept = {k: v for k, v in kept.items() if k not in (*_ABOUT_ONE_FORMAT, *_ABOUT_OUTCOMES)}
+    elif options.rewards and match_group(options.reward or "reward", profile.columns):
+        kept = {k: v for k, v in kept.items() if k not in _ABOUT_OUTCOMES}
+    return kept | {"read_option": request.stated.read_option}
+
+
+class _Roles:
+    def __init__(self, profile: Profile, warnings: list[str]) -> None:
+        self.profile, self.warnings = profile, warnings
+        self.columns = [name for name in profile.columns if not name.startswith("__")]
+        self.chosen: dict[str, Any] = {}
+
+    def take(self, options: dict[str, Any], required: bool) -> None:
+        """Add the options that are still open. Unless `required`, those that do not fit are not."""
+        outcomes = options.get("rewards") or self.chosen.get("rewards")
+        used = self._used()
+        for option, value in options.items():
+            if option in self.chosen or self._alternative(option) in self.chosen:
+                continue
+            if option not in ROLES or (option == "reward" and outcomes):
+                self.chosen[option] = value
+                continue
+            names = names_in(value)
+            if len(names) > 1 and match_group(",".join(names), self.columns):
+                names = (",".join(names),)
+            found = [match_group(name, self.columns) for name in names]
+            if names == (NONE,) and not found[0]:
+                self.chosen[option] = (NONE,) if option in _SEVERAL else NONE
+                continue
+            if required and None in found:
+                name = names[found.index(None)]
+                hint = suggest(name, self.columns, "columns")
+                raise LogError(
+                    f"{self.profile.where}: no column {name!r} for {flag(option)}. {hint}"
+                )
+            present = [name for name in found if name is not None]
+            if not required:
+                present = [name for name in present if self._is_free(name, option, used)]
+            partly = option in ("features", "ignore", "extras", "categories")
+            if present and (partly or len(present) == len(names)):
+                self.chosen[option] = tuple(present) if option in _SEVERAL else present[0]
+
+    def _is_free(self, name: str, option: str, used: set[str]) -> bool:
+        leaves = leaves_of(name, self.columns)
+        if option in ("ignore", "categories", "features"):
+            return option != "features" or not used.issuperset(leaves)
+        is_empty = not any(self.profile.columns[leaf].present for leaf in leaves)
+        return not used.issuperset(leaves) and not (is_empty and option not in ("reward", "action"))
+
+    def _alternative(self, option: str) -> str | None:
+        return next((pair[pair[0] == option] for pair in _ALTERNATIVES if option in pair), None)
+
+    def _used(self, but: tuple[str, ...] = ("categories",)) -> set[str]:
+        roles = [role for role in ROLES if role not in but]
+        names = [name for role in roles for name in names_in(self.chosen.get(role))]
+        return {leaf for name in names for leaf in leaves_of(name, self.columns)}
+
+    def take_by_name(self) -> None:
+        is_rllib = match_group("eps_id", self.columns) or match_group("obs", self.columns)
+        for role, names in _DEFAULT_NAMES.items():
+            for name in names:
+                # Elsewhere, a column of that name is more likely a measurement.
+                if name in ("t", "done", "terminal", "terminals", "timeouts") and not (
+                    is_rllib or self._looks_like(role, name)
+                ):
+                    continue
+                self.take({role: name}, required=False)
+        if self.chosen.get("step_type"):
+            self.take({"discount": "discount"}, required=False)
+        if info := match_group("policy_info", self.columns):
+            if not self._used().intersection(leaves_of(info, self.columns)):
+                self.chosen["extras"] = (*self.chosen.get("extras", ()), info)
+
+    def _looks_like(self, role: str, name: str) -> bool:
+        column = self.profile.columns.get(match_group(name, self.columns) or "")
+        if column is None or role == "time":
+            return "episode" in self.chosen
+        return column.kind == "boolean" or column.seen["bit"] == column.present
+
+    def check(self, remembered: dict[str, Any]) -> None:
+        chosen, where = self.chosen, self.profile.where
+        listing = suggest("", self.columns, "columns")
+        if chosen.get("action", (NONE,)) == (NONE,) and NONE not in self.columns:
+            wanted = names_in(remembered.get("action", "action"))[0]
+            hint = suggest(wanted, self.columns, "columns")
+            raise LogError(f"{where}: no column {wanted!r}. Name the action with --action. {hint}")
+        if "reward" not in chosen and not chosen.get("rewards"):
+            raise LogError(
+                f"{where}: no column {remembered.get('reward', 'reward')!r}. Name the reward with "
+                f"--reward, or give `--reward none` if you only want to clone. {listing}"
+            )
+        for role in ("episode", "time", "terminated", "truncated", "allowed", "agent", "cost"):
+            if role in remembered and role not in chosen and not self.profile.roles:
+                self.warnings.append(
+                    f"{where}: the policy's logs had {', '.join(names_in(remembered[role]))} as "
+                    f"{flag(role)}, but these do not. Give {flag(role)} if it has another name here."
+                )
+        if shared := set(names_in(chosen.get("features"))) & set(names_in(chosen.get("action"))):
+            raise OptionError(f"{min(shared)!r} cannot be both a feature and the action.")
+
+    def take_features(self) -> None:
+        if "features" not in self.chosen:
+            self.chosen["features"] = self._default_features()
+        elif ignored := self._used(but=tuple(role for role in ROLES if role != "ignore")):
+            self.chosen["features"] = self._without(self.chosen["features"], ignored)
+        features = self.chosen["features"]
+        if "next_features" not in self.chosen and (following := self._next_of(features)):
+            self.chosen["next_features"] = following
+
+    def _without(self, names: tuple[str, ...], dropped: set[str]) -> tuple[str, ...]:
+        """A nested column keeps its one name unless it loses some of its parts."""
+        kept: list[str] = []
+        for name in names:
+            leaves = leaves_of(name, self.columns)
+            kept += (
+                [name] if dropped.isdisjoint(leaves) else [x for x in leaves if x not in dropped]
+            )
+        return tuple(kept)
+
+    def _default_features(self) -> tuple[str, ...]:
+        groups = tuple(
+            dict.fromkeys(
+                name if name.split(".")[0] in self.columns else name.split(".")[0] or name
+                for name in self.columns
+            )
+        )
+        free = []
+        for name in self._without(groups, self._used()):
+            is_empty = not any(
+                self.profile.columns[x].present for x in leaves_of(name, self.columns)
+            )
+            if not _ROW_NUMBERS.fullmatch(name):
+                is_role = any(fold(name) in names for names in _DEFAULT_NAMES.values())
+                free += [] if is_role and (is_empty or fold(name) in self._role_words()) else [name]
+            elif not is_empty:
+                self.warnings.append(
+                    f"The column without a name ({name}) is not taken as a feature."
+                )
+        observed = [name for name in free if fold(name.split(".")[0]) in _OBSERVATIONS]
+        following = [name for name in free if fold(name.split(".")[0]) in _NEXT]
+        if observed:
+            free = [name for name in free if fold(name) not in _RLLIB_BOOKKEEPING]
+        if observed and following:
+            if others := [name for name in free if name not in observed + following]:
+                self.warnings.append(
+                    f"Not taken as features, since {following[0]} has no next values for them: "
+                    f"{', '.join(others)}. Name them in --features or --ignore."
+                )
+            return tuple(observed)
+        return self._less_next([name for name in free if name not in following])
+
+    def _role_words(self) -> set[str]:
+        """Columns named after a role that was switched off or went to their like are no features."""
+        words = {"propensity", "log_propensity", "action_prob", "action_logp", "dones"}
+        return words | {
+            role for role in _DEFAULT_NAMES if names_in(self.chosen.get(role)) == (NONE,)
+        }
+
+    def _less_next(self, free: list[str]) -> tuple[str, ...]:
+        by_fold = {fold(name) for name in free}
+        following = [x for x in free if fold(x).startswith("next_") and fold(x)[5:] in by_fold]
+        features = tuple(name for name in free if name not in following)
+        if following and not self._next_of(features):
+            self.warnings.append(
+                f"Not taken as features, since they look like later values: {', '.join(following)}. "
+                "As next observations they need a next_ column for every feature."
+            )
+        return features
+
+    def _next_of(self, features: tuple[str, ...]) -> tuple[str, ...]:
+        used = self._used() | {x for name in features for x in leaves_of(name, self.columns)}
+        usable = [name for name in self.columns if name not in used]
+        wholes = [found for name in _NEXT if (found := match_group(name, usable))]
+        following = []
+        for name in features:
+            top, dot, rest = name.partition(".")
+            spellings = [f"next_{name}", *(f"{whole}.{name}" for whole in wholes)]
+            if wholes and (len(features) == 1 or fold(top) in _OBSERVATIONS):
+                spellings += [wholes[0] + dot + rest, wholes[0]]
+            if not (found := next(filter(None, (match_group(x, usable) for x in spellings)), None)):
+                if wholes:
+                    self.warnings.append(
+                        f"{wholes[0]} is not used, since it has no next value for {name!r}. "
+                        "Give --next-features, with one column for each feature."
+                    )
+                return ()
+            following.append(found)
+        return tuple(following)

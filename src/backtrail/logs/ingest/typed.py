@@ -1,0 +1,305 @@
+"""The second pass: raw batches become tables of one schema, with columns named by their role."""
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from backtrail.episodes import Column
+from backtrail.episodes.hashing import Hashes, mix
+from backtrail.logs.arrays import is_list, list_lengths, spelled, to_lists, to_numpy, with_lengths
+from backtrail.logs.formats.base import IDENTITY, KEY_HASH, OBSERVATION_ONLY
+from backtrail.logs.ingest.action_plan import Part
+from backtrail.logs.ingest.cells import Cells
+from backtrail.logs.ingest.feature_plan import FeaturePlan
+from backtrail.logs.ingest.fingerprints import hash_rows
+from backtrail.logs.ingest.inputs import Batch
+from backtrail.logs.ingest.plan import ROW_BITS, Plan
+
+FEATURE, NEXT, ACTION, EXTRA = "feature/", "next/", "action/", "extra/"
+"""Starts of column names. The feature's name or the number of the action's entry follows."""
+FIRST, LAST = 0, 2
+"""Step types."""
+
+_ROWS_THAT_NAME_A_FILE = 4096
+_STEP_TYPES = ("first", "mid", "last")
+
+
+def typed_tables(batches: Iterable[Batch], plan: Plan) -> Iterator[pa.Table]:
+    """Each input's batches must come together and in order."""
+    files: dict[int, int] = {}
+    taken: set[int] = set()
+    for batch in batches:
+        table = pa.table(typed_columns(Cells(batch, plan.profile, plan.settings), plan))
+        if not plan.keyed:
+            if batch.source not in files:
+                # Its first rows stand for a file, so that it is still the same after it has grown.
+                head = table.slice(0, _ROWS_THAT_NAME_A_FILE)
+                name = int(mix(content_hashes(head, plan), np.arange(head.num_rows)).sum())
+                while name in taken:
+                    name = int(mix(np.uint64(name)))
+                files[batch.source] = name
+                taken.add(name)
+            places = mix(np.uint64(files[batch.source]), batch.start + np.arange(table.num_rows))
+            table = table.append_column("place", pa.array(places))
+        yield table
+
+
+def content_hashes(table: pa.Table, plan: Plan) -> Hashes:
+    """Rows with a clock time are told apart without their reward, which may still be arriving."""
+    names = [name for name in table.column_names if name.startswith((FEATURE, ACTION))]
+    others = {"agent", "time"} | (set() if plan.has_clock else {"reward"})
+    return hash_rows(table, names + sorted(others.intersection(table.column_names)))
+
+
+def typed_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
+    columns = place_columns(cells, plan)
+    is_decision = np.ones(cells.rows, bool)
+    if OBSERVATION_ONLY in plan.profile.columns:
+        columns["only"] = cells.flags(OBSERVATION_ONLY).fill_null(False)
+        is_decision = ~to_numpy(columns["only"])
+    is_paid = is_decision
+    if name := plan.column("step_type"):
+        # Which rows close an episode shows only once they are in order.
+        columns["step_type"] = _step_types(cells, name)
+        is_decision, is_paid = np.zeros(cells.rows, bool), to_numpy(columns["step_type"]) != FIRST
+    columns |= action_columns(cells, plan, is_decision)
+    columns |= _outcome_columns(cells, plan, is_paid)
+    columns |= feature_columns(cells, plan)
+    if following := [(x, x.next_column) for x in plan.features if x.next_column]:
+        present = [_is_present(cells.raw(name)) for _, name in following]
+        columns["has_next"] = reduce(pc.or_, present)
+        columns |= {NEXT + x.feature.name: _feature(cells, name, x, plan) for x, name in following}
+    for role in ("allowed", "next_allowed"):
+        if plan.columns(role):
+            columns[role] = allowed_column(cells, plan, role)
+    columns |= {EXTRA + name: _extra(cells, name, plan) for name in plan.columns("extras")}
+    return columns | _hash_columns(cells, plan)
+
+
+def place_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
+    """What says where a row belongs: its origin, key, agent, time and end flags."""
+    start = (cells.batch.source << ROW_BITS) + cells.batch.start
+    columns = {"origin": pa.array(np.arange(start, start + cells.rows))}
+    if plan.keyed:
+        names = plan.columns("episode")
+        as_number = len(names) == 1 and plan.profile.columns[names[0]].is_integer
+        if plan.per_file and len(plan.profile.sources) > 1:
+            columns["key"] = key_column(cells, names, False, f"{cells.batch.source}|")
+        else:
+            columns["key"] = key_column(cells, names, as_number)
+    if name := plan.column("agent"):
+        columns["agent"] = cells.text(name)
+        cells.require(name, columns["agent"], "agent")
+    if name := plan.column("time"):
+        columns["time"] = time_column(cells, name, plan.has_clock)
+    for role in ("terminated", "truncated"):
+        if name := plan.column(role):
+            columns[role] = cells.flags(name).fill_null(False)
+    return columns
+
+
+def key_column(cells: Cells, names: list[str], as_number: bool, prefix: str = "") -> pa.Array:
+    """Whole numbers, or else text, in which several columns are joined by `|`."""
+    parts = []
+    for name in names:
+        parts.append(cells.numbers(name, pa.int64()) if as_number else _key_text(cells, name))
+        cells.require(name, parts[-1], "key")
+    if len(parts) > 1:
+        parts = [pc.replace_substring_regex(part, r"[|\\]", r"\\\0") for part in parts]
+        parts = [pc.binary_join_element_wise(*parts, "|")]
+    return pc.binary_join_element_wise(prefix, parts[0], "") if prefix else parts[0]
+
+
+def _key_text(cells: Cells, name: str) -> pa.Array:
+    problem = "is an id that has been rounded, so that different ones may have become the same"
+    fix = "Export the column as text or as whole numbers."
+    raw, seen = cells.single(name), cells.profile.columns[name].seen
+    if pa.types.is_floating(raw.type):
+        exact = 2.0 ** (24 if raw.type == pa.float32() else 53)
+        cells.check(name, pc.greater(pc.abs(raw), exact), problem, fix)
+    text = cells.text(name)
+    if seen["not_digits"] and seen["number"] == seen["text"]:
+        cells.check(
+            name, pc.match_substring_regex(text, r"^\d(\.\d+)?[eE]\+[1-9]\d$"), problem, fix
+        )
+        return pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
+    return text
+
+
+def time_column(cells: Cells, name: str, is_clock: bool) -> pa.Array:
+    if is_clock:
+        times = cells.times(name)
+    else:
+        times = cells.numbers(
+            name, pa.int64() if cells.profile.columns[name].is_integer else pa.float64()
+        )
+        cells.finite(name, to_numpy(times, 0), needed=True)
+    cells.require(name, times, "time")
+    return times
+
+
+def _step_types(cells: Cells, name: str) -> pa.Array:
+    words = pc.replace_substring_regex(
+        pc.utf8_lower(cells.text(name)), r"^steptype\.|dle$|\.0$", ""
+    )
+    types = pc.index_in(words, pa.array(["0", "1", "2", *_STEP_TYPES]))
+    cells.check(
+        name, types.is_null(), "is no step type", "Write 0 (first), 1 (middle) or 2 (last)."
+    )
+    return pa.array(to_numpy(types).astype(np.int8) % 3)
+
+
+def action_columns(cells: Cells, plan: Plan, needed: Column) -> dict[str, pa.Array]:
+    entries: list[pa.Array] = []
+    for part in plan.actions.parts:
+        found = _action_part(cells, part, ragged=bool(plan.column("agent")))
+        # Agents may differ in their actions, and so leave all but one entry empty.
+        for entry in [] if plan.column("agent") else found:
+            cells.require(part.column, entry, "action", needed)
+        entries += found
+    if plan.column("agent") and entries:
+        cells.require(plan.actions.parts[0].column, entries[0], "action", needed)
+    return {f"{ACTION}{place}": entry for place, entry in enumerate(entries)}
+
+
+def _action_part(cells: Cells, part: Part, ragged: bool) -> list[pa.Array]:
+    name = part.column
+    if part.shape and pa.types.is_floating(part.type):
+        matrix = cells.vectors(name, part.size, part.type.to_pandas_dtype(), ragged)
+        return [pa.array(entry, mask=np.isnan(entry)) for entry in np.ascontiguousarray(matrix.T)]
+    if part.shape:
+        lists = cells.lists(name)
+        lengths, values = list_lengths(lists), lists.flatten()
+        values = spelled(values) if part.type == pa.string() else values.cast(part.type)
+        starts = lengths.cumsum() - lengths
+        return [values.take(pa.array(starts + i, mask=lengths <= i)) for i in range(part.size)]
+    if part.type == pa.string():
+        return [cells.text(name)]
+    if part.type == pa.bool_():
+        return [cells.flags(name)]
+    numbers = cells.numbers(name, part.type, "Continuous actions must be numbers.")
+    if part.type == pa.int64():
+        return [numbers]
+    values = to_numpy(numbers)
+    cells.finite(name, values)
+    return [pa.array(values, mask=np.isnan(values))]
+
+
+def _outcome_columns(cells: Cells, plan: Plan, is_paid: Column) -> dict[str, pa.Array]:
+    columns = {}
+    for role in ("reward", "cost", "discount"):
+        if name := plan.column(role):
+            values = to_numpy(cells.numbers(name))
+            cells.finite(name, values, needed=is_paid if role != "cost" else False)
+            if role == "discount":
+                cells.check(name, (values < 0) | (values > 1), "is not a discount in 0..1")
+            columns[role] = pa.array(np.nan_to_num(values, nan=float(role == "discount")))
+    if name := plan.column("propensity"):
+        columns["propensity"] = pa.array(to_numpy(cells.numbers(name)))
+    elif name := plan.column("log_propensity"):
+        logs = to_numpy(cells.numbers(name))
+        cells.check(name, np.isinf(logs), "is not the log of a probability")
+        columns["propensity"] = pa.array(np.exp(np.clip(logs, -700, 700)))
+    if plan.options.rewards and (name := plan.column("decision_id")):
+        columns["decision_id"] = key_column(cells, [name], as_number=False)
+    return columns
+
+
+def feature_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
+    return {FEATURE + x.feature.name: _feature(cells, x.column, x, plan) for x in plan.features}
+
+
+def _feature(cells: Cells, name: str, wanted: FeaturePlan, plan: Plan) -> pa.Array:
+    feature, outside = wanted.feature, "is outside the observation space"
+    if feature.kind == "category":
+        text = cells.text(name)
+        if feature.categories and wanted.bounds:
+            unknown = pc.and_not(text.is_valid(), pc.is_in(text, pa.array(feature.categories)))
+            cells.check(name, unknown, outside)
+        return text
+    kind = pa.from_numpy_dtype(wanted.dtype)
+    if feature.shape:
+        if feature.kind == "image" and name == wanted.column and not plan.column("agent"):
+            cells.require(name, cells.raw(name), "image")
+        values = cells.vectors(name, feature.size, wanted.dtype, ragged=bool(plan.column("agent")))
+    else:
+        flags = cells.flags(name).cast(kind) if feature.kind == "boolean" else None
+        values = to_numpy(cells.numbers(name, kind) if flags is None else flags)
+        cells.finite(name, values)
+    if wanted.bounds:
+        low, high = (np.asarray(bound, np.float32) for bound in wanted.bounds)
+        entries = values.reshape(cells.rows, -1).astype(np.float32)
+        cells.check(name, ((entries < low) | (entries > high)).any(axis=1), outside)
+    return to_lists(values) if feature.shape else pa.array(values)
+
+
+def _is_present(raw: pa.Array) -> pa.Array:
+    if is_list(raw.type):
+        return pa.array(list_lengths(raw) > 0)
+    return pc.invert(raw.is_null(nan_is_null=True))
+
+
+def allowed_column(cells: Cells, plan: Plan, role: str) -> pa.Array:
+    """Lists of flags or of labels as text. A missing list allows every action."""
+    names = plan.columns(role)
+    if names != [getattr(plan.options, role)]:
+        # A dict from label to flag.
+        mask = np.stack([to_numpy(cells.flags(name), False) for name in names], axis=1)
+        labels = pa.array([name.removeprefix(f"{getattr(plan.options, role)}.") for name in names])
+        return with_lengths(labels.take(np.nonzero(mask)[1]), mask.sum(axis=1))
+    lists = cells.raw(names[0])
+    if not is_list(lists.type):
+        lists = pc.split_pattern_regex(cells.text(names[0]), r"\s*[,;|]\s*")
+    entries = lists.flatten()
+    entries = entries.cast(pa.bool_()).fill_null(False) if plan.is_mask(role) else spelled(entries)
+    return with_lengths(entries, list_lengths(lists), lists.is_null())
+
+
+def _extra(cells: Cells, name: str, plan: Plan) -> pa.Array:
+    found = plan.profile.columns[name]
+    is_full = found.present == plan.profile.rows and not found.seen["marker"]
+    if found.kind == "list" and not found.types & {"text", "time"} and max(found.widths):
+        dtype = np.float32 if found.types == {"float32"} else np.float64
+        return to_lists(cells.vectors(name, max(found.widths), dtype, ragged=True))
+    if found.kind == "time":
+        return cells.times(name)
+    if found.kind == "boolean":
+        return cells.flags(name) if is_full else cells.flags(name).cast(pa.float64())
+    if found.kind in ("list", "other"):
+        cells.check(
+            name,
+            cells.raw(name).is_valid(),
+            "cannot be carried along",
+            "Extras hold numbers, text, times or vectors.",
+        )
+    if found.is_integer and is_full:
+        return cells.numbers(name, pa.int64())
+    if found.kind == "text":
+        return cells.text(name)
+    if found.types == {"whole"} and is_full:
+        return cells.numbers(name, pa.uint64())
+    return cells.numbers(name, pa.float32() if found.types == {"float32"} else pa.float64())
+
+
+def _hash_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
+    def hashed(names: Iterable[str]) -> pa.Array:
+        raw = {name: cells.raw(name) for name in names}
+        # As text, so that a file may hold as numbers what another holds as text.
+        plain = {
+            k: v.cast(pa.string()) if pa.types.is_integer(v.type) or v.type == pa.null() else v
+            for k, v in raw.items()
+        }
+        return pa.array(hash_rows(pa.table(plain), plain, exact=True))
+
+    columns = {}
+    if plan.keyed and plan.column("time") and (rest := plan.unused + plan.columns("decision_id")):
+        columns["rest"] = hashed(rest)
+    if (once := plan.profile.once_per) and plan.profile.columns.keys() >= set(once):
+        columns["once"] = hashed(once)
+    for role, name in (("key_hash", KEY_HASH), ("identity", IDENTITY)):
+        if name in plan.profile.columns:
+            columns[role] = cells.raw(name).cast(pa.uint64())
+    return columns

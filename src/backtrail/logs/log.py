@@ -1,0 +1,146 @@
+"""`Logs`: episodes that have been read, in memory or on disk, and how they were read."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from backtrail.episodes import Column, Episodes, concatenate
+from backtrail.episodes.windows import windows
+from backtrail.logs.blocks import Blocks, Changed, Held, on_side, selected
+from backtrail.logs.files.locations import Location, StorageOptions
+from backtrail.logs.store import Header, write_store
+from backtrail.spec import LogSpec, OptionError, ReadOptions, warn
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Logs:
+    """Logged decisions as episodes. `backtrail.read` makes them."""
+
+    _blocks: Blocks
+    options: ReadOptions
+    """The roles that were taken, and the other options on how to read. A policy remembers them."""
+    format: str
+    warnings: list[str] = field(default_factory=list)
+    unflagged: Literal["terminated", "truncated", "open"] | None = None
+    """What a last row without an end flag was taken to be."""
+
+    @classmethod
+    def from_episodes(cls, episodes: Episodes, options: ReadOptions | None = None) -> "Logs":
+        return cls(Held(episodes), options or ReadOptions.parse({}), "episodes")
+
+    def __repr__(self) -> str:
+        where = "in memory" if self.in_memory else "on disk"
+        return (
+            f"<Logs: {self.rows:,} rows in {self.episodes:,} episodes, from {self.format}, {where}>"
+        )
+
+    @property
+    def spec(self) -> LogSpec:
+        return self._blocks.spec
+
+    @property
+    def rows(self) -> int:
+        """The number of decisions."""
+        return sum(self.block_rows)
+
+    @property
+    def episodes(self) -> int:
+        return self._blocks.episodes
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return self._blocks.agents
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the episodes take when all are loaded."""
+        return self._blocks.nbytes
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self._blocks, Held)
+
+    @property
+    def block_rows(self) -> Sequence[int]:
+        return self._blocks.block_rows
+
+    def block(self, index: int) -> Episodes:
+        """One block of whole episodes."""
+        return self._blocks.block(index)
+
+    def blocks(self) -> Iterator[Episodes]:
+        return map(self.block, range(len(self.block_rows)))
+
+    def load(self) -> Episodes:
+        """All episodes, in memory."""
+        if isinstance(self._blocks, Held):
+            return self._blocks.whole
+        if isinstance(self._blocks, Changed) and not self.block_rows:
+            return self._blocks.nothing()
+        return concatenate(list(self.blocks()))
+
+    def map(self, change: Callable[[Episodes], Episodes]) -> "Logs":
+        """Logs on disk are changed block by block as they are read, so `change` must be repeatable."""
+        blocks = Held(change(self.load())) if self.in_memory else Changed(self._blocks, change)
+        return replace(self, _blocks=blocks)
+
+    def select(self, choose: Callable[[Episodes], Column]) -> "Logs":
+        """The episodes that `choose` marks, as in `logs.select(lambda e: e.returns() > 0)`."""
+        return self.map(partial(selected, choose))
+
+    def split(self, share: float, seed: int = 0) -> tuple["Logs", "Logs"]:
+        """About `share` of the episodes, and the rest. Only an episode's key and the seed decide."""
+        if not 0 <= share <= 1:
+            raise OptionError(f"The share to split off must lie in 0..1, not {share}.")
+        first, rest = (self.select(partial(on_side, share, seed, side)) for side in (True, False))
+        return first, rest
+
+    def windows(self, n: int) -> dict[str, Any]:
+        """Every run of n + 1 timesteps, as arrays of shape (windows, n + 1, ...)."""
+        return windows(self.load(), n)
+
+    def summary(self) -> dict[str, Any]:
+        """What `backtrail inspect --json` prints."""
+        from backtrail.logs.summary import summarise
+
+        return summarise(self)
+
+    def to_arrow(self) -> pa.Table:
+        """One row per decision, in episode order."""
+        from backtrail.logs.writers import flat
+
+        return flat.to_arrow(self.load(), self.options)
+
+    def header(self) -> Header:
+        """What a store of these logs says about itself."""
+        return Header(
+            id=uuid.uuid4().hex,
+            spec=self.spec,
+            options=self.options,
+            ends=self.unflagged,
+            has_next=self._blocks.has_next,
+        )
+
+    def write(
+        self,
+        path: Location,
+        to: str = "store",
+        *,
+        escape: bool = True,
+        storage_options: StorageOptions = None,
+        filesystem: Any = None,
+    ) -> list[str]:
+        """Write a store, or another format. Returns the warnings on what that format cannot hold."""
+        if to == "store":
+            write_store(path, self._blocks, self.header(), storage_options, filesystem)
+            return []
+        from backtrail.logs.writers import write_logs
+
+        notes = write_logs(self, path, to, escape, storage_options, filesystem)
+        for note in notes:
+            warn(note)
+        return notes

@@ -1,0 +1,245 @@
+"""`read`: anything that holds logged decisions, as `Logs`."""
+
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from backtrail.episodes import Episodes
+from backtrail.episodes.blocks import BLOCK_BYTES
+from backtrail.logs import ingest
+from backtrail.logs.blocks import Held
+from backtrail.logs.files import LogFile
+from backtrail.logs.formats.base import Content
+from backtrail.logs.formats.store import as_content
+from backtrail.logs.ingest import Facts, Input, Listing, Request, Survey
+from backtrail.logs.ingest.inputs import is_location
+from backtrail.logs.ingest.roles import check_columns
+from backtrail.logs.ingest.spill import Partitions, Spool
+from backtrail.logs.ingest.times import as_moment
+from backtrail.logs.log import Logs
+from backtrail.logs.memory import memory_budget
+from backtrail.logs.store import Header, Store, write_part
+from backtrail.logs.store.layout import to_table
+from backtrail.logs.store.writer import in_blocks
+from backtrail.spec import LogError, LogSpec, ReadOptions, warn
+
+Memory = str | int | None
+
+_HELD_SHARE, _PART_SHARE = 4, 10
+"""Of the memory budget, the rows may take one in so many: if held whole, and as one part of many."""
+_ROWS_BEFORE_CHECK = 200_000
+_SAME_FOR_ANY_STORE = ("format", "storage_option", "read_option")
+_STILL_APPLY = ("gamma_per",)
+
+
+def read(
+    source: Any,
+    *,
+    spec: LogSpec | None = None,
+    memory: Memory = None,
+    filesystem: Any = None,
+    observation_space: Any = None,
+    action_space: Any = None,
+    now: datetime | np.datetime64 | None = None,
+    **options: Any,
+) -> Logs:
+    """Read files, folders, globs or URLs; a frame, an Arrow table or stream; or a dict of arrays.
+
+    `options` are the roles and reading options, named as the flags are. Gymnasium spaces, if
+    given, are checked against the logs. `spec` gives features and actions the kinds that a policy
+    expects. `now` is the time up to which `idle` and `reward_window` count, by default the latest
+    in the logs. Logs that would take more than `memory` are kept on disk.
+    """
+    request = make_request(
+        spec=spec,
+        filesystem=filesystem,
+        observation_space=observation_space,
+        action_space=action_space,
+        now=now,
+        **options,
+    )
+    return read_request(source, request, memory)
+
+
+def read_for(
+    source: Any,
+    remembered: ReadOptions,
+    spec: LogSpec,
+    given: ReadOptions | None = None,
+    memory: Memory = None,
+    filesystem: Any = None,
+) -> Logs:
+    """Read logs as a policy's own were read, as far as they fit. `given` options come first."""
+    options = given or ReadOptions.parse({})
+    request = Request(options=options, remembered=remembered, spec=spec, filesystem=filesystem)
+    return read_request(source, request, memory)
+
+
+def make_request(now: datetime | np.datetime64 | None = None, **arguments: Any) -> Request:
+    """The keyword arguments of `read`, less `memory`, checked."""
+    own = ("spec", "filesystem", "observation_space", "action_space")
+    objects = {name: arguments.pop(name, None) for name in own}
+    for plural in ("storage_options", "read_options"):
+        if plural in arguments:
+            arguments[plural[:-1]] = arguments.pop(plural)
+    options = {name: value for name, value in arguments.items() if value is not None}
+    if is_location(rewards := options.get("rewards", "")):
+        paths = rewards if isinstance(rewards, list | tuple) else [rewards]
+        options |= (
+            {"rewards": rewards if isinstance(rewards, str) else [*map(str, paths)]}
+            if rewards
+            else {}
+        )
+    elif not isinstance(rewards, list | tuple) or rewards:
+        objects["outcomes"], options["rewards"] = rewards, "the table of outcomes"
+    moment = None if now is None else as_moment(now)
+    return Request(options=ReadOptions.parse(options), now=moment, **objects)
+
+
+def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
+    budget = memory_budget(memory)
+    if isinstance(source, Episodes):
+        source = Logs.from_episodes(source)
+    if isinstance(source, Logs):
+        if (changes := _changes(request, source.options)) is None:
+            return source
+        rows = Input(0, "the logs", "store", lambda _: _content(source))
+        return _read_again(Listing([rows]), changes, source.options, budget)
+    listing = ingest.list_inputs(source, request)
+    if {input.format for input in listing.inputs} != {"store"}:
+        return _announced(_read_rows(listing, request, budget))
+    store = Store([input.file for input in listing.inputs if input.file])
+    changes = _changes(request, store.header.options)
+    if store.is_one and changes is None:
+        return _announced(open_store(store, budget, listing.warnings))
+    changes = changes or Request(options=ReadOptions.parse({}))
+    return _read_again(listing, changes, store.header.options, budget)
+
+
+def open_store(store: Store, budget: int, warnings: Iterable[str] = ()) -> Logs:
+    """In memory if it fits in the budget, and else streamed."""
+    header = store.header
+    logs = Logs(store, header.options, "store", [*warnings, *store.warnings], header.ends)
+    return (
+        replace(logs, _blocks=Held(logs.load())) if store.nbytes * _HELD_SHARE <= budget else logs
+    )
+
+
+def _announced(logs: Logs) -> Logs:
+    for warning in logs.warnings:
+        warn(warning)
+    return logs
+
+
+def _changes(request: Request, applied: ReadOptions) -> Request | None:
+    """What is asked of logs that have been read before, beyond what was applied to them then."""
+    asked = {name: getattr(request.remembered, name, None) for name in _STILL_APPLY}
+    asked = {name: value for name, value in asked.items() if value and applied.time}
+    asked |= request.options.given()
+    new = {
+        k: v for k, v in asked.items() if k not in _SAME_FOR_ANY_STORE and v != getattr(applied, k)
+    }
+    if not new and request.observation_space is None and request.action_space is None:
+        return None
+    return replace(request, options=ReadOptions.parse(new), remembered=None)
+
+
+def _content(logs: Logs) -> Content:
+    if not logs.rows:
+        raise LogError("There are no rows in the logs.")
+    _, header = to_table(logs.block(0), logs.header())
+    return as_content((to_table(block, header)[0] for block in logs.blocks()), header)
+
+
+def _read_again(listing: Listing, changes: Request, applied: ReadOptions, budget: int) -> Logs:
+    """The result keeps the names of the original roles, which are those that users' rows have."""
+    logs = _read_rows(listing, changes, budget)
+    kept = {
+        k: v
+        for k, v in applied.given().items()
+        if k not in ("ends", "idle") or not {"ends", "idle"} & changes.options.model_fields_set
+    }
+    if {"features", "ignore"} & changes.options.model_fields_set:
+        kept |= {"features": logs.options.features, "next_features": ()}
+    return _announced(replace(logs, options=ReadOptions.parse(kept | changes.options.given())))
+
+
+class _Scratch:
+    """A temporary folder that is made when first needed, and lasts as long as this object."""
+
+    @cached_property
+    def path(self) -> Path:
+        path = Path(tempfile.mkdtemp(prefix="backtrail-"))
+        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return path
+
+
+def _read_rows(listing: Listing, request: Request, budget: int) -> Logs:
+    scratch, profile = _Scratch(), ingest.Profile()
+    spool = Spool(budget // _HELD_SHARE, lambda: scratch.path)
+    checked = False
+    for batch in profile.scan(listing.inputs, request):
+        spool.add(batch)
+        if not checked and (checked := profile.rows > _ROWS_BEFORE_CHECK):
+            check_columns(request.options, profile)
+    plan, survey = ingest.make_plan(request, profile), Survey()
+
+    def surveyed() -> Iterator[pa.Table]:
+        for table in ingest.typed_tables(spool.drain(), plan):
+            survey.merge(Survey.of(table, plan), plan)
+            yield table
+
+    tally: Counter[str] = Counter()
+    if spool.spilled:
+        partitions = Partitions(plan, scratch.path, spool.nbytes, max(budget // _PART_SHARE, 1))
+        partitions.write(surveyed())
+        facts = ingest.settle(request, plan, survey)
+        parts = _write_parts(partitions.read(facts), facts, tally, scratch.path, budget)
+        blocks: Held | Store | None = Store(parts, keep_alive=scratch) if parts else None
+    else:
+        table = pa.concat_tables(surveyed())
+        facts = ingest.settle(request, plan, survey)
+        blocks = Held(ingest.assemble(table, facts, tally))
+        del table
+    pa.default_memory_pool().release_unused()
+    warnings = listing.warnings + facts.notes(tally)
+    if blocks is None or not blocks.episodes:
+        raise LogError(f"{profile.where}: no decisions are left. {' '.join(warnings)}")
+    return Logs(blocks, plan.options, plan.options.format or "table", warnings, facts.ends)
+
+
+def store_header(facts: Facts) -> Header:
+    """For the parts of a new store of the log that `facts` describe."""
+    return Header(
+        id=uuid.uuid4().hex,
+        spec=facts.spec,
+        options=facts.plan.options,
+        ends=facts.ends,
+        has_next=facts.has_next,
+    )
+
+
+def _write_parts(
+    tables: Iterable[pa.Table], facts: Facts, tally: Counter[str], folder: Path, budget: int
+) -> list[LogFile]:
+    header, written = store_header(facts), list[LogFile]()
+    block_bytes = min(BLOCK_BYTES, max(budget // 32, 1))
+    for table in tables:
+        path = folder / f"part-{len(written):05}.parquet"
+        blocks = in_blocks(ingest.assemble(table, facts, tally), block_bytes)
+        del table  # Or it would be held while the next is read.
+        if write_part(path, blocks, header, compression=None):
+            written.append(LogFile.at(path))
+        del blocks
+    return written

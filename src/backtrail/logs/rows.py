@@ -1,0 +1,242 @@
+"""Rows as they stand in a table, not as episodes: to act on them, or to file them away by time."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from backtrail.episodes import Column
+from backtrail.logs import ingest
+from backtrail.logs.arrays import is_untyped, spelled, text_array, to_numpy, untyped_field, whole
+from backtrail.logs.formats.base import Content
+from backtrail.logs.formats.parquet import DETAILS
+from backtrail.logs.ingest import Batch, Plan, Profile, Request, typed
+from backtrail.logs.ingest.actions import action_values, allowed_mask
+from backtrail.logs.ingest.assemble import feature_values
+from backtrail.logs.ingest.cells import Cells
+from backtrail.logs.ingest.cutting import mark_rows
+from backtrail.logs.ingest.inputs import joined_batches, with_partitions
+from backtrail.logs.ingest.names import match
+from backtrail.logs.ingest.numbers import quick_cast
+from backtrail.logs.ingest.ordering import order_rows
+from backtrail.logs.ingest.survey import time_numbers
+from backtrail.logs.ingest.times import in_ticks, seconds_per_tick
+from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOptions, warn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """Every array is in the input's order."""
+
+    table: pa.Table
+    """The input as it came."""
+    options: ReadOptions
+    """The roles that it has, under its own spellings."""
+    columns: dict[str, Column]
+    features: tuple[Feature, ...]
+    allowed: Column | None
+    """A mask over the policy's labels."""
+    agent: Column | None
+    action: Column | None
+    """As `Episodes` would hold it under the policy's spec: -1 or NaN where missing or unknown."""
+    reward: Column | None
+    order: Column | None
+    """The rows in episode order, if the table says which belong together."""
+    offsets: Column | None
+    """Where in `order` each episode starts, and then the number of rows."""
+
+    @property
+    def rows(self) -> int:
+        return int(self.table.num_rows)
+
+
+def read_rows(
+    source: Any,
+    options: ReadOptions,
+    spec: LogSpec,
+    given: ReadOptions | None = None,
+    filesystem: Any = None,
+) -> Rows:
+    """Read rows for a policy that remembers `options`. They need only its features."""
+    own = ReadOptions.parse(
+        {"storage_option": options.storage_option} | (given.given() if given else {})
+    )
+    remembered = {k: v for k, v in options.given().items() if k not in ("rewards", "step_type")}
+    request = Request(
+        options=own, remembered=ReadOptions.parse(remembered), spec=spec, filesystem=filesystem
+    )
+    originals: list[pa.Table] = []
+    profile, batches = _scan(source, request, originals)
+    plan = ingest.make_plan(request, profile, only_features=True)
+    table = pa.concat_tables(
+        _typed(Cells(batch, profile, plan.settings), plan) for batch in batches
+    )
+    names = table.column_names
+    features = tuple(_with_categories(wanted.feature, table) for wanted in plan.features)
+    action = allowed = None
+    if any(name.startswith(typed.ACTION) for name in names):
+        action = action_values(table, spec.actions)
+    if "allowed" in names and isinstance(spec.actions, DiscreteActions):
+        allowed = _allowed(table, plan, spec.actions)
+    order, offsets = _episode_order(table, plan) if not plan.is_bandit else (None, None)
+    return Rows(
+        table=_joined([_with_numbers(x, profile) for x in originals]),
+        options=plan.options,
+        columns={f.name: feature_values(table[typed.FEATURE + f.name], f) for f in features},
+        features=features,
+        allowed=allowed,
+        agent=text_array(table["agent"]) if "agent" in names else None,
+        action=action,
+        reward=to_numpy(table["reward"]) if "reward" in names else None,
+        order=order,
+        offsets=offsets,
+    )
+
+
+def raw_rows(
+    source: Any, options: ReadOptions, filesystem: Any = None
+) -> tuple[pa.Table, Column | None]:
+    """A log's rows in file order, and their times in UTC if it has clock times.
+
+    Written to Parquet, whole or in part, the table reads as the source would. Only its time column
+    is settled here, since a part of it may no longer show whether the day or the month comes first.
+    """
+    request = Request(options=options, filesystem=filesystem)
+    profile, batches = _scan(source, request, [])
+    plan = ingest.make_plan(request, profile, only_features=True)
+    tables, times = [batch.table for batch in batches], None
+    if name := plan.column("time"):
+        every = [Cells(batch, profile, plan.settings) for batch in batches]
+        columns = [typed.time_column(cells, name, plan.has_clock) for cells in every]
+        times = to_numpy(pa.chunked_array(columns))
+        if plan.has_clock:
+            for place, (table, column) in enumerate(zip(tables, columns, strict=True)):
+                own = match(name, table.column_names)
+                zoned = column.view(pa.timestamp("us", "UTC"))
+                tables[place] = table.set_column(table.column_names.index(own), own, zoned)
+        elif tick := seconds_per_tick(float(times.max()), False, plan.settings):
+            times = np.round(times * (tick * 1e6)).astype(np.int64).view("datetime64[us]")
+        else:
+            times = None
+    details = {"roles": profile.roles, "shapes": profile.shapes, "once_per": profile.once_per}
+    return _joined(tables).replace_schema_metadata({DETAILS: json.dumps(details)}), times
+
+
+def _scan(source: Any, request: Request, originals: list[pa.Table]) -> tuple[Profile, list[Batch]]:
+    listing = ingest.list_inputs(source, request)
+
+    def keeping(input: ingest.Input) -> ingest.Input:
+        def read(options: ReadOptions) -> Content:
+            content = input.read(options)
+            content.batches = tables = list(joined_batches(content.batches))
+            originals.extend(with_partitions(table, input) for table in tables)
+            return content
+
+        return replace(input, read=read)
+
+    profile = Profile()
+    batches = list(profile.scan(map(keeping, listing.inputs), request))
+    for warning in listing.warnings + profile.warnings:
+        warn(warning)
+    return profile, batches
+
+
+def _typed(cells: Cells, plan: Plan) -> pa.Table:
+    columns = typed.place_columns(cells, plan) | typed.feature_columns(cells, plan)
+    columns |= typed.action_columns(cells, plan, needed=np.zeros(cells.rows, bool))
+    if name := plan.column("reward"):
+        columns["reward"] = cells.numbers(name)
+    if plan.columns("allowed"):
+        columns["allowed"] = typed.allowed_column(cells, plan, "allowed")
+    return pa.table(columns)
+
+
+def _with_categories(feature: Feature, table: pa.Table) -> Feature:
+    if feature.kind != "category":
+        return feature
+    met = pc.unique(table[typed.FEATURE + feature.name]).drop_null()
+    return feature.model_copy(update={"categories": tuple(met.to_pylist())})
+
+
+def _allowed(table: pa.Table, plan: Plan, actions: DiscreteActions) -> Column:
+    lists, column = whole(table["allowed"]), plan.options.allowed or ""
+    origins = to_numpy(table["origin"])
+    if plan.is_mask("allowed"):
+        lengths = to_numpy(pc.list_value_length(lists), actions.size)
+        wrong = lengths > actions.size if plan.column("agent") else lengths != actions.size
+        if wrong.any():
+            plan.refuse(
+                origins[wrong],
+                column,
+                f"a mask needs one flag for each of the policy's {actions.size} actions",
+            )
+    mask = allowed_mask(lists, actions.labels)
+    if (empty := ~mask.any(axis=1)).any():
+        plan.refuse(
+            origins[empty],
+            column,
+            "none of the policy's actions is allowed",
+            f"They are: {list(actions.labels[:40])}.",
+        )
+    return mask
+
+
+def _episode_order(table: pa.Table, plan: Plan) -> tuple[Column, Column]:
+    by_time = bool(plan.column("time")) and (plan.keyed or plan.has_clock)
+    order = order_rows(table, plan, by_time, Counter(), keep_repeats=True)
+    closes = mark_rows(table, order, is_bandit=False, keyed=plan.keyed).closes
+    if plan.options.idle and by_time:
+        times = time_numbers(table)[order.rows]
+        tick = seconds_per_tick(float(times.max()), plan.has_clock, plan.settings)
+        closes[:-1] |= np.diff(times) >= in_ticks(plan.options.idle, "--idle", tick, plan.has_clock)
+    return order.rows, np.concatenate([[0], np.flatnonzero(closes) + 1])
+
+
+def _with_numbers(table: pa.Table, profile: Profile) -> pa.Table:
+    """A CSV file's plain numbers as numbers. All else keeps its spelling."""
+    for place, field in enumerate(table.schema):
+        found = profile.columns.get(match(field.name, profile.columns) or "")
+        if is_untyped(field) and found and (found.is_integer or found.kind == "number"):
+            if not any("," in marks for marks in found.decimals.values()):
+                kind = pa.int64() if found.is_integer else pa.float64()
+                if (numbers := quick_cast(table.column(place), kind)) is not None:
+                    table = table.set_column(place, field.name, numbers)
+    return table
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    """One table, in which a column is text if files disagree on its type."""
+    names: dict[str, None] = {}
+    for place, table in enumerate(tables):
+        others = [name for name in names if name not in table.column_names]
+        own = [
+            name if name in names else match(name, others) or name for name in table.column_names
+        ]
+        names |= dict.fromkeys(own)
+        schema = pa.schema(
+            field.with_name(name) for field, name in zip(table.schema, own, strict=True)
+        )
+        tables[place] = pa.Table.from_arrays(table.columns, schema=schema)
+    for name in names if len(tables) > 1 else ():
+        having = [place for place, table in enumerate(tables) if name in table.column_names]
+        try:
+            schemas = [pa.schema([tables[place].schema.field(name)]) for place in having]
+            pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException:
+            for place in having:
+                tables[place] = _as_text(tables[place], name)
+    return pa.concat_tables(tables, promote_options="permissive")
+
+
+def _as_text(table: pa.Table, name: str) -> pa.Table:
+    try:
+        text = spelled(whole(table[name]))
+    except pa.ArrowException:
+        raise LogError(
+            f"The column {name!r} holds lists or dicts in some files, and not in others."
+        ) from None
+    return table.set_column(table.column_names.index(name), untyped_field(name), text)

@@ -1,0 +1,278 @@
+"""What a store's file holds: its header, and episodes as a table that any tool can read.
+
+Columns are named by role, or as the log names them, and hold labels rather than their numbers.
+Those that start with two underscores are for us alone.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import ValidationError
+
+from backtrail.episodes import Column, End, Episodes
+from backtrail.logs.arrays import (
+    from_ndarray,
+    is_list,
+    label_array,
+    list_lengths,
+    text_array,
+    to_lists,
+    to_numpy,
+    whole,
+    with_lengths,
+)
+from backtrail.logs.formats.base import IDENTITY, KEY_HASH
+from backtrail.spec import (
+    DiscreteActions,
+    Feature,
+    Frozen,
+    LogError,
+    LogSpec,
+    ReadOptions,
+    check_version,
+    spell,
+)
+
+VERSION = 1
+HEADER, TOTALS = b"backtrail.store", b"backtrail.totals"
+FEATURE, NEXT, EXTRA, ACTION = "feature/", "next/", "extra/", "action/"
+"""Starts of the slots in `Header.columns`. The other slots are named by role."""
+
+_PLAIN = ("propensity", "discount", "elapsed", "trainable")
+
+
+class Header(Frozen):
+    """Every file has one, so that each opens by itself."""
+
+    version: int = VERSION
+    id: str
+    """Shared by the files of one store. No episode lies in two of them."""
+    parts: int | None = None
+    """How many files the store has, if that is known."""
+    spec: LogSpec
+    options: ReadOptions
+    """The roles in the logs that it was made from."""
+    ends: Literal["terminated", "truncated", "open"] | None = None
+    has_next: bool = True
+    columns: dict[str, str] = {}  # noqa: RUF012
+    shapes: dict[str, tuple[int, ...]] = {}  # noqa: RUF012
+    """Of the extras that are arrays."""
+
+    def dump(self) -> str:
+        # Options that were never given must stay so, or they would override a policy's.
+        options = self.options.model_dump(mode="json", exclude_unset=True)
+        return json.dumps(self.model_dump(mode="json") | {"options": options})
+
+    @classmethod
+    def load(cls, text: bytes, name: str) -> "Header":
+        try:
+            stored = json.loads(text)
+            check_version(stored.get("version"), VERSION, f"The store {name}", LogError)
+            return cls.model_validate(stored)
+        except LogError:
+            raise
+        except (ValidationError, ValueError, AttributeError, RecursionError):
+            raise LogError(f"{name}: the store's description is damaged.") from None
+
+
+def to_table(episodes: Episodes, header: Header, first_row: int = 0) -> tuple[pa.Table, Header]:
+    """The episodes' rows, and the header with their columns filled in."""
+    slots = dict(_slots(episodes, header.has_next, first_row))
+    if header.columns and slots.keys() != header.columns.keys():
+        odd = sorted(slots.keys() ^ header.columns.keys())
+        raise LogError(f"Some of these episodes have {', '.join(odd)}, and others do not.")
+    if not header.columns:
+        shapes = {name: x.shape[1:] for name, x in episodes.extras.items() if x.ndim > 1}
+        header = header.model_copy(update={"columns": _names(slots), "shapes": shapes})
+    return pa.table({name: slots[slot] for slot, name in header.columns.items()}), header
+
+
+def _names(slots: Mapping[str, Any]) -> dict[str, str]:
+    """Roles have the first pick. SQL ignores case, so names must differ by more than that."""
+    names: dict[str, str] = {}
+    taken = set()
+    for slot in sorted(slots, key=lambda slot: ("/" in slot) + slot.startswith((NEXT, EXTRA))):
+        name = slot.replace(NEXT, "next_", 1) if slot.startswith(NEXT) else slot.split("/", 1)[-1]
+        while name.casefold() in taken:
+            name += "_"
+        taken.add(name.casefold())
+        names[slot] = name
+    return {slot: names[slot] for slot in slots}
+
+
+def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str, pa.Array]]:
+    spec, of_row = episodes.spec, episodes.episode_of_row
+    # An episode goes by the number of its first row, which files written side by side can know.
+    yield "episode", pa.array(episodes.first_rows[of_row] + first)
+    yield "step", pa.array(episodes.step.astype(np.int32))
+    for role in ("key", "agent"):
+        if (values := getattr(episodes, role)) is not None:
+            yield role, from_ndarray(values).take(of_row)
+    if episodes.time is not None:
+        times = from_ndarray(episodes.time)
+        yield (
+            "time",
+            times.cast(pa.timestamp("us", "UTC")) if episodes.time.dtype.kind == "M" else times,
+        )
+    for feature in spec.features:
+        yield FEATURE + feature.name, _feature(feature, episodes.features[feature.name])
+    yield from _actions(episodes)
+    yield "reward", pa.array(episodes.reward, pa.float64())
+    yield "terminated", pa.array(episodes.terminated)
+    yield "truncated", pa.array(episodes.truncated)
+    for role in _PLAIN:
+        if (values := getattr(episodes, role)) is not None:
+            yield role, pa.array(values)
+    labels = spec.actions.labels if isinstance(spec.actions, DiscreteActions) else ()
+    if episodes.allowed is not None:
+        yield "allowed", _allowed(labels, episodes.allowed)
+    for name, values in episodes.extras.items():
+        yield EXTRA + name, _lists(values) if values.ndim > 1 else from_ndarray(values)
+    if has_next:
+        after = _spread(episodes.after_rows, episodes.rows)
+        yield "__has_next", after.is_valid()
+        for feature in spec.features:
+            values = episodes.after.get(feature.name, episodes.features[feature.name][:0])
+            yield NEXT + feature.name, _feature(feature, values).take(after)
+        if episodes.allowed is not None:
+            masks = (
+                episodes.allowed[episodes.after_rows]
+                if episodes.after_allowed is None
+                else episodes.after_allowed
+            )
+            yield "next_allowed", _allowed(labels, masks).take(after)
+    elif len(episodes.after_rows):
+        raise LogError(
+            "These episodes have final observations, but the first ones of the log had none."
+        )
+    firsts = _spread(episodes.first_rows, episodes.rows)
+    yield KEY_HASH, pa.array(episodes.key_hash, pa.uint64()).take(firsts)
+    yield IDENTITY, pa.array(episodes.identity, pa.uint64()).take(firsts)
+    if episodes.is_start is not None:
+        yield "__is_start", pa.array(episodes.is_start).take(firsts)
+
+
+def _spread(rows: Column, count: int) -> pa.Array:
+    """Positions that put value i at row `rows[i]`, and leave the other rows empty."""
+    places = np.full(count, -1, np.int32)
+    places[rows] = np.arange(len(rows))
+    return pa.array(places, mask=places < 0)
+
+
+def _lists(values: Column) -> pa.Array:
+    lists = to_lists(values)
+    return lists.cast(pa.list_(lists.type.value_type))
+
+
+def _feature(feature: Feature, values: Column) -> pa.Array:
+    if feature.kind == "category":
+        return pa.array(feature.categories, pa.string()).take(pa.array(values, mask=values < 0))
+    if feature.kind == "boolean":
+        return pa.array(values != 0, mask=np.isnan(values))
+    return _lists(values) if feature.shape else pa.array(values, from_pandas=np.isnan(values.sum()))
+
+
+def _actions(episodes: Episodes) -> Iterator[tuple[str, pa.Array]]:
+    space, action = episodes.spec.actions, episodes.action
+    yield "__action", _lists(action) if action.ndim > 1 else pa.array(action, pa.int32())
+    if space.kind == "composite":
+        names = space.parts or [f"action.{place}" for place in range(len(space.spaces))]
+        for name, part, where in zip(names, space.spaces, space.slices, strict=True):
+            values = action[:, where]
+            if part.kind == "discrete":
+                yield ACTION + name, label_array(part.labels).take(values[:, 0].astype(np.int32))
+            else:
+                yield ACTION + name, _lists(values) if part.shape else pa.array(values[:, 0])
+    elif space.kind == "discrete" and space.parts:
+        for name, labels in zip(space.parts, zip(*space.labels, strict=True), strict=True):
+            yield ACTION + name, label_array(labels).take(action)
+    elif space.kind == "discrete":
+        yield "action", label_array(space.labels).take(action)
+    elif space.parts:
+        yield from (
+            (ACTION + name, pa.array(x)) for name, x in zip(space.parts, action.T, strict=True)
+        )
+    else:
+        yield "action", _lists(action) if space.shape or space.size > 1 else pa.array(action[:, 0])
+
+
+def _allowed(labels: Sequence[Any], masks: Column) -> pa.Array:
+    names = pa.array([spell(label) for label in labels], pa.string())
+    return with_lengths(names.take(np.nonzero(masks)[1]), masks.sum(axis=1)).cast(
+        pa.list_(pa.string())
+    )
+
+
+def needed_columns(header: Header) -> list[str]:
+    """Those that `from_table` reads."""
+    skipped = ("episode", "step", "action")
+    return [name for slot, name in header.columns.items() if slot.split("/")[0] not in skipped]
+
+
+def from_table(table: pa.Table, header: Header, features: Sequence[Feature]) -> Episodes:
+    """The inverse of `to_table`. Categories are numbered as in `features`."""
+    columns = {
+        slot: whole(table[name])
+        for slot, name in header.columns.items()
+        if name in table.schema.names
+    }
+    firsts = np.flatnonzero(to_numpy(columns[IDENTITY].is_valid()))
+    if not len(firsts) or firsts[0]:
+        raise ValueError("a row group does not start with an episode")
+    offsets = np.append(firsts, table.num_rows)
+    terminated, truncated = (
+        to_numpy(columns[x])[offsets[1:] - 1] for x in ("terminated", "truncated")
+    )
+    action = columns["__action"]
+    optional: dict[str, Any] = {x: to_numpy(columns[x]) for x in (*_PLAIN, "time") if x in columns}
+    for slot, convert in (("key", to_numpy), ("agent", text_array), ("__is_start", to_numpy)):
+        if slot in columns:
+            optional[slot.removeprefix("__")] = convert(columns[slot].take(firsts))
+    labels = pa.array([*map(spell, getattr(header.spec.actions, "labels", ()))], pa.string())
+    if "allowed" in columns:
+        optional["allowed"] = _masks(columns["allowed"], labels)
+    if header.has_next and len(after := np.flatnonzero(to_numpy(columns["__has_next"]))):
+        optional["after_rows"] = after
+        optional["after"] = {
+            f.name: _values(columns[NEXT + f.name].take(after), f) for f in features
+        }
+        if "allowed" in columns:
+            optional["after_allowed"] = _masks(columns["next_allowed"].take(after), labels)
+    extras = {x.removeprefix(EXTRA): columns[x] for x in columns if x.startswith(EXTRA)}
+    return Episodes(
+        spec=LogSpec(features=tuple(features), actions=header.spec.actions),
+        offsets=offsets,
+        ends=np.select([terminated, truncated], [End.TERMINATED, End.TRUNCATED], End.OPEN).astype(
+            np.int8
+        ),
+        features={f.name: _values(columns[FEATURE + f.name], f) for f in features},
+        action=_array(action, (header.spec.actions.size,) if is_list(action.type) else ()),
+        reward=to_numpy(columns["reward"]),
+        extras={
+            name: _array(values, header.shapes.get(name, ())) for name, values in extras.items()
+        },
+        key_hash=to_numpy(columns[KEY_HASH].take(firsts)),
+        identity=to_numpy(columns[IDENTITY].take(firsts)),
+        **optional,
+    )
+
+
+def _array(column: pa.Array, shape: tuple[int, ...]) -> Column:
+    return to_numpy(column.flatten() if shape else column).reshape(len(column), *shape)
+
+
+def _values(column: pa.Array, feature: Feature) -> Column:
+    if feature.kind == "category":
+        return to_numpy(pc.index_in(column, pa.array(feature.categories, pa.string())), -1)
+    return _array(column.cast(pa.float32()) if feature.kind == "boolean" else column, feature.shape)
+
+
+def _masks(lists: pa.Array, labels: pa.Array) -> Column:
+    masks = np.zeros((len(lists), len(labels)), bool)
+    rows = np.repeat(np.arange(len(lists)), list_lengths(lists))
+    masks[rows, to_numpy(pc.index_in(lists.flatten(), labels))] = True
+    return masks

@@ -1,0 +1,177 @@
+"""Writing episode stores: all at once, or one finished file after another."""
+
+import json
+import re
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from backtrail.episodes import Episodes, EpisodeSource
+from backtrail.episodes.blocks import BLOCK_BYTES, block_edges, episode_range, nbytes
+from backtrail.logs import files
+from backtrail.logs.files.locations import Location, StorageOptions, storage_errors
+from backtrail.logs.formats.store import stored_header
+from backtrail.logs.store.layout import HEADER, TOTALS, Header, to_table
+from backtrail.spec import BacktrailError, LogError, OptionError, ReadOptions, suggest
+
+_PART = re.compile(r"part-(\d+)(-\w+)?\.parquet")
+_BLOCKS_PER_PART = 16
+_COMPRESSIONS = ("none", "snappy", "zstd", "gzip", "lz4", "brotli")
+
+
+def in_blocks(episodes: Episodes, block_bytes: int = BLOCK_BYTES) -> Iterator[Episodes]:
+    edges = block_edges(episodes, block_bytes).tolist()
+    return (
+        episode_range(episodes, start, stop) for start, stop in zip(edges, edges[1:], strict=False)
+    )
+
+
+def write_part(
+    path: Path,
+    blocks: Iterable[Episodes],
+    header: Header,
+    first_row: int = 0,
+    compression: str | None = "snappy",
+) -> int:
+    """One local file, with a row group for each block. Returns the number of episodes.
+
+    No file is made if there are none. `first_row` counts the store's rows before this file.
+    """
+    import pyarrow.parquet as pq
+
+    totals: Counter[str] = Counter()
+    agents: set[str] = set()
+    with ExitStack() as stack:
+        writer = None
+        for block in filter(len, blocks):
+            table, header = to_table(block, header, first_row + totals["rows"])
+            if writer is None:
+                writer = pq.ParquetWriter(
+                    path,
+                    table.schema.with_metadata({HEADER: header.dump()}),
+                    compression=compression or "none",
+                    # Looking for repeats among floats and hashes costs much and finds none.
+                    use_dictionary=[
+                        f.name for f in table.schema if f.type in (pa.string(), pa.int32())
+                    ],
+                    write_statistics=[
+                        x for x in ("episode", "key", "time") if x in table.schema.names
+                    ],
+                    write_page_checksum=True,
+                )
+                stack.enter_context(writer)
+            writer.write_table(table.cast(writer.schema), row_group_size=table.num_rows)
+            totals.update(rows=block.rows, episodes=len(block), nbytes=nbytes(block))
+            agents.update(() if block.agent is None else np.unique(block.agent).tolist())
+        if writer is not None:
+            writer.add_key_value_metadata(
+                {TOTALS: json.dumps({**totals, "agents": sorted(agents)})}
+            )
+    return totals["episodes"]
+
+
+def write_store(
+    path: Location,
+    source: EpisodeSource,
+    header: Header,
+    storage_options: StorageOptions = None,
+    filesystem: Any = None,
+) -> None:
+    """A folder of files, or one file if the path ends in `.parquet`. It appears whole or not at all."""
+    shown, count = files.redact(path), len(source.block_rows)
+    if not count:
+        raise LogError(f"There are no rows to write to {shown}.")
+    check_writable(path, storage_options, filesystem)
+    with (
+        storage_errors(shown, "write"),
+        files.uploading(path, storage_options, filesystem) as draft,
+    ):
+        if shown.lower().endswith(".parquet"):
+            write_part(draft, map(source.block, range(count)), header.replace(parts=1))
+            return
+        draft.mkdir()
+        starts = range(0, count, _BLOCKS_PER_PART)
+        header = header.replace(parts=len(starts))
+
+        def write(start: int) -> None:
+            blocks = map(source.block, range(start, min(start + _BLOCKS_PER_PART, count)))
+            name = f"part-{start // _BLOCKS_PER_PART:05}.parquet"
+            write_part(draft / name, blocks, header, sum(source.block_rows[:start]))
+
+        with ThreadPoolExecutor(min(pa.cpu_count(), 4)) as pool:
+            list(pool.map(write, starts))
+
+
+def check_writable(
+    path: Location, storage_options: StorageOptions = None, filesystem: Any = None
+) -> None:
+    """A store may replace nothing but an earlier store."""
+    names = files.entries(path, storage_options, filesystem)
+    if names == []:
+        return
+    try:
+        is_ours = all(map(_PART.fullmatch, names or ())) and all(
+            map(stored_header, files.find_files(path, storage_options, filesystem)[:1])
+        )
+    except BacktrailError:
+        is_ours = False
+    if not is_ours:
+        raise OptionError(
+            f"{files.redact(path)} exists and is not an episode store. Choose another path, or delete it."
+        )
+
+
+class StoreWriter:
+    """Adds files to a folder. Each is finished and opens by itself, so a kill loses none of them."""
+
+    def __init__(
+        self,
+        path: Location,
+        options: ReadOptions | None = None,
+        compression: str | None = "snappy",
+        storage_options: StorageOptions = None,
+        filesystem: Any = None,
+    ) -> None:
+        if (compression or "none") not in _COMPRESSIONS:
+            hint = suggest(str(compression), _COMPRESSIONS)
+            raise OptionError(f"There is no compression {compression!r}. {hint}")
+        self.path, self._storage = path, (storage_options, filesystem)
+        self._options, self._compression = options or ReadOptions.parse({}), compression
+        self._id, self._part, self._rows = uuid.uuid4().hex, 0, 0
+        names = files.entries(path, *self._storage)
+        # A kill may have left a hidden draft behind.
+        parts = [_PART.fullmatch(name) for name in names or () if not name.startswith(".")]
+        if names is None or not all(parts):
+            raise OptionError(
+                f"{files.redact(path)} exists and is not a folder of episodes. Choose another path."
+            )
+        if parts:
+            self._continue(max(int(part[1]) for part in parts if part))
+
+    def _continue(self, last_part: int) -> None:
+        from backtrail.logs.store.reader import Store
+
+        store = Store(files.find_files(self.path, *self._storage))
+        self._id, self._part, self._rows = store.header.id, last_part + 1, sum(store.block_rows)
+
+    def append(self, episodes: Episodes) -> None:
+        """Write whole episodes as the next file."""
+        if not len(episodes):
+            return
+        header = Header(id=self._id, spec=episodes.spec, options=self._options)
+        # The random ending keeps two writers in one folder from taking the same name.
+        target = f"{str(self.path).rstrip('/')}/part-{self._part:05}-{uuid.uuid4().hex[:8]}.parquet"
+        with (
+            storage_errors(files.redact(target), "write"),
+            files.uploading(target, *self._storage) as draft,
+        ):
+            write_part(draft, in_blocks(episodes), header, self._rows, self._compression)
+        self._part += 1
+        self._rows += episodes.rows
