@@ -30,7 +30,7 @@ TABULAR = (X, MEMBER, PLACE, PLAN, TOWN)
 
 _SMALL = models.Layers(hidden=(8,))
 _TOKENS = models.MLPConfig(layers=_SMALL)
-_CNN = models.CNNConfig(filters=((4, 3, 2), (3, 3, 1)), size=5)
+_CNN = models.CNNConfig(filters=((8, 3, 2), (8, 3, 1)), size=12)
 _NORMED = models.Layers(hidden=(8, 6), activation="silu", layer_norm=True, dropout=0.3)
 
 ENCODERS = {
@@ -117,7 +117,7 @@ def fitted(config, actor):
     @eqx.filter_jit
     def update(actor):
         return jax.tree.map(
-            lambda weight, slope: weight - 0.2 * slope, actor, jax.grad(loss)(actor)
+            lambda weight, slope: weight - 0.1 * slope, actor, jax.grad(loss)(actor)
         )
 
     for _ in range(30):

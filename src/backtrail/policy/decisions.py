@@ -1,7 +1,8 @@
 """Decisions for some rows, and the columns that `act` makes of them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column, extend_actions
+from backtrail.logs.ingest.roles import NONE
 from backtrail.spec import (
     Actions,
     ContinuousActions,
@@ -28,6 +30,12 @@ class Decisions:
     probabilities: Column
     """(rows, labels), with no labels unless actions are discrete."""
 
+    def put_at(self, places: Column) -> "Decisions":
+        """The same decisions in another order: the first goes to `places[0]`, and so on."""
+        source = np.empty_like(places)
+        source[places] = np.arange(len(places))
+        return Decisions(self.action[source], self.propensity[source], self.probabilities[source])
+
 
 def joint_actions(spaces: Sequence[Actions]) -> Actions:
     """What several agents can do together: all their labels, or the longest of their vectors."""
@@ -35,13 +43,26 @@ def joint_actions(spaces: Sequence[Actions]) -> Actions:
         raise PolicyError("Agents with different kinds of action cannot act in one table or file.")
     if spaces[0].kind == "continuous":
         return max(spaces, key=lambda space: space.size)
-    return reduce(extend_actions, spaces)
+    joint = reduce(extend_actions, spaces)
+    if isinstance(joint, DiscreteActions):
+        # Agents' labels come from one log, whose masks list them in its own order.
+        with suppress(TypeError):
+            if all(list(x.labels) == sorted(x.labels) for x in spaces if x.kind == "discrete"):
+                return joint.model_copy(update={"labels": tuple(sorted(joint.labels))})
+    return joint
 
 
 def label_places(own: Actions, joint: Actions) -> Column:
     """Where each of an agent's labels stands among the joint ones."""
     places = {spell(label): place for place, label in enumerate(getattr(joint, "labels", ()))}
     return np.array([places[spell(label)] for label in getattr(own, "labels", ())], np.int32)
+
+
+def own_places(places: Column, size: int, otherwise: int) -> Column:
+    """The inverse of `label_places`, with `otherwise` for the labels that the agent lacks."""
+    inverse = np.full(size, otherwise, np.int32)
+    inverse[places] = np.arange(len(places))
+    return inverse
 
 
 def merge(
@@ -93,12 +114,16 @@ class _Part:
 class OutputColumns:
     """The columns that `act` adds, under the log's names."""
 
-    def __init__(self, actions: Actions, options: ReadOptions) -> None:
+    def __init__(self, actions: Actions, remembered: ReadOptions, given: ReadOptions) -> None:
         self.actions = actions
-        name = options.action[0] if len(options.action) == 1 else "action"
-        self._parts = _parts(actions, name)
-        self.action_names = [part.name for part in self._parts]
-        self.propensity = options.propensity if is_set(options.propensity) else "propensity"
+        self._logged = given.action if given.action not in ((), (NONE,)) else remembered.action
+        self._parts = _parts(actions, self._logged[0] if len(self._logged) == 1 else "action")
+        if len(self._parts) == len(self._logged) > 1 and self._logged != remembered.action:
+            self._parts = [
+                replace(p, name=n) for p, n in zip(self._parts, self._logged, strict=True)
+            ]
+        names = filter(is_set, (given.propensity, remembered.propensity))
+        self.propensity = next(names, None) or "propensity"
         self._chances = [f"p_{spell(label)}" for label in getattr(actions, "labels", ())]
 
     def check(self, probabilities: bool) -> None:
@@ -108,9 +133,18 @@ class OutputColumns:
                 "action. Leave out probabilities; the propensity is a density where one exists."
             )
 
+    def renames(self, given: Container[str], added: Iterable[str]) -> dict[str, str]:
+        """`logged_<name>` for each input column that an output would hide, and so on for that name."""
+        moved = {}
+        for name in (*added, *self._logged):
+            while name in given:
+                moved[name] = f"logged_{name}"
+                name = moved[name]
+        return moved
+
     def arrays(self, decisions: Decisions, probabilities: bool) -> dict[str, Column]:
         columns = {part.name: part.values(decisions.action) for part in self._parts}
-        columns[str(self.propensity)] = decisions.propensity
+        columns[self.propensity] = decisions.propensity
         if probabilities:
             columns.update(zip(self._chances, decisions.probabilities.T, strict=True))
         return columns
@@ -123,7 +157,7 @@ class OutputColumns:
             else _to_arrow(part.labels).take(part.positions(decisions.action))
             for part in self._parts
         }
-        columns[str(self.propensity)] = _to_arrow(decisions.propensity)
+        columns[self.propensity] = _to_arrow(decisions.propensity)
         if probabilities:
             columns.update(
                 zip(self._chances, map(_to_arrow, decisions.probabilities.T), strict=True)
@@ -132,17 +166,7 @@ class OutputColumns:
 
 
 def is_set(role: str | None) -> bool:
-    return role is not None and role != "none"
-
-
-def renames(given: Any, added: Iterable[str]) -> dict[str, str]:
-    """`logged_<name>` for each input column that an output would hide, and so on for that name."""
-    moved = {}
-    for name in added:
-        while name in given:
-            moved[name] = f"logged_{name}"
-            name = moved[name]
-    return moved
+    return role is not None and role != NONE
 
 
 def _parts(actions: Actions, name: str, start: int | None = None) -> list[_Part]:

@@ -18,7 +18,7 @@ from backtrail.coding import Coding
 from backtrail.episodes import Column
 from backtrail.logs import files
 from backtrail.logs.files.locations import Location, StorageOptions, storage_errors
-from backtrail.models import ActorConfig, weights_of, with_weights
+from backtrail.models import ActorConfig, ModelSpec, weights_of, with_weights
 from backtrail.policy.decider import Component, Decider
 from backtrail.policy.learner import Content, Learner
 from backtrail.spec import BacktrailError, PolicyError, ReadOptions, check_version
@@ -101,9 +101,9 @@ class _Folder:
     def reading(self) -> Iterator[None]:
         try:
             yield
-        except PolicyError:
-            raise
         except BacktrailError as error:
+            if self.name in str(error):
+                raise
             raise PolicyError(f"The policy {self.name} cannot be loaded: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
             detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
@@ -248,14 +248,26 @@ def _why_not(folder: _Folder, exists: bool) -> str:
 
 
 def _decider(name: str, description: Mapping[str, Any], arrays: Mapping[str, Column]) -> Decider:
-    components = []
+    coding, components = Coding.model_validate(description["coding"]), []
     for place, stored in enumerate(description["components"]):
         config, prefix = ActorConfig.model_validate(stored["model"]), f"{name}/{place}/"
+        if not _fits(config, coding):
+            raise PolicyError("its networks do not fit its features and actions, so it is damaged.")
         own = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
         actor = with_weights(config.build(), own)
         components.append(Component(config, actor, float(stored["share"]), bool(stored["sample"])))
-    coding = Coding.model_validate(description["coding"])
     return Decider(coding, tuple(components), float(description["explore"]))
+
+
+def _fits(config: ActorConfig, coding: Coding) -> bool:
+    entries = sum(feature.size for feature in coding.numeric_features)
+    given = config.encoder.inputs
+    return (
+        len(coding.centre) == len(coding.scale) == entries
+        and all(0 <= place < entries for place in coding.flagged)
+        and given
+        == ModelSpec.of(coding, given.frames, given.previous_action, given.previous_reward)
+    )
 
 
 def _learner(folder: _Folder, digests: Mapping[str, str]) -> Learner | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from backtrail.coding import ACTION, REWARD
 from backtrail.episodes import Column, Episodes, extend_actions, gather, with_actions
+from backtrail.policy.decisions import Decisions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.forward import Arrays
 from backtrail.spec import Actions, CompositeActions, DiscreteActions
@@ -60,8 +61,8 @@ def decide(
     offsets: Column | None,
     taken: Column | None,
     rng: np.random.Generator,
-) -> tuple[Distribution, Column, Column]:
-    """The distribution, a drawn action and its propensity for rows in episode order.
+) -> Decisions:
+    """A drawn action for each of some rows in episode order.
 
     Without `offsets` each row starts an episode. `taken` holds the actions that were really taken,
     with -1 or NaN where none is known: there, later rows see the drawn one.
@@ -83,7 +84,7 @@ def decide(
     history = _History(decider, columns, allowed, place, first)
     if offsets is None or not rows or not (decider.recurrent or unknown.any()):
         distribution = history.at_once()
-        return distribution, *distribution.draw(rng)
+        return Decisions(*distribution.draw(rng), distribution.probabilities)
 
     steps, state = [], decider.initial_state(len(offsets) - 1)
     for current in _steps(offsets):
@@ -91,11 +92,9 @@ def decide(
         action, propensity = part.draw(rng)
         if (own := unknown[current]).any():
             columns[ACTION][current[own]] = coding.action_inputs(action[own])
-        steps.append((current, part, action, propensity))
-    entries, parts, actions, propensities = zip(*steps, strict=True)
-    order = np.argsort(np.concatenate(entries))
-    distribution = Distribution.join(parts).take(order)
-    return distribution, np.concatenate(actions)[order], np.concatenate(propensities)[order]
+        steps.append((current, action, propensity, part.probabilities))
+    entries, *decided = map(np.concatenate, zip(*steps, strict=True))
+    return Decisions(*decided).put_at(entries)
 
 
 class _History:

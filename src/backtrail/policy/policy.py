@@ -15,9 +15,12 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.policy import folder, summary
 from backtrail.policy.decider import Decider
+from backtrail.policy.decisions import joint_actions
 from backtrail.policy.learner import Learner
 from backtrail.spec import (
+    Feature,
     LogError,
+    LogSpec,
     OptionError,
     PolicyError,
     ReadOptions,
@@ -60,7 +63,7 @@ class Policy:
 
     @cached_property
     def _acting(self) -> Any:
-        from backtrail.policy.frames import Acting
+        from backtrail.policy.acting import Acting
 
         return Acting(self.replace())  # A copy, so that no reference cycle keeps weights alive.
 
@@ -81,6 +84,19 @@ class Policy:
 
     def decider_for(self, agent: Any = None) -> Decider:
         return self.deciders[self.name_for(agent)]
+
+    @cached_property
+    def spec(self) -> LogSpec:
+        """The features and actions of all its agents together."""
+        codings, widest = (
+            [decider.coding for decider in self.deciders.values()],
+            dict[str, Feature](),
+        )
+        for feature in (feature for coding in codings for feature in coding.features):
+            if feature.name not in widest or feature.size > widest[feature.name].size:
+                widest[feature.name] = feature
+        actions = joint_actions([coding.actions for coding in codings])
+        return LogSpec(features=tuple(widest.values()), actions=actions)
 
     @property
     def has_memory(self) -> bool:

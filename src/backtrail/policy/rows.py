@@ -3,7 +3,6 @@
 This is the path of single decisions, so it builds no table: a row costs a few microseconds.
 """
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,8 @@ import numpy as np
 
 from backtrail.coding.coding import CATEGORIES, IMAGE, NUMBERS, UNKNOWN, Coding, category_code
 from backtrail.episodes import Column
+from backtrail.policy import cells
+from backtrail.policy.cells import ABSENT, lookup, number
 from backtrail.spec import (
     Actions,
     ContinuousActions,
@@ -23,14 +24,9 @@ from backtrail.spec import (
     suggest,
 )
 
-ABSENT = object()
-Row = Mapping[str, Any]
+__all__ = ["ABSENT", "RowCoder", "RowError", "lookup", "number"]
 
-_MISSING_TEXT = frozenset({"", "na", "n/a", "nan", "null", "none"})
-_TRUTH = dict.fromkeys(["true", "t", "yes", "y"], 1.0) | dict.fromkeys(
-    ["false", "f", "no", "n"], 0.0
-)
-_SEQUENCES = (list, tuple, np.ndarray)
+Row = Mapping[str, Any]
 
 
 class RowError(LogError):
@@ -44,30 +40,13 @@ class RowError(LogError):
         return RowError, (self.row, self.field, self.problem)
 
 
-def lookup(row: Any, name: str) -> Any:
-    """The value under a dotted name, be it written out or nested; `ABSENT` if there is none."""
-    if row is None:
-        return None
-    if isinstance(row, _SEQUENCES):
-        row = {str(place): value for place, value in enumerate(row)}
-    if not isinstance(row, Mapping):
-        return ABSENT
-    if name in row:
-        return row[name]
-    for cut, letter in enumerate(name):
-        if letter == "." and name[:cut] in row:
-            found = lookup(row[name[:cut]], name[cut + 1 :])
-            if found is not ABSENT:
-                return found
-    return ABSENT
-
-
 class RowCoder:
     """Reads raw rows for one coding. A null is a missing value; an absent feature is an error."""
 
     def __init__(self, coding: Coding) -> None:
         self._coding, self._actions = coding, coding.actions
         self._numeric = [(f.name, f, f.kind != "vector") for f in coding.numeric_features]
+        self._features = {feature.name: feature for feature in coding.features}
         self._images = [feature for feature in coding.features if feature.kind == "image"]
         self._labels = _json_labels(coding.actions)
         self._places = _places(coding.actions)
@@ -87,7 +66,7 @@ class RowCoder:
             for name, vocabulary in vocabularies.items():
                 value = row.get(name, ABSENT)
                 if type(value) is not str or not value:
-                    value = _read(_category, row, place, self._feature(name), value)
+                    value = _read(cells.category, row, place, self._features[name], value)
                 codes.append(code := category_code(vocabulary, value))
                 if code == UNKNOWN and unseen is not None:
                     unseen[name] += 1
@@ -98,44 +77,54 @@ class RowCoder:
         for feature in self._images:
             coded[IMAGE + feature.name] = pixels = np.empty((len(rows), *feature.shape), np.uint8)
             for place, row in enumerate(rows):
-                pixels[place] = _read(_pixels, row, place, feature, ABSENT)
+                pixels[place] = _read(cells.pixels, row, place, feature, ABSENT)
         return coded
 
-    def _feature(self, name: str) -> Feature:
-        return next(feature for feature in self._coding.features if feature.name == name)
-
     def allowed(
-        self, values: Sequence[Any], field: str = "allowed", unknown: Counter[str] | None = None
+        self,
+        values: Sequence[Any],
+        field: str = "allowed",
+        unknown: Counter[str] | None = None,
+        joint: Actions | None = None,
     ) -> Column | None:
         """A (rows, labels) mask from lists of labels or of flags. A null allows every action.
 
-        Labels that the policy does not have cannot be chosen; `unknown` counts them.
+        Labels that the policy does not have cannot be chosen; `unknown` counts them. With several
+        agents, flags may also stand for their `joint` actions.
         """
         if all(value is None for value in values):
             return None
+        every = self._places if joint is None or joint is self._actions else _places(joint)
         mask = np.ones((len(values), len(self._places)), bool)
         for place, value in enumerate(values):
             if value is not None:
                 try:
-                    mask[place] = self._mask(value, unknown)
+                    mask[place] = self._mask(value, field, unknown, every)
                 except LogError as error:
                     raise RowError(place, field, str(error)) from None
         return mask
 
-    def _mask(self, value: Any, unknown: Counter[str] | None) -> list[bool]:
+    def _mask(
+        self, value: Any, field: str, unknown: Counter[str] | None, every: Mapping[str, int]
+    ) -> list[bool]:
         if not isinstance(self._actions, DiscreteActions):
             raise LogError("only discrete actions can be allowed or forbidden.")
-        items = _listed(value)
-        if _is_mask(items, self._places):
+        if isinstance(value, Mapping):
+            items = [label for label, flag in value.items() if number(flag, boolean=True) == 1]
+        else:
+            items = [value] if isinstance(value, int | float) else cells.listed(value)
+        if _is_mask(items, self._places, field):
             mask = [bool(item) for item in items]
+        elif _is_mask(items, every, field):
+            mask = [bool(items[every[label]]) for label in self._places]
         else:
             named = {spell(item) for item in items}
             mask = [label in named for label in self._places]
             if unknown is not None:
-                unknown.update(named - self._places.keys())
+                unknown.update(named - every.keys())
         if not any(mask):
-            hint = suggest(spell(items[0]) if items else "", self._places, "policy's actions")
-            raise LogError(f"{_shown(value)} allows none of the policy's actions. {hint}")
+            hint = suggest("", self._places, "policy's actions")
+            raise LogError(f"{cells.shown(value)} allows none of the policy's actions. {hint}")
         return mask
 
     def labels(self, action: Column) -> list[Any]:
@@ -170,108 +159,22 @@ def _read(
         raise RowError(place, feature.name, str(error)) from None
 
 
-def _shown(value: Any) -> str:
-    try:
-        text = repr(value)
-    except (ValueError, RecursionError):  # Python refuses to print thousands of digits or levels.
-        text = "this value"
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def number(value: Any, boolean: bool = False) -> float:
-    """A finite number, or NaN for a missing one."""
-    if value is None:
-        return math.nan
-    if isinstance(value, str):
-        text = value.strip().lower()
-        if text in _MISSING_TEXT:
-            return math.nan
-        if text in _TRUTH and (boolean or text in ("true", "false")):
-            return _TRUTH[text]
-    try:
-        result = math.inf if isinstance(value, _SEQUENCES) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        result = math.inf
-    if math.isinf(result) or (boolean and result == result and result not in (0, 1)):
-        raise LogError(
-            f"{_shown(value)} is not {'true or false' if boolean else 'a finite number'}."
-        )
-    return result
-
-
 def _entries(value: Any, feature: Feature) -> list[float]:
     if feature.kind != "vector":
         return [number(value, feature.kind == "boolean")]
-    return _numbers(value, feature.size)
+    return cells.numbers(value, feature.size)
 
 
-def _numbers(value: Any, size: int) -> list[float]:
-    if type(value) is list and len(value) == size:
-        try:
-            if math.isfinite(sum(value)):  # One pass shows that all are plain, finite numbers.
-                return value
-        except (TypeError, ValueError, OverflowError):
-            pass
-    if value is None:
-        return [math.nan] * size
-    entries = [value] if size == 1 and isinstance(value, int | float) else _listed(value)
-    while any(isinstance(entry, _SEQUENCES) for entry in entries):
-        entries = [
-            e for entry in entries for e in (entry if isinstance(entry, _SEQUENCES) else [entry])
-        ]
-    if len(entries) != size:
-        raise LogError(f"there are {len(entries)} values, and the policy takes {size}.")
-    return [number(entry) for entry in entries]
+def _is_mask(items: list[Any], labels: Mapping[str, int], field: str) -> bool:
+    """Whether a list holds one flag per action.
 
-
-def _listed(value: Any) -> list[Any]:
-    """A list, also where a table cell spells it as JSON or joins it with commas or bars."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value)
-    if not isinstance(value, str):
-        raise LogError(f"{_shown(value)} is not a list.")
-    text = value.strip()
-    if text.startswith("["):
-        try:
-            return list(json.loads(text))
-        except (ValueError, RecursionError):
-            text = text.strip("[]")
-    separator = next((mark for mark in ",|;" if mark in text), ",")
-    return [part.strip().strip("'\"") for part in text.split(separator)] if text else []
-
-
-def _is_mask(items: list[Any], labels: Mapping[str, int]) -> bool:
-    """Whether a list holds one flag per action. `[0, 1]` for the labels 0 and 1 names them both."""
-    if len(items) != len(labels) or not all(
-        isinstance(i, int | float) and i in (0, 1) for i in items
-    ):
+    For the labels 0 and 1, `[0, 1]` names them both, unless the field is called a mask.
+    """
+    flags = [item for item in items if isinstance(item, int | float) and item in (0, 1)]
+    if not len(flags) == len(items) == len(labels):
         return False
     named = {spell(item) for item in items}
-    return len(named) < len(items) or not named <= labels.keys()
-
-
-def _category(value: Any, feature: Feature) -> Any:
-    if isinstance(value, (*_SEQUENCES, Mapping)):
-        raise LogError(f"{_shown(value)} is not a category; give text, a number or null.")
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if value == "" else value
-
-
-def _pixels(value: Any, feature: Feature) -> Column:
-    try:
-        pixels = np.asarray(value)
-    except (ValueError, OverflowError):
-        pixels = np.zeros(0)
-    if pixels.shape not in (feature.shape, (feature.size,)) or pixels.dtype.kind not in "iuf":
-        raise LogError(f"the policy takes an image of shape {feature.shape}, as nested lists.")
-    if (
-        pixels.dtype != np.uint8
-        and not ((pixels >= 0) & (pixels <= 255) & (pixels == pixels.round())).all()
-    ):
-        raise LogError("pixels must be whole numbers in 0..255.")
-    return pixels.reshape(feature.shape)
+    return len(named) < len(items) or not named <= labels.keys() or "mask" in field.lower()
 
 
 def _places(actions: Actions) -> dict[str, int]:
@@ -308,16 +211,17 @@ def _to_json(actions: Actions, action: Column) -> list[Any]:
 def _from_json(actions: Actions, value: Any) -> list[float]:
     if isinstance(value, Mapping):
         if not actions.parts or not value.keys() >= set(actions.parts):
-            raise LogError(f"{_shown(value)} is not an action of this policy.")
+            raise LogError(f"{cells.shown(value)} is not an action of this policy.")
         value = [value[part] for part in actions.parts]
     if isinstance(actions, DiscreteActions):
         value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
         return [_places(actions).get(spell(value), -1)]
     if isinstance(actions, ContinuousActions):
-        return _numbers(
-            value if isinstance(value, _SEQUENCES) or actions.size > 1 else [value], actions.size
+        return cells.numbers(
+            value if isinstance(value, cells.SEQUENCES) or actions.size > 1 else [value],
+            actions.size,
         )
-    parts = _listed(value)
+    parts = cells.listed(value)
     if len(parts) != len(actions.spaces):
         raise LogError(f"there are {len(parts)} parts, and the action has {len(actions.spaces)}.")
     return [

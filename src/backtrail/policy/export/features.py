@@ -15,15 +15,14 @@ _FLOAT32_REACH = 4096
 _TYPES: dict[str, Any] = {"category": np.str_, "image": np.uint8}
 
 
-def declare_features(graph: Graph, codings: Sequence[Coding]) -> dict[str, Value]:
-    """One input per feature. Where agents' vectors differ in length, it has the longest's."""
-    widest: dict[str, Feature] = {}
-    for feature in (feature for coding in codings for feature in coding.features):
-        if feature.name not in widest or feature.size > widest[feature.name].size:
-            widest[feature.name] = feature
+def declare_features(
+    graph: Graph, features: Sequence[Feature], codings: Sequence[Coding]
+) -> dict[str, Value]:
+    """One input per feature, as float32 unless that would blur it for one of the codings."""
     precise = {name for coding in codings for name in _needing_doubles(coding)}
     inputs = {}
-    for name, feature in widest.items():
+    for feature in features:
+        name = feature.name
         dtype = _TYPES.get(feature.kind, np.float64 if name in precise else np.float32)
         inputs[name] = Value(
             graph.input(name, dtype, feature.shape), (BATCH, *feature.shape), dtype

@@ -14,7 +14,7 @@ from backtrail.episodes import Column
 from backtrail.logs import files
 from backtrail.logs.files.locations import Location, StorageOptions
 from backtrail.policy.decider import Decider
-from backtrail.policy.decisions import joint_actions, label_array, label_places
+from backtrail.policy.decisions import is_set, label_array, label_places, own_places
 from backtrail.policy.export.deciding import Arrays, Memory, decide, draws_needed
 from backtrail.policy.export.features import code_features, declare_features
 from backtrail.policy.export.graph import BATCH, Graph
@@ -49,16 +49,18 @@ class _Export:
 
     def __init__(self, policy: Policy, mask: bool | None) -> None:
         self.policy, self.deciders = policy, list(policy.deciders.values())
-        self.actions = joint_actions([decider.coding.actions for decider in self.deciders])
+        self.actions = policy.spec.actions
         self.discrete = isinstance(self.actions, DiscreteActions)
         if mask and not self.discrete:
             raise OptionError("Only discrete actions can be masked.")
         self.state_size = max(Memory(decider).size for decider in self.deciders)
         self.graph = graph = Graph()
-        self.features = declare_features(graph, [decider.coding for decider in self.deciders])
+        self.features = declare_features(
+            graph, policy.spec.features, [decider.coding for decider in self.deciders]
+        )
         self.inputs: dict[str, str] = {}
         self.outputs: dict[str, str] = {}
-        given = self._declare(bool(policy.read_options.allowed) if mask is None else mask)
+        given = self._declare(is_set(policy.read_options.allowed) if mask is None else mask)
         given["coded"] = [code_features(graph, d.coding, self.features) for d in self.deciders]
         self._finish(trace(graph, self._decide, given))
 
@@ -137,7 +139,7 @@ class _Export:
         if self.discrete and len(self.deciders) > 1:
             answer["action"] = jnp.asarray(places)[answer["action"]]
             spare = _widened(answer["probabilities"], len(places) + 1, 0)
-            answer["probabilities"] = spare[:, _inverse(places, size, len(places))]
+            answer["probabilities"] = spare[:, own_places(places, size, len(places))]
         elif not self.discrete:
             answer["action"] = _widened(answer["action"], size, np.nan)
         if self.state_size:
@@ -148,7 +150,7 @@ class _Export:
     def _previous_action(self, decider: Decider, action: Array, places: Column) -> Array:
         """What `Coding.action_inputs` gives, and zeros for none."""
         if self.discrete:
-            codes = np.concatenate([[0], _inverse(places, self.actions.size, -1) + 1])
+            codes = np.concatenate([[0], own_places(places, self.actions.size, -1) + 1])
             return jnp.take(jnp.asarray(codes), action + 1, mode="clip")
         layout, action = decider.rule.layout, action[:, : decider.coding.actions.size]
         middle, half, limit = (
@@ -191,23 +193,16 @@ class _Export:
 
     def describe(self) -> dict[str, Any]:
         actions = self.actions.model_dump(mode="json", exclude={"declared"})
-        features = {f.name: f.kind for decider in self.deciders for f in decider.coding.features}
         labels = {"labels": actions["labels"]} if self.discrete else {}
         return labels | {
             "format_version": FORMAT_VERSION,
             "policy_version": self.policy.version,
             "actions": actions,
             "acting_rule": {name: d.describe_rule() for name, d in self.policy.deciders.items()},
-            "features": [{"name": name, "kind": kind} for name, kind in features.items()],
+            "features": [{"name": f.name, "kind": f.kind} for f in self.policy.spec.features],
             "inputs": self.inputs,
             "outputs": self.outputs,
         }
-
-
-def _inverse(places: Column, size: int, otherwise: int) -> Column:
-    inverse = np.full(size, otherwise, np.int32)
-    inverse[places] = np.arange(len(places))
-    return inverse
 
 
 def _widened(values: Array, width: int, filler: float) -> Array:

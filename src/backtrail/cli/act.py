@@ -1,0 +1,85 @@
+"""`backtrail act`: a policy's decision for every row of a table."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from backtrail.cli.flags import with_flags
+from backtrail.cli.output import JsonFlag, show, show_json
+from backtrail.spec import ReadOptions, warn
+
+_ROLES = (
+    "episode", "time", "action", "reward", "terminated", "truncated", "propensity", "features",
+    "ignore", "allowed", "agent", "format", "ends", "idle", "action_kind", "read_option",
+    "storage_option",
+)  # fmt: skip
+
+
+@with_flags("options", ReadOptions, "Roles (default: those the policy remembers)", only=_ROLES)
+def act(
+    policy: Annotated[str, typer.Argument(help="The policy's folder.")],
+    rows: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs with the rows.")],
+    out: Annotated[str, typer.Option(help="The file to write: .csv, .parquet, .jsonl or .xlsx.")],
+    options: ReadOptions,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add p_<label> for every action.")
+    ] = False,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Fixes the draws. Default: new ones each time.")
+    ] = None,
+    sample: Annotated[
+        bool | None,
+        typer.Option(
+            "--sample/--greedy",
+            help="Draw from the network's own distribution, or not. Default: as stored.",
+        ),
+    ] = None,
+    explore: Annotated[
+        float | None, typer.Option(help="Share of uniform choice, or noise. Default: as stored.")
+    ] = None,
+    no_escape: Annotated[
+        bool,
+        typer.Option("--no-escape", help="Leave text that a spreadsheet would run as a formula."),
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Decide an action for every row, and write the rows back with it and its propensity."""
+    from backtrail.logs import files
+    from backtrail.logs.writers import escape_note, table_format, write_table
+    from backtrail.policy import load
+    from backtrail.policy.acting import generator
+    from backtrail.policy.decisions import OutputColumns
+    from backtrail.policy.tables import act_on_table, with_columns
+
+    started, format, storage = time.perf_counter(), table_format(out), options.storage_option
+    loaded = load(policy, storage_options=storage).with_rule(sample, explore)
+    OutputColumns(loaded.spec.actions, loaded.read_options, options).check(probabilities)
+    acted = act_on_table(loaded, rows, options, generator(seed))
+    given = acted.rows.spelled if format in ("csv", "tsv") else acted.rows.table
+    table = with_columns(given, acted.output, acted.decisions, probabilities)
+    messages = list(acted.notes.messages())
+    if escaped := write_table(table, out, not no_escape, storage_options=storage):
+        messages.append(escape_note(escaped, out))
+        warn(messages[-1])
+    counts = acted.counts()
+    if json:
+        show_json(
+            {
+                "out": files.redact(out),
+                "rows": table.num_rows,
+                "columns": table.column_names,
+                "policy_version": loaded.version,
+                "actions": counts,
+                "unseen": acted.notes.unseen.total(),
+                "unseen_by_feature": acted.notes.unseen,
+                "warnings": messages,
+                "seconds": time.perf_counter() - started,
+            }
+        )
+        return
+    show(f"Wrote {table.num_rows:,} decision{'s' * (table.num_rows != 1)} to {files.redact(out)}.")
+    if shares := [
+        f"{label} {count / table.num_rows:.1%}" for label, count in counts.items() if count
+    ]:
+        show("Actions: " + ", ".join(shares[:12]) + (", ..." if shares[12:] else ""))

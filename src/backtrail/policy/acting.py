@@ -1,0 +1,227 @@
+"""`Policy.act`: rows of any kind in, and the same kind out.
+
+Row dicts and a few rows of arrays are decided without building a table, which would take longer
+than the network.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from backtrail.episodes import Column
+from backtrail.policy.cells import ABSENT, SEQUENCES, lookup
+from backtrail.policy.decider import Decider
+from backtrail.policy.decisions import Decisions, OutputColumns, is_set, merge
+from backtrail.policy.history import decide
+from backtrail.policy.rows import Row, RowError
+from backtrail.policy.tables import Notes, act_on_table, with_columns
+from backtrail.spec import LogError, OptionError, ReadOptions
+
+if TYPE_CHECKING:
+    from backtrail.policy.policy import Policy
+
+_FEW_ROWS = 256
+
+
+class _Chance:
+    """Seeding a generator takes as long as a decision, so unseeded calls share one."""
+
+    shared = np.random.default_rng()
+
+    @classmethod
+    def renew(cls) -> None:
+        cls.shared = np.random.default_rng()
+
+
+if hasattr(os, "register_at_fork"):  # Forked workers must not all explore alike.
+    os.register_at_fork(after_in_child=_Chance.renew)
+
+
+def generator(seed: int | None) -> np.random.Generator:
+    if seed is None:
+        return _Chance.shared
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise OptionError(f"The seed must be a whole number from 0 up, not {seed!r}.")
+    return np.random.default_rng(seed)
+
+
+class Acting:
+    """What `act` works out once for a policy."""
+
+    def __init__(self, policy: "Policy") -> None:
+        self.policy, options, deciders = policy, policy.read_options, policy.deciders.values()
+        self.output = OutputColumns(policy.spec.actions, options, ReadOptions())
+        self.has_memory = policy.has_memory
+        self.features = policy.spec.features
+        self.names = [feature.name for feature in self.features]
+        self.agent = (options.agent or "agent") if len(deciders) > 1 else None
+        self.allowed = None
+        if self.output.actions.kind == "discrete" and "allowed" not in self.names:
+            self.allowed = "allowed"
+        if is_set(options.allowed):
+            self.allowed = options.allowed
+        self.expects_mask = is_set(options.allowed)
+        self.fields = [*self.names, *filter(None, (self.agent, self.allowed))]
+
+    def __call__(self, rows: Any, probabilities: bool, seed: int | None) -> Any:
+        self.output.check(probabilities)
+        rng = generator(seed)
+        if isinstance(rows, Mapping):
+            if self._is_one_row(rows):
+                return self._on_rows([rows], probabilities, rng)[0]
+            return self._on_arrays(rows, probabilities, rng)
+        if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+            return self._on_rows(rows, probabilities, rng)
+        return self._on_frame(rows, probabilities, rng)
+
+    def _is_one_row(self, given: Row) -> bool:
+        """A column has one axis more than its feature."""
+        for feature in self.features:
+            if (value := lookup(given, feature.name)) is ABSENT:
+                continue
+            if not _is_column(value):
+                return True
+            if not feature.shape:
+                return False
+            if isinstance(value, np.ndarray) and value.dtype != object:
+                return value.shape in (feature.shape, (feature.size,))
+            if isinstance(value, list | tuple) and value:
+                depth, inner = 0, value
+                while isinstance(inner, SEQUENCES) and len(inner):
+                    depth, inner = depth + 1, next((x for x in inner if x is not None), None)
+                return depth == len(feature.shape) or (depth == 1 and len(value) == feature.size)
+            return False
+        return not any(map(_is_column, given.values()))
+
+    def _on_rows(self, rows: Sequence[Row], probabilities: bool, rng: Any) -> list[dict[str, Any]]:
+        if self.has_memory and len(rows) > 1:
+            decisions = act_on_table(self.policy, rows, ReadOptions(), rng).decisions
+        else:
+            decisions = self._decide(rows, rng)
+        added = self.output.arrays(decisions, probabilities)
+        answers = [self._kept(row, added) for row in rows]
+        for name, column in added.items():
+            for answer, value in zip(answers, column.tolist(), strict=True):
+                answer[name] = value if value == value else None
+        return answers
+
+    def _on_arrays(self, columns: Row, probabilities: bool, rng: Any) -> dict[str, Any]:
+        if (rows := self._few_rows(columns)) is None:
+            decisions = act_on_table(self.policy, columns, ReadOptions(), rng).decisions
+        else:
+            decisions = self._decide(rows, rng)
+        added = self.output.arrays(decisions, probabilities)
+        return self._kept(columns, added) | added
+
+    def _few_rows(self, columns: Row) -> list[dict[str, Any]] | None:
+        """Short columns under the features' own names as row dicts; anything else as None."""
+        if not self.names or not all(name in columns for name in self.names):
+            return None
+        if not all(isinstance(values, SEQUENCES) for values in columns.values()):
+            return None
+        count, *others = {len(values) for values in columns.values()}
+        if others or count > (1 if self.has_memory else _FEW_ROWS):
+            return None
+        rows: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name in self.fields:
+            if isinstance(values := columns.get(name), np.ndarray) and values.ndim < 3:
+                if values.dtype.kind in "mM":
+                    return None
+                values = values.tolist()
+            for row, value in zip(rows, () if values is None else values, strict=False):
+                row[name] = value
+        return rows
+
+    def _on_frame(self, frame: Any, probabilities: bool, rng: Any) -> Any:
+        library = type(frame).__module__.partition(".")[0]
+        if library == "polars" and hasattr(frame, "collect"):
+            return self._on_frame(frame.collect(), probabilities, rng).lazy()
+        if library in ("pandas", "polars", "pyarrow") and getattr(frame, "shape", (1,))[0] == 0:
+            decisions = self._decide([], rng)
+        else:
+            acted = act_on_table(self.policy, frame, ReadOptions(), rng)
+            decisions = acted.decisions
+        if library == "pandas":
+            added = self.output.arrays(decisions, probabilities)
+            kept = frame.rename(columns=self.output.renames(frame.columns, added))
+            return kept.assign(**{k: v if v.ndim == 1 else list(v) for k, v in added.items()})
+        if library == "polars":
+            import polars
+
+            columns = self.output.arrow(decisions, probabilities)
+            kept = frame.rename(self.output.renames(frame.columns, columns))
+            return kept.with_columns(polars.Series(k, v) for k, v in columns.items())
+        table = frame if isinstance(frame, pa.Table | pa.RecordBatch) else acted.rows.table
+        return with_columns(table, self.output, decisions, probabilities)
+
+    def _kept(self, given: Row, added: Mapping[str, Any]) -> dict[str, Any]:
+        moved = self.output.renames(given, added)
+        return (
+            {moved.get(name, name): value for name, value in given.items()}
+            if moved
+            else dict(given)
+        )
+
+    def _decide(self, rows: Sequence[Row], rng: np.random.Generator) -> Decisions:
+        """Each row as the start of an episode."""
+        notes = Notes()
+        if self.agent is None:
+            decisions = self._decide_with(self.policy.decider_for(), rows, rng, notes)
+        else:
+            parts = []
+            for name, places in self._routes(rows, self.agent).items():
+                decider = self.policy.deciders[name]
+                try:
+                    part = self._decide_with(decider, [rows[i] for i in places], rng, notes)
+                except RowError as error:
+                    raise RowError(places[error.row], error.field, error.problem) from None
+                parts.append((np.array(places), decider.coding.actions, part))
+            decisions = merge(self.output.actions, len(rows), parts)
+        notes.warn()
+        return decisions
+
+    def _routes(self, rows: Sequence[Row], field: str) -> dict[str, list[int]]:
+        routes: dict[str, list[int]] = {}
+        for place, row in enumerate(rows):
+            agent = lookup(row, field)
+            try:
+                routes.setdefault(
+                    self.policy.name_for(None if agent is ABSENT else agent), []
+                ).append(place)
+            except LogError as error:
+                raise RowError(place, field, str(error)) from None
+        return routes
+
+    def _decide_with(
+        self, decider: Decider, rows: Sequence[Row], rng: np.random.Generator, notes: Notes
+    ) -> Decisions:
+        coded = decider.rows.encode(rows, notes.unseen)
+        allowed = self._mask(decider, rows, notes)
+        if decider.has_memory:
+            return decide(decider, coded, allowed, None, None, rng)
+        inputs = {name: coded[view.column] for name, view in decider.views.items()}
+        distribution, _ = decider.distribution(inputs, {}, allowed)
+        return Decisions(*distribution.draw(rng), distribution.probabilities)
+
+    def _mask(self, decider: Decider, rows: Sequence[Row], notes: Notes) -> Column | None:
+        if self.allowed is None:
+            return None
+        if self.expects_mask:
+            values = [lookup(row, self.allowed) for row in rows]
+        else:
+            values = [row.get(self.allowed) for row in rows]
+        if any(value is ABSENT for value in values):
+            notes.unmasked = self.allowed
+            values = [None if value is ABSENT else value for value in values]
+        return decider.rows.allowed(values, self.allowed, notes.unknown, self.output.actions)
+
+
+def _is_column(value: Any) -> bool:
+    return (
+        hasattr(value, "__len__")
+        and not isinstance(value, str | bytes)
+        and getattr(value, "ndim", 1) > 0
+    )

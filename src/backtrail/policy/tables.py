@@ -1,0 +1,197 @@
+"""Deciding every row of a table or file."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from backtrail.coding import REWARD
+from backtrail.episodes import Column
+from backtrail.logs.ingest.roles import NONE
+from backtrail.logs.rows import Rows, read_rows
+from backtrail.policy.decider import Decider
+from backtrail.policy.decisions import (
+    Decisions,
+    OutputColumns,
+    is_set,
+    label_places,
+    merge,
+    own_places,
+)
+from backtrail.policy.history import decide
+from backtrail.spec import Actions, DiscreteActions, LogError, ReadOptions, spell, warn
+
+if TYPE_CHECKING:
+    from backtrail.policy.policy import Policy
+
+
+@dataclass(slots=True)
+class Notes:
+    """What the user should hear about the rows."""
+
+    unseen: Counter[str] = field(default_factory=Counter)
+    """Values that training never met, by feature."""
+    unknown: Counter[str] = field(default_factory=Counter)
+    """Labels that were allowed, but that the policy does not have."""
+    unmasked: str | None = None
+    """The column of allowed actions, if the logs had one and these rows do not."""
+
+    def messages(self) -> Iterator[str]:
+        if self.unseen:
+            total = self.unseen.total()
+            where = ", ".join(f"{count:,} in {name!r}" for name, count in self.unseen.items())
+            yield (
+                f"{total:,} unseen value{'s' * (total != 1)} ({where}): categories that training "
+                "never met count as unknown."
+            )
+        if self.unknown:
+            labels = ", ".join(sorted(self.unknown)[:10])
+            yield f"Some rows allow actions that the policy does not have, and never takes: {labels}."
+        if self.unmasked:
+            yield (
+                f"The policy's logs had allowed actions in {self.unmasked!r}, but these rows do "
+                "not, so every action is allowed."
+            )
+
+    def warn(self) -> None:
+        for message in self.messages():
+            warn(message)
+
+
+@dataclass(frozen=True)
+class Acted:
+    rows: Rows
+    decisions: Decisions
+    output: OutputColumns
+    notes: Notes
+
+    def counts(self) -> dict[str, int]:
+        """How often each label was chosen. Empty unless actions are discrete."""
+        if not isinstance(actions := self.output.actions, DiscreteActions):
+            return {}
+        counts = np.bincount(self.decisions.action, minlength=actions.size).tolist()
+        return dict(zip(map(spell, actions.labels), counts, strict=True))
+
+
+def act_on_table(
+    policy: "Policy", source: Any, given: ReadOptions, rng: np.random.Generator
+) -> Acted:
+    """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers."""
+    spec, notes = policy.spec, Notes()
+    rows = read_rows(source, policy.read_options, spec, _for_reading(policy, given))
+    if policy.has_memory:
+        _check_history(policy, given, rows)
+    if is_set(policy.read_options.allowed) and rows.allowed is None and not given.allowed:
+        notes.unmasked = policy.read_options.allowed
+    parts = [
+        (
+            where,
+            decider.coding.actions,
+            _decide(decider, rows, spec.actions, where, offsets, rng, notes),
+        )
+        for decider, where, offsets in _groups(policy, rows)
+    ]
+    if len(policy.deciders) == 1 and not policy.has_memory:
+        decisions = parts[0][2]
+    else:
+        decisions = merge(spec.actions, rows.rows, parts)
+    notes.warn()
+    return Acted(rows, decisions, OutputColumns(spec.actions, policy.read_options, given), notes)
+
+
+def _for_reading(policy: "Policy", given: ReadOptions) -> ReadOptions:
+    """Roles that no decision depends on are switched off, which spares parsing and sorting."""
+    deciders, values = policy.deciders.values(), given.given()
+    unused = ["propensity"]
+    if not any(decider.sees_actions for decider in deciders):
+        unused.append("action")
+    if not any(decider.sees_rewards for decider in deciders):
+        unused.append("reward")
+    # The action and the propensity may name output columns that the input does not have.
+    values |= dict.fromkeys(unused, NONE)
+    if not policy.has_memory:
+        values = dict.fromkeys(("episode", "time", "terminated", "truncated"), NONE) | values
+    if len(deciders) == 1 and not policy.has_memory:
+        values.setdefault("agent", NONE)
+    return ReadOptions.parse(values)
+
+
+def _check_history(policy: "Policy", given: ReadOptions, rows: Rows) -> None:
+    remembered, found = policy.read_options, rows.options
+    if rows.rows == 1:
+        return
+    if remembered.episode not in ((), (NONE,)) and not (found.episode or given.episode):
+        raise LogError(
+            "This policy has memory, so it must know which rows belong together, but there is no "
+            f"column {', '.join(map(repr, remembered.episode))}. Add it, name another with "
+            "--episode, or give `--episode none`."
+        )
+    if rows.offsets is None and not given.episode:
+        warn("This policy has memory, but without --episode each row counts as an episode's first.")
+    elif is_set(remembered.time) and not found.time:
+        warn(f"There is no column {remembered.time!r}, so rows are taken in the order they come.")
+    if rows.reward is None and any(decider.sees_rewards for decider in policy.deciders.values()):
+        warn("This policy sees its last reward, but the rows have none, so each counts as 0.")
+
+
+def _groups(policy: "Policy", rows: Rows) -> Iterator[tuple[Decider, Column, Column | None]]:
+    """Each decider with its rows, and where they are in episode order, the episodes' offsets."""
+    order, offsets = np.arange(rows.rows), None
+    if policy.has_memory and rows.order is not None:
+        order, offsets = rows.order, rows.offsets
+    if len(policy.deciders) == 1 or rows.agent is None:
+        yield policy.decider_for(), order, offsets
+        return
+    agents = pa.array(rows.agent).dictionary_encode()
+    names = list(policy.deciders)
+    routes = [names.index(policy.name_for(agent)) for agent in agents.dictionary.to_pylist()]
+    route = np.array(routes)[agents.indices.to_numpy()][order]
+    for place in sorted(set(routes)):
+        own = None
+        if offsets is not None:
+            own = np.concatenate([[0], np.diff(offsets)[route[offsets[:-1]] == place].cumsum()])
+        yield policy.deciders[names[place]], order[route == place], own
+
+
+def _decide(
+    decider: Decider,
+    rows: Rows,
+    joint: Actions,
+    where: Column,
+    offsets: Column | None,
+    rng: np.random.Generator,
+    notes: Notes,
+) -> Decisions:
+    coding = decider.coding
+    pick = slice(None) if offsets is None and len(where) == rows.rows else where
+    columns = {feature.name: rows.columns[feature.name][pick] for feature in coding.features}
+    coded = coding.encode(columns, len(where), rows.features, notes.unseen)
+    places, allowed, taken = label_places(coding.actions, joint), None, None
+    if rows.allowed is not None:
+        allowed = rows.allowed[pick][:, places]
+        if not (some := allowed.any(axis=1)).all():
+            raise LogError(f"Row {where[some.argmin()] + 1} allows none of its agent's actions.")
+    if rows.action is not None and decider.sees_actions:
+        if isinstance(joint, DiscreteActions):
+            taken = own_places(places, joint.size + 1, -1)[rows.action[pick]]
+        else:
+            taken = rows.action[pick][:, : coding.actions.size]
+    if rows.reward is not None and decider.sees_rewards:
+        coded[REWARD] = coding.reward_inputs(np.nan_to_num(rows.reward[pick]))
+    return decide(decider, coded, allowed, offsets, taken, rng)
+
+
+def with_columns(
+    table: Any, output: OutputColumns, decisions: Decisions, probabilities: bool
+) -> Any:
+    """An Arrow table or batch with the decisions as its last columns."""
+    added = output.arrow(decisions, probabilities)
+    moved = output.renames(table.column_names, added)
+    if moved:
+        table = table.rename_columns([moved.get(name, name) for name in table.column_names])
+    for name, column in added.items():
+        table = table.append_column(name, column)
+    return table
