@@ -1,0 +1,181 @@
+"""Intervals from resampling whole users, paired between the two sides of a comparison."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import stdtrit
+
+from backtrail.episodes import Column
+from backtrail.evaluation.steps import Steps
+
+DRAWS = 1000
+_GROUPS = 1000
+_GROUP_CELLS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An estimate and its 95% interval. None stands for what the log cannot support."""
+
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def to_dict(self) -> dict[str, float | None]:
+        return {"estimate": self.estimate, "low": self.low, "high": self.high}
+
+    def __str__(self) -> str:
+        if self.estimate is None:
+            return "no estimate"
+        if self.low is None or self.high is None:
+            return f"{figure(self.estimate)} (no interval)"
+        width = self.high - self.low
+        estimate, low, high = (figure(x, width) for x in (self.estimate, self.low, self.high))
+        return f"{estimate} ({low} to {high})"
+
+
+def figure(value: float, precision: float = 0.0) -> str:
+    """A number with the digits that matter, given how precisely it is known."""
+    size = precision if precision > 1e-7 * abs(value) else abs(value) / 10
+    if not 1e-9 < size < 1e12:
+        return f"{value:.3g}"
+    return f"{value:,.{max(0, 1 - math.floor(math.log10(size)))}f}"
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What is known of an estimate's error, from which a bound follows at any level."""
+
+    value: float
+    error: float
+    degrees: float
+    skew: float = 0.0
+    slack: float = 0.0
+    """Room for bias, added on both sides."""
+    rival: "Spread | None" = None
+    """Another account of the same quantity, which the bounds must allow for too."""
+
+    def bounds(self, alpha: float) -> tuple[float, float]:
+        """Each is wrong with a chance of `alpha`."""
+        quantile = float(stdtrit(self.degrees, 1 - alpha))
+        # The Cornish-Fisher term, only where it widens: on the side of the long tail.
+        stretch = self.skew * (2 * float(stdtrit(1e9, alpha)) ** 2 + 1) / 6
+        low = self.value - (quantile + max(-stretch, 0)) * self.error - self.slack
+        high = self.value + (quantile + max(stretch, 0)) * self.error + self.slack
+        if self.rival is None:
+            return low, high
+        other = self.rival.bounds(alpha)
+        return min(low, other[0]), max(high, other[1])
+
+    def interval(self) -> Interval:
+        low, high = self.bounds(0.025)
+        return (
+            Interval(self.value, low, high) if math.isfinite(high - low) else Interval(self.value)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A value, and deviations whose squares sum to its variance under resampling.
+
+    Estimates of one kind share their resamples, so their difference is paired.
+    """
+
+    value: float
+    deviations: Column
+    units: int
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.deviations - other.deviations, self.units)
+
+    @cached_property
+    def error(self) -> float:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return float(np.sqrt(np.nansum(self.deviations**2))) if self.units > 1 else math.inf
+
+    def spread(self) -> Spread:
+        return Spread(self.value, self.error, max(self.units - 1, 1))
+
+    def surprise(self) -> float:
+        """How many standard errors the value lies from zero."""
+        return abs(self.value) / max(self.error, 1e-300)
+
+
+class Resampler:
+    """Draws users with replacement, the same ones for every estimator."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+        longest = int(steps.episodes.lengths.max())
+        self.groups = min(steps.units, _GROUPS, max(20, _GROUP_CELLS // longest))
+        order = np.random.default_rng([steps.seed, 2]).permutation(steps.units)
+        self.group: Column = (order % self.groups)[steps.unit]
+        """For each episode. In a large log, users are drawn in random groups, which is as valid."""
+
+    @cached_property
+    def counts(self) -> Column:
+        """How often each of the draws holds each group."""
+        rng = np.random.default_rng([self.steps.seed, 3])
+        picks = rng.integers(0, self.groups, (DRAWS, self.groups))
+        cells = picks + self.groups * np.arange(DRAWS)[:, None]
+        counts = np.bincount(cells.ravel(), minlength=cells.size)
+        return counts.reshape(picks.shape).astype(float)
+
+    def mean(self, terms: Column) -> Estimate:
+        """The mean of one term per episode. Its spread over all resamples needs no draws."""
+        units = self.steps.units
+        with np.errstate(over="ignore", invalid="ignore"):
+            value = float(terms.mean())
+            deviations = np.bincount(self.steps.unit, terms - value) / len(terms)
+        return Estimate(value, deviations * math.sqrt(units / max(units - 1, 1)), units)
+
+    def ratios(self, above: Column, below: Column) -> Estimate:
+        """The sum over columns of `above / below`, each of shape (groups, columns) and summed first.
+
+        Every draw has its own normalisers. A column with no weight adds nothing, and a draw in
+        which the first has none is left out.
+        """
+
+        def total(counts: Column) -> Column:
+            top, bottom = counts @ above, counts @ below
+            sums = (top / np.where(bottom > 0, bottom, np.inf)).sum(axis=1)
+            return np.where(bottom[:, 0] > 0, sums, np.nan)
+
+        value = float(total(np.ones((1, self.groups)))[0])
+        parts = np.array_split(self.counts, 1 + min(above.shape[1] // 1000, DRAWS - 1))
+        draws = np.concatenate([total(part) for part in parts])
+        deviations = (draws - value) / math.sqrt(max(np.isfinite(draws).sum(), 1))
+        return Estimate(value, deviations, self.steps.units)
+
+
+def effective_size(weights: Column) -> float:
+    """How many equal weights would give as precise a mean: (sum w)^2 / sum w^2."""
+    largest = np.abs(weights).max(initial=0)
+    if not 0 < largest < math.inf:
+        return 0.0
+    scaled = weights / largest
+    return float(scaled.sum() ** 2 / (scaled @ scaled))
+
+
+def cautious(estimate: Estimate, weights: Column, residuals: Column) -> Spread:
+    """The spread of a mean whose noise is the sum of `weights * residuals` over rows.
+
+    Resampling knows only what the sample holds. Where outcomes are rare, the rows that carry the
+    weight may hold none by chance, so the spread of all rows' residuals is heard too: the more,
+    the fewer outcomes those rows can be expected to hold.
+    """
+    if not 0 < estimate.error < math.inf:
+        return estimate.spread()
+    shares = estimate.deviations / estimate.error
+    skew, peak = float((shares**3).sum()), float((shares**4).sum())
+    degrees = min(estimate.units - 1, max(5.0, 2 / max(peak - 1 / estimate.units, 1e-12)))
+    variance, noise, size = estimate.error**2, residuals.std(), np.linalg.norm(weights)
+    if noise > 0 and size > 0:
+        outcomes, parts = (residuals - residuals.mean()) / noise, weights / size
+        expected = 1 / ((parts**4).sum() * (outcomes**4).mean())
+        doubt = 10 / (10 + expected)
+        variance += doubt * max((noise * size) ** 2 - variance, 0)
+        skew += doubt * ((parts**3).sum() * (outcomes**3).mean() - skew)
+    return Spread(estimate.value, math.sqrt(variance), degrees, float(np.clip(skew, -2, 2)))
