@@ -27,6 +27,11 @@ def policy_folder(project: Path, run: int) -> Path:
     return run_folder(project, run) / "train" / "policy"
 
 
+def work_folder(project: Path, run: int) -> Path:
+    """Checkpoints and scratch files, which last until the run is finished."""
+    return run_folder(project, run) / ".work"
+
+
 def read_record(path: Path) -> dict[str, Any] | None:
     """What `write_record` stored, or None if there is no such file."""
     try:

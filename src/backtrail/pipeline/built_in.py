@@ -1,0 +1,211 @@
+"""The four steps of every run: ingest, train, evaluate and promote."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from backtrail.logs import Logs
+from backtrail.pipeline import window
+from backtrail.pipeline.changes import Change, Profile, find_changes, profiles
+from backtrail.pipeline.config import Config
+from backtrail.pipeline.ingest import Fetch, Ingest
+from backtrail.pipeline.layout import RUNS, work_folder
+from backtrail.pipeline.promotion import evaluate_step, promote_step
+from backtrail.pipeline.rows import PERIOD, rows_folder
+from backtrail.pipeline.sources import recent_outcomes
+from backtrail.pipeline.steps import Need, Skip, Step, StepContext
+from backtrail.spec import LogSpec, ReadOptions
+
+_LINEAGE = {
+    "latest": None,  # The latest trained run,
+    "first": None,  # and the one at which its line of weights began.
+    "design": {},
+    "global_step": 0,
+    "profile": None,
+    "shares": {},
+}
+
+
+class BuiltInSteps:
+    def __init__(
+        self,
+        project: Path,
+        config: Config,
+        fetch: Fetch | None,
+        objects: Mapping[str, Any],
+        progress: bool,
+    ) -> None:
+        self.project, self.config, self.objects, self.progress = project, config, objects, progress
+        self.options = config.training
+        if "algorithm" in objects:
+            self.options = self.options.replace(algorithm=objects["algorithm"].name)
+        self.ingest = Ingest(project, config, fetch)
+        self._opened: dict[int, Logs] = {}
+
+    def steps(self) -> list[Step]:
+        promote = partial(promote_step, promotion=self.config.promotion)
+        return [
+            Step("ingest", self.ingest),
+            Step("train", self.train, ["ingest"], _LINEAGE),
+            Step("evaluate", self.evaluate, ["ingest", "train"]),
+            Step("promote", promote, ["train", Need("evaluate", required=False)]),
+        ]
+
+    def train(self, context: StepContext) -> dict[str, Any]:
+        state, periods = context.state, self.config.schedule.window_of(context.run)
+        ingested = _result(context, "ingest")
+        notes = self._check_periods(periods, ingested["parts"])
+        # JAX loads only now, so that skipped runs are quick.
+        from backtrail.pipeline import learning
+
+        design = learning.design_of(self.config, self.options)
+        if state["latest"] and (
+            changed := [k for k in design if design[k] != state["design"].get(k)]
+        ):
+            notes.append(f"{', '.join(changed)} changed in the config, so training starts afresh.")
+            state["latest"] = None
+        ancestors = (
+            learning.load_ancestors(self.project, state["latest"]) if state["latest"] else {}
+        )
+        spec = _spec_of(next(iter(ancestors.values()))) if ancestors else None
+        logs = self._window(context, spec)
+        by_period = profiles(logs.blocks(), PERIOD)
+        share = self.config.promotion.share_held_out
+        trained_on = window.for_training(logs, share)
+        self._check_size(logs, trained_on, spec)
+
+        workspace = work_folder(self.project, context.run) / "training"
+        policy = learning.learn(
+            trained_on, self.options, ancestors, workspace, context.out, self.progress, self.objects
+        )
+        policy = policy.replace(read_options=self._as_delivered(logs, ingested))
+        policy.save(context.out / "policy")
+        first = state["first"] if ancestors else context.run
+        learning.collect_events(
+            workspace, self.project / RUNS / "tensorboard" / f"from-run-{first}"
+        )
+
+        changes = self._changes(by_period, state["profile"], logs.options)
+        newest = max(by_period)
+        state.update(
+            latest=context.run,
+            first=first,
+            design=design,
+            global_step=state["global_step"] + policy.training["updates"],
+            profile=[newest, by_period[newest]],
+            shares=state["shares"] | {str(share): periods[-1]},
+        )
+        files = [part["file"] for part in ingested["parts"] if part["period"] in periods]
+        summary = {
+            "rows": sum(profile["rows"] for profile in by_period.values()),
+            "periods": list(by_period),
+            "fingerprint": hashlib.sha256(" ".join(files).encode()).hexdigest()[:16],
+            "mean_reward": by_period[newest]["reward"]["mean"][0],
+            "global_step": state["global_step"],
+            "algorithm": policy.training.get("chosen", policy.training["algorithm"]),
+            "policy_version": policy.version,
+        }
+        ignored = self.config.promotion.ignore_changes
+        return {
+            "summary": summary,
+            "warnings": [*notes, *logs.warnings, *(change.message for change in changes)],
+            "unsafe": [c.message for c in changes if c.unsafe and c.column not in ignored],
+            "shares": state["shares"],
+            "metrics": policy.training,
+        }
+
+    def evaluate(self, context: StepContext) -> dict[str, Any]:
+        share = self.config.promotion.share_held_out
+        if not share:
+            raise Skip("The rule 'always' holds nothing out.")
+        from backtrail.policy import load
+
+        trained = context.input("train")
+        assert trained is not None
+        policy = load(trained.folder / "policy")
+        logs = self._window(context, _spec_of(policy))
+        unseen = window.held_out(logs, share, trained.result["shares"])
+        return evaluate_step(context, self.config, policy, unseen)
+
+    def _check_periods(self, periods: range, parts: list[dict[str, Any]]) -> list[str]:
+        """Skip a run whose newest period is empty, and name the older ones that are."""
+        if not periods:
+            raise Skip("With its lag, this run's window lies before the start.")
+        filled, schedule = {part["period"] for part in parts}, self.config.schedule
+        if periods[-1] not in filled:
+            start, end = (schedule.end(periods[-1] + back) for back in (-1, 0))
+            raise Skip(
+                f"Its newest period, {periods[-1]}, is empty: no rows are dated from "
+                f"{start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC."
+            )
+        missing = ", ".join(str(period) for period in periods if period not in filled)
+        return [f"Periods without rows are left out of the window: {missing}."] if missing else []
+
+    def _check_size(self, logs: Logs, trained_on: Logs, spec: LogSpec | None) -> None:
+        present = {feature.name for feature in logs.spec.features}
+        if lost := [f.name for f in (spec.features if spec else ()) if f.name not in present]:
+            raise Skip(
+                f"The column {lost[0]!r} is missing from the whole window. Restore it, or add it to "
+                "`ignore` under [logs] to train afresh without it."
+            )
+        count, fewest = window.count_transitions(trained_on), self.config.schedule.min_transitions
+        if count < fewest:
+            raise Skip(
+                f"Too few transitions to train on: {count:,}, and min_transitions is {fewest:,}."
+            )
+
+    def _window(self, context: StepContext, spec: LogSpec | None) -> Logs:
+        if context.run not in self._opened:
+            schedule, options, ingested = (
+                self.config.schedule,
+                self.options,
+                _result(context, "ingest"),
+            )
+            periods, reading = schedule.window_of(context.run), self.ingest.options
+            recurrent = options.encoder != "mlp" or "encoder" in self.objects
+            with window.silenced():
+                logs = window.open_window(
+                    rows_folder(self.project),
+                    ingested["parts"],
+                    periods,
+                    options=recent_outcomes(reading, schedule.end(periods.start - 1)),
+                    served=ReadOptions.parse(ingested["served_roles"]),
+                    keyed=bool((ingested["roles"] | ingested["served_roles"]).get("episode")),
+                    earlier_rows=max(
+                        options.frames, recurrent * options.sequence_length, reading.time_limit or 0
+                    ),
+                    now=schedule.end(periods[-1]),
+                    scratch=work_folder(self.project, context.run),
+                    spec=spec,
+                    memory=options.memory,
+                )
+            self._opened = {context.run: logs}
+        return self._opened[context.run]
+
+    def _as_delivered(self, logs: Logs, ingested: Mapping[str, Any]) -> ReadOptions:
+        """What the policy remembers must fit the user's files, not the project's copies."""
+        format = ingested["roles"].get("format", logs.options.format)
+        return logs.options.replace(extras=self.config.read.extras, format=format)
+
+    def _changes(
+        self, by_period: Mapping[int, Profile], handed_on: list[Any] | None, roles: ReadOptions
+    ) -> list[Change]:
+        if self.config.simulation:  # There the policy itself is what changes the data.
+            return []
+        if len(by_period) == 1 and handed_on:
+            by_period = {handed_on[0]: handed_on[1], **by_period}
+        return find_changes(by_period, roles.reward or "reward")
+
+
+def _result(context: StepContext, step: str) -> Any:
+    output = context.input(step)
+    assert output is not None
+    return output.result
+
+
+def _spec_of(policy: Any) -> LogSpec | None:
+    """Several policies each know only their own agents' columns."""
+    deciders = list(policy.deciders.values())
+    return deciders[0].spec if len(deciders) == 1 else None

@@ -1,0 +1,191 @@
+"""`backtrail.toml`, checked table by table."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from backtrail.pipeline.layout import CONFIG
+from backtrail.pipeline.schedule import Schedule
+from backtrail.spec import Frozen, OptionError, ReadOptions, TrainOptions, suggest
+from backtrail.spec.option_types import Names
+
+DEFAULT_EXPLORE = 0.1
+_TABLES = ("logs", "simulation", "schedule", "training", "promotion", "steps")
+
+
+class Source(Frozen):
+    """The keys of `[logs]` that say where rows come from."""
+
+    path: str | tuple[str, ...] = ()
+    function: str | None = None
+    """`module:name` of a function from a period's start and end to its rows."""
+    refresh: NonNegativeInt = 1
+    """How many earlier periods that function is asked for again, for their late rows."""
+    served: bool = True
+    """Whether the decisions that `backtrail serve` logs in the project count too."""
+    dated_by: str | None = None
+    """The column that puts a row in a period, where that is not the time column."""
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path
+
+
+class Simulation(Frozen):
+    """`[simulation]`: each period's logs come from an environment."""
+
+    env: str
+    env_options: dict[str, Any] = Field(default_factory=dict)
+    episodes: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    noise_correlation: float = Field(0.0, ge=0, lt=1)
+
+
+class Promotion(Frozen):
+    """`[promotion]`."""
+
+    rule: Literal["better", "always", "manual"] = "better"
+    margin: float = Field(0.0, allow_inf_nan=False)
+    held_out: float = Field(0.3, gt=0, lt=1)
+    horizon: PositiveInt | None = None
+    ignore_changes: Names = ()
+    """Columns whose changes are reported, but never stop a promotion."""
+
+    @property
+    def share_held_out(self) -> float:
+        return 0.0 if self.rule == "always" else self.held_out
+
+
+class Hooks(Frozen):
+    """The keys of `[training]` that only name the user's own objects, as `module:name`."""
+
+    callbacks: Names = ()
+    transforms: Names = ()
+
+
+class NeedEntry(Frozen):
+    step: str
+    runs_back: NonNegativeInt = 0
+    required: bool = True
+
+
+class StepEntry(Frozen):
+    """One `[[steps]]`."""
+
+    name: str
+    function: str
+    needs: tuple[NeedEntry, ...] = ()
+    state: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    source: Source
+    read: ReadOptions
+    simulation: Simulation | None
+    schedule: Schedule
+    training: TrainOptions
+    hooks: Hooks
+    promotion: Promotion
+    steps: tuple[StepEntry, ...]
+
+    def reading(self, project: Path) -> ReadOptions:
+        """The options for the reader, with the project's folder and time zone filled in."""
+        options = self.read
+        if options.rewards:
+            options = options.replace(rewards=[locate(project, path) for path in options.rewards])
+        if (dated_by := self.source.dated_by) and dated_by not in (options.time, *options.features):
+            options = options.replace(ignore=[*options.ignore, dated_by])
+        if self.schedule.timezone != "UTC":
+            zone = {"timezone": self.schedule.timezone}
+            options = options.replace(read_option=zone | options.read_option)
+        return options
+
+    def to_dict(self) -> dict[str, Any]:
+        """What a run keeps of its config: every setting, but no credentials."""
+        from backtrail.logs.files import redact
+
+        def dump(part: Frozen) -> dict[str, Any]:
+            return part.model_dump(mode="json")
+
+        paths = {"path": [redact(path) for path in self.source.paths]}
+        return {
+            "logs": dump(self.source) | paths | dump(self.read),
+            "simulation": self.simulation and dump(self.simulation),
+            "schedule": dump(self.schedule),
+            "training": dump(self.training) | dump(self.hooks),
+            "promotion": dump(self.promotion),
+            "steps": [dump(step) for step in self.steps],
+        }
+
+
+def locate(project: Path, path: str) -> str:
+    """A relative path starts at the project."""
+    return path if "://" in path else os.path.normpath(project / os.path.expanduser(path))
+
+
+def load_config(project: Path) -> Config:
+    path = project / CONFIG
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise OptionError(f"{path} is not valid TOML: {error}.") from None
+    return parse_config(tables, str(path))
+
+
+def parse_config(tables: Mapping[str, Any], where: str) -> Config:
+    for name, table in tables.items():
+        if name not in _TABLES:
+            hint = suggest(name, _TABLES, "tables")
+            raise OptionError(f"{where}: there is no table [{name}]. {hint}")
+        entries = table if name == "steps" and isinstance(table, list) else [table]
+        if not all(isinstance(entry, dict) for entry in entries) or (
+            name == "steps" and entries is not table
+        ):
+            heading = "[[steps]]" if name == "steps" else f"[{name}]"
+            raise OptionError(f"{where}: write {name!r} as a table, under the heading {heading}.")
+    at = {name: f"{where}: [{name}]" for name in _TABLES}
+    source, read = _divide(tables.get("logs", {}), Source, ReadOptions, at["logs"])
+    hooks, training = _divide(tables.get("training", {}), Hooks, TrainOptions, at["training"])
+    simulated = "simulation" in tables
+    config = Config(
+        source=Source.parse(source, at["logs"]),
+        read=ReadOptions.parse(read, at["logs"]),
+        simulation=Simulation.parse(tables["simulation"], at["simulation"]) if simulated else None,
+        schedule=Schedule.parse(tables.get("schedule", {}), at["schedule"]),
+        training=TrainOptions.parse({"explore": DEFAULT_EXPLORE} | training, at["training"]),
+        hooks=Hooks.parse(hooks, at["training"]),
+        promotion=Promotion.parse(tables.get("promotion", {}), at["promotion"]),
+        steps=tuple(_step(entry, f"{where}: [[steps]]") for entry in tables.get("steps", ())),
+    )
+    if sum(map(bool, [config.source.paths, config.source.function, simulated])) > 1:
+        raise OptionError(f"{where}: give only one of path, function and [simulation].")
+    if config.simulation and config.simulation.episodes and config.simulation.steps:
+        raise OptionError(f"{at['simulation']}: give episodes or steps, not both.")
+    return config
+
+
+def _divide(
+    table: Mapping[str, Any], own: type[Frozen], shared: type[Frozen], where: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A table's keys, by the class that they belong to. A wrong one is matched against both."""
+    known = [*own.model_fields, *shared.model_fields]
+    for key in table:
+        if key.replace("-", "_") not in [*known, *shared.renamed]:
+            raise OptionError(f"{where}: unknown option {key!r}. {suggest(key, known, 'options')}")
+    first = {k: v for k, v in table.items() if k.replace("-", "_") in own.model_fields}
+    return first, {key: value for key, value in table.items() if key not in first}
+
+
+def _step(entry: Mapping[str, Any], where: str) -> StepEntry:
+    given = entry.get("needs", [])
+    needs = [
+        NeedEntry.parse(need if isinstance(need, dict) else {"step": need}, f"{where}: needs")
+        for need in (given if isinstance(given, list) else [given])
+    ]
+    return StepEntry.parse({**entry, "needs": needs}, where)

@@ -1,0 +1,221 @@
+"""A recurring project: its runs, their history and its live policy."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from filelock import FileLock, Timeout
+
+from backtrail.pipeline import history, live, promotion
+from backtrail.pipeline.config import Config, load_config
+from backtrail.pipeline.history import Record
+from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, work_folder
+from backtrail.pipeline.steps import Need, Step, carry_out, in_order
+from backtrail.pipeline.user_code import importable, named_object, training_objects
+from backtrail.spec import ReadOptions, RunError, warn
+from backtrail.spec.atomic import write_atomically
+
+if TYPE_CHECKING:
+    from backtrail.pipeline.built_in import BuiltInSteps
+
+Time = datetime | date | str | None
+
+
+class Project:
+    """A folder with a `backtrail.toml`, which is read anew by every call.
+
+    `ingest(start, end)` gives a period's rows in place of the config's `path`: a frame, an Arrow
+    table or stream, or a Spark DataFrame. `steps` are added to each run. `algorithm`, `encoder`,
+    `sampler`, `transforms` and `callbacks` are as for `train`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        ingest: Callable[[datetime, datetime], Any] | None = None,
+        steps: Sequence[Step] = (),
+        algorithm: Any = None,
+        encoder: Any = None,
+        sampler: Any = None,
+        transforms: Sequence[Any] = (),
+        callbacks: Sequence[Any] = (),
+    ) -> None:
+        self.path = Path(path).resolve()
+        if not live.is_project(self.path):
+            raise ProjectError(
+                f"{path} is no project: it has no {CONFIG}. Make one with: backtrail init {path}"
+            )
+        self._ingest, self._steps = ingest, tuple(steps)
+        self._objects = {"algorithm": algorithm, "encoder": encoder, "sampler": sampler}
+        self._objects |= {"transforms": transforms, "callbacks": callbacks}
+
+    def __repr__(self) -> str:
+        return f"Project({str(self.path)!r})"
+
+    @classmethod
+    def init(cls, path: str | os.PathLike[str], logs: Any = None, **roles: Any) -> Self:
+        """Write a commented config. From the path of some `logs` it guesses the roles not given."""
+        from backtrail.pipeline.template import config_text
+
+        if live.is_project(path):
+            raise ProjectError(
+                f"{Path(path) / CONFIG} exists already. Edit it, or delete it first."
+            )
+        if Path(path).is_file():
+            raise ProjectError(f"{path} is a file. Name a folder for the project.")
+        write_atomically(
+            Path(path) / CONFIG, config_text(Path(path), logs, ReadOptions.parse(roles))
+        )
+        if logs is None:
+            (Path(path) / "logs").mkdir(exist_ok=True)
+        return cls(path)
+
+    @property
+    def current(self) -> Path | None:
+        """The folder of the live policy."""
+        return live.live_policy(self.path)
+
+    def plan(self, until: Time = None) -> list[dict[str, Any]]:
+        """The runs that `run` would carry out, each with its period, window and steps."""
+        with importable(self.path):
+            config = load_config(self.path)
+            return self._plan(config, until, self._prepare(config, progress=False)[1])
+
+    def run(self, until: Time = None, *, progress: bool = False) -> dict[str, Any]:
+        """Carry out, in order, every run that is due by `until` (or now) and not done.
+
+        Gives `status`, with these runs as `plan`.
+        """
+        config = load_config(self.path)
+        history.check_folder(self.path, config.schedule)
+        with importable(self.path), self._only_runner():
+            built_in, steps = self._prepare(config, progress)
+            plan = self._plan(config, until, steps)
+            history.mark_folder(self.path)
+            if plan and not config.training.explore and not config.training.sample:
+                warn(
+                    "With explore = 0 the live policy tries nothing else, so that later policies "
+                    "cannot be judged from its logs. Set explore under [training] to 0.1 or so."
+                )
+            for planned in plan:
+                record = self._carry_out(planned["id"], config, steps)
+                if progress:
+                    print(
+                        f"Run {record['id']} {record['state']}. {record['reason']}", file=sys.stderr
+                    )
+                if record["state"] == "done":
+                    self._tidy(config, built_in)
+            self._tidy(config, built_in)
+        return self.status() | {"plan": plan}
+
+    def status(self) -> dict[str, Any]:
+        """The `runs` that were started, the `current` policy and its `live_run`, and `next_due`."""
+        schedule = load_config(self.path).schedule
+        history.check_folder(self.path)
+        runs, current = history.history(self.path), self.current
+        finished = [run["id"] for run in runs if run["state"] in history.FINISHED]
+        return {
+            "project": self.path.name,
+            "runs": runs,
+            "current": current and str(current),
+            "live_run": live.read_promotions(self.path).live,
+            "next_due": schedule.end(max(finished, default=0) + 1).isoformat(),
+        }
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the status as an HTML page, with the trend."""
+        from backtrail.reports import status_page
+
+        write_atomically(path, status_page(self.status()))
+
+    def promote(self, run: int | None = None) -> dict[str, Any]:
+        """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""
+        history.check_folder(self.path)
+        promotion.promote_by_hand(self.path, run)
+        return self.status()
+
+    def rollback(self, *, clear: bool = False) -> dict[str, Any]:
+        """Go back to the policy that was live before, or with `clear` to none."""
+        history.check_folder(self.path)
+        promotion.roll_back(self.path, clear)
+        return self.status()
+
+    def _prepare(self, config: Config, progress: bool) -> tuple["BuiltInSteps", list[Step]]:
+        from backtrail.pipeline.built_in import BuiltInSteps
+
+        fetch = self._ingest or (named_object(name) if (name := config.source.function) else None)
+        objects = training_objects(config, self._objects)
+        built_in = BuiltInSteps(self.path, config, fetch, objects, progress)
+        built_in.ingest.check()
+        named = [
+            Step(s.name, named_object(s.function), [Need(**dict(n)) for n in s.needs], s.state)
+            for s in config.steps
+        ]
+        return built_in, in_order([*built_in.steps(), *named, *self._steps])
+
+    def _plan(self, config: Config, until: Time, steps: Sequence[Step]) -> list[Record]:
+        schedule = config.schedule
+        history.check_folder(self.path, schedule)
+        last = history.last_finished(self.path)
+        due = schedule.due(datetime.now(UTC) if until is None else schedule.moment(until))
+        return [
+            history.planned(schedule, run) | {"steps": [step.name for step in steps]}
+            for run in range(last["id"] + 1 if last else 1, due + 1)
+        ]
+
+    @contextmanager
+    def _only_runner(self) -> Iterator[None]:
+        """The system frees this lock when its holder dies, however it does."""
+        (self.path / RUNS).mkdir(exist_ok=True)
+        try:
+            lock = FileLock(self.path / RUNS / "run.lock", timeout=0).acquire()
+        except Timeout:
+            raise RunError(
+                f"{self.path} is locked: another `backtrail run` is already running. "
+                "It will do the runs that were due when it started."
+            ) from None
+        with lock:
+            yield
+
+    def _carry_out(self, run: int, config: Config, steps: Sequence[Step]) -> Record:
+        before = history.read_run(self.path, run - 1)
+        handed_on: Mapping[str, Any] = before["handed_on"] if before else {}
+        record = history.begin_run(self.path, run, config, before)
+        period = (config.schedule.end(run - 1), config.schedule.end(run))
+        done: dict[str, Record] = {}
+        try:
+            for step in steps:
+                done[step.name] = carry_out(
+                    step, self.path, run, period, handed_on.get(step.name, {})
+                )
+                known, record = record["warnings"], history.summed_up(record, done)
+                for message in record["warnings"][len(known) :]:
+                    warn(f"run {run}: {message}")
+        except Exception as error:
+            reason = f"The step {step.name!r} failed: {error}"
+            with suppress(OSError):  # The disk may be full.
+                history.write_run(self.path, record | {"state": "failed", "reason": reason})
+            raise
+        if work_folder(self.path, run).exists():
+            history.discard(work_folder(self.path, run))
+        record["state"] = "skipped" if done["train"]["skipped"] else "done"
+        record["handed_on"] = {**handed_on, **{name: one["state"] for name, one in done.items()}}
+        history.write_run(self.path, record)
+        return record
+
+    def _tidy(self, config: Config, built_in: "BuiltInSteps") -> None:
+        """Clear away what kills left behind, and what the retention setting lets go."""
+        schedule, last, oldest = config.schedule, history.last_finished(self.path), None
+        if last and schedule.keep:
+            trained = last["handed_on"]["train"]["latest"]
+            history.prune(self.path, last["id"] - schedule.keep + 1, spared=[trained])
+            oldest = schedule.window_of(last["id"]).start - schedule.history
+        built_in.ingest.store.tidy(oldest)
+        with live.holding_switch(self.path):
+            history.sweep(self.path / RUNS, self.path / RUNS / "rows")
+            live.refresh_link(self.path)
