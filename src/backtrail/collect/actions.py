@@ -53,7 +53,7 @@ class ActionLayout:
         if isinstance(self.space, spaces.Discrete):
             return list(entries[:, 0].astype(np.int64).tolist())
         if isinstance(self.space, spaces.Box):
-            return list(entries.astype(self.space.dtype).reshape(-1, *self.space.shape))
+            return [row.reshape(self.space.shape) for row in entries.astype(self.space.dtype)]
         return [_assemble(self.space, iter(row)) for row in entries.tolist()]
 
     def from_environment(self, action: Any) -> Column:

@@ -50,7 +50,7 @@ def make_environment(source: Any, options: Mapping[str, Any]) -> Any:
 def _named(name: str) -> Callable[..., Any]:
     module_name, _, key = name.rpartition(":")
     if module_name:
-        found = getattr(_module(module_name), key, None) if key.isidentifier() else None
+        found = getattr(_module(module_name), key, None)
         if key not in gymnasium.registry and (callable(found) or isinstance(found, ModuleType)):
             return _factory(found)
     if key not in gymnasium.registry:

@@ -1,27 +1,23 @@
 """Where recorded episodes go."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from backtrail.spec import OptionError, suggest
-
-if TYPE_CHECKING:
-    from backtrail.logs.store import StoreWriter
-
-COMPRESSIONS = ("none", "snappy", "zstd", "gzip")
+from backtrail.episodes import Episodes
+from backtrail.spec import OptionError
 
 
-def open_recording(path: str | os.PathLike[str], compression: str, append: bool) -> "StoreWriter":
-    """A writer of rolling files. Two runs share a folder only if that is asked for."""
+def open_recording(
+    path: str | os.PathLike[str], compression: str, append: bool
+) -> Callable[[Episodes], None]:
+    """Writes each block as one more file. Two runs share a folder only if that is asked for."""
     from backtrail.logs import files
     from backtrail.logs.store import StoreWriter
 
-    if compression not in COMPRESSIONS:
-        hint = suggest(compression, COMPRESSIONS)
-        raise OptionError(f"There is no compression {compression!r}. {hint}")
-    if files.exists(path):
-        held = files.entries(path)
-        if held is None or (held and not append):
-            fix = "" if held is None else ", or add to it with --append"
-            raise OptionError(f"{files.redact(path)} already exists. Record to a new folder{fix}.")
-    return StoreWriter(path, compression=compression)
+    writer = StoreWriter(path, compression=compression)
+    if not append and any(not name.startswith(".") for name in files.entries(path) or ()):
+        raise OptionError(
+            f"{files.redact(path)} already holds episodes. Record to a new folder, or add to this "
+            "one with --append."
+        )
+    return writer.append

@@ -86,7 +86,7 @@ def rollout(
         video=None if video is None else os.fspath(video),
     )
     blocks: list[Episodes] = []
-    sink = blocks.append if record is None else open_recording(record, compression, append).append
+    sink = blocks.append if record is None else open_recording(record, compression, append)
     with progress_of(steps or count, "steps" if steps else "episodes", progress) as report:
         if executor is None:
             outcomes, made = play(job, sink, report)

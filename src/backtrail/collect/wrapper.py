@@ -38,9 +38,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         spaces = spaces_of(env)
         self._spaces, self._masks = spaces[SOLE], mask_source(env)
-        self._recorder = Recorder(
-            spaces, open_recording(path, compression, append).append, file_rows
-        )
+        self._recorder = Recorder(spaces, open_recording(path, compression, append), file_rows)
         # Several wrappers may add to one folder, and their episodes must not share keys.
         self._episode = secrets.randbits(30) << 32 if append else 0
         self._handle = NEW

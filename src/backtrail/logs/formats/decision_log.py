@@ -1,0 +1,302 @@
+"""The log that `backtrail serve` keeps, read as decisions with their rewards, while it runs."""
+
+import io
+import os
+import shutil
+import sqlite3
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import fs
+
+from backtrail.logs.files import LogFile, find_files
+from backtrail.logs.formats.base import Content, Format
+from backtrail.logs.formats.decision_tables import (
+    APPLICATION_ID,
+    BUSY_SECONDS,
+    FILE,
+    Description,
+    check_format,
+    database_errors,
+    descriptions,
+)
+from backtrail.spec import (
+    Actions,
+    CompositeActions,
+    DiscreteActions,
+    Feature,
+    LogError,
+    ReadOptions,
+    spell,
+)
+
+_SIDE_FILES = ("-wal", "-shm", "-journal")
+_BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 24
+_NEVER = 2**62
+
+_ROWS = """
+SELECT d.time, d.id, d.policy, d.propensity, d.content,
+    total(r.reward), total(r.terminated) > 0, total(r.truncated) > 0, count(r.reward)
+FROM decisions d LEFT JOIN rewards r ON r.decision = d.time
+WHERE d.time >= ? AND d.time < ? GROUP BY d.time ORDER BY d.time
+"""
+_POLICIES = """
+SELECT policy, count(*), count(propensity) FROM decisions WHERE time >= ? AND time < ?
+GROUP BY policy ORDER BY max(time)
+"""
+_ANY_END = """
+SELECT 1 FROM rewards WHERE decision >= ? AND decision < ? AND (terminated OR truncated) LIMIT 1
+"""
+
+
+def is_decision_log(source: str | os.PathLike[str] | LogFile) -> bool:
+    """Whether this is a decision log's file, or a local folder that holds one."""
+    if isinstance(source, LogFile):
+        return _detect(source)
+    path = Path(source) / FILE if Path(source).is_dir() else Path(source)
+    return path.is_file() and _detect(LogFile.at(path))
+
+
+def read_decisions(
+    sources: Any, since: datetime | None = None, until: datetime | None = None
+) -> tuple[pa.Table, dict[str, Any]]:
+    """The decisions made from `since` up to `until`, with every reward so far, and their roles."""
+    tables, roles = [], {}
+    for file in _choose(find_files(sources)):
+        content = _content(file, _microseconds(since, 0), _microseconds(until, _NEVER))
+        tables += [pa.table(batch) for batch in content.batches]
+        roles |= content.roles
+    if not tables:
+        return pa.table({}), roles
+    try:
+        return pa.concat_tables(tables, promote_options="permissive"), roles
+    except pa.ArrowException as error:
+        raise LogError(f"The policies in this decision log disagree on a column: {error}") from None
+
+
+def _microseconds(moment: datetime | None, default: int) -> int:
+    if moment is None:
+        return default
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
+
+
+def _detect(file: LogFile) -> bool:
+    head = file.head(72)
+    return head.startswith(b"SQLite format 3\0") and head[68:72] == APPLICATION_ID.to_bytes(4)
+
+
+def _choose(files: list[LogFile]) -> list[LogFile]:
+    """SQLite's side files are read along with their database."""
+    logs = {str(f.full_path): f for f in files if f.suffix == ".sqlite" and _detect(f)}
+    if not logs:
+        return files
+    side = {path + ending: (log, ending) for path, log in logs.items() for ending in _SIDE_FILES}
+    for file in files:
+        log, ending = side.get(str(file.full_path), (None, ""))
+        if log is not None and ending == "-wal":
+            log.manifest = file
+    for path, log in logs.items():
+        # Two servers' files are alike for as long as their rows are still in the side file.
+        log.place = path if log.manifest else log.place
+    return [file for file in files if str(file.full_path) not in side]
+
+
+@contextmanager
+def _snapshot(file: LogFile) -> Iterator[sqlite3.Connection]:
+    """One moment of the log. Where SQLite cannot join a running server, it gets a copy."""
+    with database_errors(file.name), ExitStack() as stack:
+        path, mode = file.local().resolve(), "ro"
+        in_place = (
+            isinstance(file.filesystem, fs.LocalFileSystem) and path == Path(file.path).resolve()
+        )
+        if not in_place or not os.access(path.parent, os.W_OK):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="backtrail-")))
+            path, mode = shutil.copyfile(path, folder / FILE), "rw"
+            if recent := file.manifest or file.beside(f"{file.full_path.name}-wal"):
+                shutil.copyfile(recent.local(), folder / f"{FILE}-wal")
+        # Batches may be drawn on a prefetching thread, though never on two at once.
+        database = sqlite3.connect(
+            f"{path.as_uri()}?mode={mode}", BUSY_SECONDS, uri=True, check_same_thread=False
+        )
+        stack.enter_context(closing(database))
+        database.execute("PRAGMA trusted_schema = OFF")
+        database.execute("BEGIN")
+        check_format(database, file.name)
+        yield database
+
+
+def _read(file: LogFile, options: ReadOptions) -> Content:
+    return _content(file, 0, _NEVER)
+
+
+def _content(file: LogFile, since: int, until: int) -> Content:
+    with _snapshot(file) as database:
+        described = descriptions(database, file.name)
+        wait = described[max(described)].reward_wait if described else 0
+        # Pinned, so that the rows are the same each time that they are gone through.
+        newest = database.execute("SELECT coalesce(max(time), 0) + 1 FROM decisions").fetchone()[0]
+        stop = min(until, int((time.time() - wait) * 1e6) if wait else newest)
+        young = "SELECT count(*) FROM decisions WHERE time >= ? AND time < ?"
+        waiting = database.execute(young, (max(since, stop), until)).fetchone()[0]
+        counts = database.execute(_POLICIES, (since, stop)).fetchall()
+        has_ends = database.execute(_ANY_END, (since, stop)).fetchone() is not None
+    content = Content(batches=())
+    if waiting:
+        content.warnings.append(
+            f"{file.name}: {waiting:,} decisions of the last {wait:g} seconds are left out, "
+            "since their rewards may still come."
+        )
+    if any(number not in described for number, _, _ in counts):
+        raise LogError(f"{file.name} is damaged: some decisions name no known policy.")
+    if used := {number: described[number] for number, _, _ in counts}:
+        rows, with_propensity = (sum(count[place] for count in counts) for place in (1, 2))
+        if 0 < with_propensity < rows:
+            content.warnings.append(
+                f"{file.name}: {rows - with_propensity:,} decisions were deterministic and have no "
+                "propensity, so no propensities are used."
+            )
+        _describe(content, list(used.values()), with_propensity == rows, has_ends)
+        content.batches = _tables(file, used, since, stop, content)
+    return content
+
+
+def _describe(
+    content: Content, used: Sequence[Description], has_propensity: bool, has_ends: bool
+) -> None:
+    """Names and options are those of the policy that decided last."""
+    latest, actions = used[-1], used[-1].spec.actions
+    features = {feature.name: feature for one in used for feature in one.spec.features}
+    roles = latest.names.model_dump(exclude={"policy_version", "allowed", "agent"})
+    roles |= {"features": tuple(features), "ignore": (latest.names.policy_version,)}
+    if not has_propensity:
+        roles["propensity"] = "none"
+    if not latest.options.keys() & {"ends", "idle"}:
+        roles["ends"] = "open" if has_ends or latest.has_end_flags else "terminated"
+    if actions.kind != "composite":
+        roles["action_kind"] = actions.kind
+    if getattr(actions, "declared", True) and all(one.spec.actions == actions for one in used):
+        content.action_space = actions
+    content.roles = roles | latest.options
+    content.shapes = {name: f.shape for name, f in features.items() if len(f.shape) > 1}
+
+
+def _tables(
+    file: LogFile, used: dict[int, Description], since: int, until: int, content: Content
+) -> Iterator[pa.Table]:
+    latest, total, unrewarded = list(used.values())[-1], 0, 0
+    names = latest.names
+    with _snapshot(file) as database:
+        given = {role: _was_given(database, role, since, until) for role in ("agent", "allowed")}
+        roles = {role: getattr(names, role) for role, found in given.items() if found}
+        content.roles = {**content.roles, **roles}
+        for rows in _runs(database.execute(_ROWS, (since, until))):
+            times, ids, numbers, propensities, texts, rewards, ended, cut, counts = zip(
+                *rows, strict=True
+            )
+            own = used[numbers[0]]
+            parsed = _parse(texts, own, file.name)
+            keyed, id_column = parsed["episode"].is_valid(), pa.array(ids, pa.string())
+            columns = {names.decision_id: id_column}
+            for place, name in enumerate(names.episode):
+                part = pc.list_element(parsed["episode"], place)
+                columns[name] = pc.coalesce(part, id_column)
+            columns[names.time] = pa.array(times, pa.timestamp("us", "UTC"))
+            if given["agent"]:
+                columns[names.agent] = parsed["agent"].fill_null("default")
+            for feature in own.spec.features:
+                columns[feature.name] = pc.struct_field(parsed["features"], [feature.name])
+            if given["allowed"]:
+                labels = [spell(label) for label in getattr(own.spec.actions, "labels", ())]
+                columns[names.allowed] = parsed["allowed"].fill_null(labels)
+            for name, part in zip(names.action, own.spec.actions.parts or [None], strict=True):
+                action = parsed["action"]
+                columns[name] = action if part is None else pc.struct_field(action, [part])
+            if content.roles["propensity"] != "none":
+                columns[names.propensity] = pa.array(propensities, pa.float64())
+            columns[names.reward] = pa.array(rewards, pa.float64())
+            columns[names.terminated] = pc.or_(pa.array(ended).cast(pa.bool_()), pc.invert(keyed))
+            columns[names.truncated] = pc.and_(pa.array(cut).cast(pa.bool_()), keyed)
+            columns[names.policy_version] = pa.repeat(own.version, len(rows))
+            total, unrewarded = total + len(rows), unrewarded + counts.count(0)
+            yield pa.table(columns)
+    if unrewarded:
+        content.warnings.append(
+            f"{file.name}: {unrewarded:,} of {total:,} decisions have no reward so far, "
+            "and count as 0."
+        )
+
+
+def _was_given(database: sqlite3.Connection, field: str, since: int, until: int) -> bool:
+    query = (
+        "SELECT 1 FROM decisions WHERE time >= ? AND time < ? AND json_type(content, ?) NOT NULL"
+    )
+    return database.execute(query + " LIMIT 1", (since, until, f"$.{field}")).fetchone() is not None
+
+
+def _runs(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+    """Batches of bounded size, each of one policy."""
+    held: list[tuple[Any, ...]] = []
+    size = 0
+    for row in rows:
+        if held and (row[2] != held[0][2] or len(held) == _BATCH_ROWS or size > _BATCH_BYTES):
+            yield held
+            held, size = [], 0
+        held.append(row)
+        size += len(row[4])
+    if held:
+        yield held
+
+
+def _parse(texts: Sequence[str], description: Description, name: str) -> pa.Table:
+    from pyarrow import json
+
+    spec, words = description.spec, pa.list_(pa.string())
+    features = pa.struct([(feature.name, _feature_type(feature)) for feature in spec.features])
+    fields = {"features": features, "action": _action_type(spec.actions), "agent": pa.string()}
+    schema = pa.schema(fields | {"episode": words, "allowed": words})
+    try:
+        lines = "\n".join(texts).encode()
+        table = json.read_json(
+            io.BytesIO(lines),
+            json.ReadOptions(block_size=len(lines) + 1, use_threads=False),
+            json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+    except (pa.ArrowException, TypeError) as error:
+        raise LogError(f"{name} is damaged: a decision cannot be read ({error}).") from None
+    return table
+
+
+def _feature_type(feature: Feature) -> pa.DataType:
+    scalars = {"number": pa.float64(), "boolean": pa.bool_(), "category": pa.string()}
+    entry = pa.uint8() if feature.kind == "image" else pa.float64()
+    return scalars.get(feature.kind, pa.list_(entry))
+
+
+def _action_type(actions: Actions) -> pa.DataType:
+    """The type of an action as the server answers it."""
+    if isinstance(actions, DiscreteActions):
+        if not isinstance(actions.labels[0], tuple):
+            return pa.array(actions.labels).type
+        parts = [pa.array(part).type for part in zip(*actions.labels, strict=True)]
+    elif isinstance(actions, CompositeActions):
+        parts = [_action_type(space) for space in actions.spaces]
+    elif len(actions.parts) == actions.size > 1:
+        parts = [pa.float64()] * actions.size
+    else:
+        kind = pa.float64()
+        for _ in actions.shape or range(actions.size > 1):
+            kind = pa.list_(kind)
+        return kind
+    if actions.parts:
+        return pa.struct(zip(actions.parts, parts, strict=True))
+    return pa.list_(parts[0] if len(set(parts)) == 1 else pa.float64())
+
+
+FORMAT = Format(name="decisions", detect=_detect, read=_read, choose=_choose)

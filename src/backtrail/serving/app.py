@@ -1,0 +1,109 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+
+from backtrail.policy import RowError
+from backtrail.serving.errors import Refusal
+from backtrail.serving.gate import Gate
+from backtrail.serving.schema import openapi
+from backtrail.serving.service import Service
+from backtrail.spec import parse_size
+
+_ROUTES = "The routes are POST /act, POST /reward, GET /health, GET /metrics and GET /docs."
+
+
+def build_app(service: Service, token: str | None) -> FastAPI:
+    """The app closes the service when it stops."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        following = service.project and asyncio.create_task(service.follow(service.project))
+        yield
+        if following:
+            following.cancel()
+        service.close()
+
+    # The OpenAPI page comes with its own scripts, and so asks no other host for anything.
+    app = FastAPIOffline(
+        title="backtrail",
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url="/docs/redirect",
+        swagger_ui_parameters={"validatorUrl": None},
+        redirect_slashes=False,
+        lifespan=lifespan,
+    )
+    limit = parse_size(service.options.max_body)
+
+    def posted(work: Callable[[bytes, Request], Any]) -> Callable[[Request], Awaitable[Response]]:
+        # The schema changes with the policy, so bodies are checked by hand and not by FastAPI.
+        async def route(request: Request) -> Response:
+            try:
+                return _json(work(await _body(request, limit), request))
+            except RowError as error:
+                return _refuse(Refusal(422, str(error), error.field, error.row))
+            except Refusal as refusal:
+                return _refuse(refusal)
+
+        return route
+
+    async def health(request: Request) -> Response:
+        return _json(service.health())
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def reward(body: bytes, request: Request) -> Any:
+        return service.reward(body, request.headers.get("idempotency-key"))
+
+    documentation = len(app.router.routes)
+    app.add_route("/act", posted(lambda body, _: service.act(body)), ["POST"])
+    app.add_route("/reward", posted(reward), ["POST"])
+    app.add_route("/health", health, ["GET"])
+    app.add_route("/metrics", metrics, ["GET"])
+    # Routes are tried in order, so the busy ones go first.
+    app.router.routes[:] = app.router.routes[documentation:] + app.router.routes[:documentation]
+    app.openapi = lambda: openapi(service.served, service.options.max_rows, bool(token))  # type: ignore[method-assign]
+    app.add_exception_handler(HTTPException, _no_route)
+    app.add_exception_handler(Exception, _failure)
+    app.add_middleware(Gate, token=token, metrics=service.metrics)
+    return app
+
+
+async def _body(request: Request, limit: int) -> bytes:
+    """Reading stops at the limit, whatever length was announced."""
+    parts, size, more = [], 0, True
+    while more:
+        message = await request.receive()
+        if message["type"] != "http.request":
+            raise Refusal(400, "The connection closed before the body was complete.", "body")
+        parts.append(message.get("body", b""))
+        size, more = size + len(parts[-1]), message.get("more_body", False)
+        if size > limit:
+            raise Refusal(413, f"The body is larger than the limit of {limit:,} bytes.", "body")
+    return b"".join(parts)
+
+
+def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
+
+
+def _refuse(refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
+    return _json(refusal.to_dict(), refusal.status, headers)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return _refuse(Refusal(error.status_code, f"{error.detail}. {_ROUTES}"), error.headers)
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    return _refuse(Refusal(500, "The server failed; its output has the details."))

@@ -1,0 +1,125 @@
+"""What the two routes accept, checked before anything is decided or written."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from backtrail.policy import RowError
+from backtrail.policy.cells import ABSENT, lookup, number, numbers, pixels
+from backtrail.serving.decision_log import Reward
+from backtrail.serving.errors import Refusal
+from backtrail.spec import Feature, spell, suggest
+
+LARGEST = 1e30
+"""A number that the log's reader would refuse must never get into the log."""
+LONGEST_KEY = 1_000
+
+_ACT_FIELDS = frozenset({"rows", "probabilities"})
+_REWARD_FIELDS = ("id", "reward", "terminated", "truncated", "idempotency_key")
+_FLAGS = {True: True, False: False, None: False}
+
+
+def parse_act(body: bytes, max_rows: int) -> tuple[list[dict[str, Any]], bool]:
+    """The rows, and whether every action's probability is wanted."""
+    given = _object(body, _ACT_FIELDS)
+    rows = given.get("rows")
+    if type(rows) is not list:
+        raise _wrong("rows", 'give a list of objects, as in {"rows": [{"feature": 1}]}')
+    if len(rows) > max_rows:
+        raise Refusal(413, f"'rows': there are {len(rows):,}; the limit is {max_rows:,}.", "rows")
+    for place, row in enumerate(rows):
+        if type(row) is not dict:
+            raise RowError(place, "rows", "each row is an object from feature to value.")
+    return rows, _flag(given, "probabilities")
+
+
+def parse_reward(body: bytes, header_key: str | None) -> Reward:
+    given = _object(body, _REWARD_FIELDS)
+    if not isinstance(given.get("id"), str):
+        raise _wrong("id", "give the id of a decision, as /act answered it")
+    reward = given.get("reward")
+    if not isinstance(reward, int | float) or not -LARGEST <= reward <= LARGEST:
+        raise _wrong("reward", f"give a number between {-LARGEST:g} and {LARGEST:g}")
+    key = given.get("idempotency_key")
+    key = header_key if key is None else key
+    if key is not None and (not isinstance(key, str | int) or len(str(key)) > LONGEST_KEY):
+        raise _wrong("idempotency_key", f"give text of at most {LONGEST_KEY:,} characters")
+    ends = _flag(given, "terminated"), _flag(given, "truncated")
+    return Reward(given["id"], float(reward), *ends, str(key) if key not in (None, "") else None)
+
+
+def _object(body: bytes, fields: Collection[str]) -> dict[str, Any]:
+    try:
+        given = from_json(body)
+    except ValueError as error:
+        raise Refusal(400, f"The body is not valid JSON: {error}.", "body") from None
+    if type(given) is not dict:
+        raise _wrong("body", f"give a JSON object with the fields {', '.join(sorted(fields))}")
+    for name in given:
+        if name not in fields:
+            hint = suggest(name[:100], sorted(fields), "fields")
+            raise _wrong(name[:100], f"there is no such field. {hint}".rstrip("."))
+    return given
+
+
+def _flag(given: Mapping[str, Any], name: str) -> bool:
+    value = given.get(name)
+    if isinstance(value, list | dict) or value not in _FLAGS:
+        raise _wrong(name, "give true or false")
+    return _FLAGS[value]
+
+
+def _wrong(field: str, problem: str) -> Refusal:
+    return Refusal(422, f"{field!r}: {problem}.", field)
+
+
+def key_part(row: Mapping[str, Any], place: int, field: str) -> str | None:
+    """An episode key or agent as text, so that 7 and "7" are one."""
+    value = row.get(field) if "." not in field else lookup(row, field)
+    if value is None or value is ABSENT or value == "" or value != value:
+        return None
+    if isinstance(value, list | dict) or len(text := spell(value)) > LONGEST_KEY:
+        raise RowError(
+            place, field, f"give a number, or text of at most {LONGEST_KEY:,} characters."
+        )
+    return text
+
+
+def episode_key(
+    row: Mapping[str, Any], place: int, fields: Sequence[str]
+) -> tuple[Any, ...] | None:
+    parts = tuple([key_part(row, place, field) for field in fields])
+    if None not in parts:
+        return parts
+    if any(parts):
+        missing = fields[parts.index(None)]
+        raise RowError(
+            place, missing, f"give all of the episode key ({', '.join(fields)}) or none."
+        )
+    return None
+
+
+def logged_features(
+    row: Mapping[str, Any], place: int, features: Sequence[Feature]
+) -> dict[str, Any]:
+    """A row that the policy has accepted, with each value as the policy understood it."""
+    logged = {}
+    for feature in features:
+        name, kind = feature.name, feature.kind
+        value = row[name] if name in row else lookup(row, name)
+        if kind == "category":
+            value = None if value is None or value == "" or value != value else spell(value)
+        elif kind == "image":
+            value = pixels(value, feature).astype(int).ravel().tolist()
+        elif kind == "vector":
+            value = [*map(float, numbers(value, feature.size))]
+            if any(abs(entry) > LARGEST for entry in value):
+                raise RowError(place, name, f"a value is larger than {LARGEST:g}.")
+        else:
+            value = value if type(value) is float else number(value, kind == "boolean")
+            if abs(value) > LARGEST:
+                raise RowError(place, name, f"{value:g} is larger than {LARGEST:g}.")
+            value = bool(value) if kind == "boolean" and value == value else value
+        logged[name] = value
+    return logged

@@ -1,0 +1,166 @@
+"""Writes decisions and rewards, each before it is answered."""
+
+import os
+import secrets
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from backtrail.logs.formats.decision_tables import (
+    APPLICATION_ID,
+    BUSY_SECONDS,
+    FILE,
+    TABLES,
+    VERSION,
+    Description,
+    check_format,
+    database_errors,
+    descriptions,
+)
+from backtrail.serving.errors import Refusal
+from backtrail.spec import LogError, OptionError
+
+_INSERT = "INSERT INTO decisions VALUES (?, ?, ?, ?, CAST(? AS TEXT))"
+_TIME_DIGITS = 14
+
+
+@dataclass(frozen=True)
+class Reward:
+    id: str
+    reward: float
+    terminated: bool = False
+    truncated: bool = False
+    idempotency_key: str | None = None
+
+
+class Ids:
+    """A decision's id is a microsecond of its own, and a mark of the server that made it."""
+
+    def __init__(self) -> None:
+        self.latest = 0
+        self._mark = secrets.token_hex(4)
+
+    def take(self, count: int) -> tuple[range, list[str]]:
+        start = max(time.time_ns() // 1000, self.latest + 1)
+        times, self.latest = range(start, start + count), start + count - 1
+        return times, [f"{moment:0{_TIME_DIGITS}x}-{self._mark}" for moment in times]
+
+
+class DecisionLog:
+    """A commit reaches the operating system, so it outlasts a kill; with `fsync`, the disk too.
+
+    Several servers on one machine may share a log, and others may read it meanwhile.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], fsync: bool = False) -> None:
+        if "://" in os.fspath(folder) or Path(folder).is_file():
+            raise OptionError(f"--log takes a folder on this machine, which {folder} is not.")
+        self.path = Path(folder) / FILE
+        with database_errors(str(self.path)):
+            if not self.path.exists():
+                _create(self.path)
+            # It is opened before the event loop's thread starts, and then only used there.
+            self._database = sqlite3.connect(
+                self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            check_format(self._database, str(self.path))
+            self._database.execute("PRAGMA journal_mode = WAL")
+            self._database.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
+            self._ids = Ids()
+            self._catch_up()
+
+    def register(self, description: Description) -> int:
+        """The number under which a policy's decisions are logged."""
+        with database_errors(str(self.path)):
+            for known in descriptions(self._database, str(self.path)).values():
+                if _shape(known) != _shape(description):
+                    raise LogError(
+                        f"{self.path} holds decisions with another kind of action or episode key "
+                        "than this policy's. Give --log a new folder."
+                    )
+            text = description.model_dump_json()
+            self._database.execute("INSERT OR IGNORE INTO policies VALUES (NULL, ?)", (text,))
+            found = self._database.execute(
+                "SELECT number FROM policies WHERE description = ?", (text,)
+            )
+            return int(found.fetchone()[0])
+
+    def write(
+        self, policy: int, propensities: Sequence[float | None], contents: Sequence[bytes]
+    ) -> list[str]:
+        """Log all of these decisions or none, and return their ids."""
+        while True:
+            times, ids = self._ids.take(len(contents))
+            rows = list(zip(times, ids, [policy] * len(ids), propensities, contents, strict=True))
+            try:
+                if len(rows) == 1:
+                    self._database.execute(_INSERT, rows[0])
+                else:
+                    with self._database:
+                        self._database.execute("BEGIN IMMEDIATE")
+                        self._database.executemany(_INSERT, rows)
+            except sqlite3.IntegrityError:  # Another server took one of these microseconds.
+                self._catch_up()
+            else:
+                return ids
+
+    def reward(self, reward: Reward) -> bool:
+        """Attach a reward. False if it is a retry, which changes nothing."""
+        decision = None
+        with suppress(ValueError):
+            query = "SELECT time FROM decisions WHERE time = ? AND id = ?"
+            moment = int(reward.id[:_TIME_DIGITS], 16)
+            decision = self._database.execute(query, (moment, reward.id)).fetchone()
+        if decision is None:
+            raise Refusal(404, f"'id': the log has no decision {reward.id[:60]!r}.", "id")
+        outcome = reward.reward, reward.terminated, reward.truncated
+        added = self._database.execute(
+            "INSERT INTO rewards VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            (*decision, time.time_ns() // 1000, *outcome, reward.idempotency_key),
+        )
+        if added.rowcount:
+            return True
+        earlier = self._database.execute(
+            "SELECT reward, terminated, truncated FROM rewards "
+            "WHERE decision = ? AND idempotency_key = ?",
+            (*decision, reward.idempotency_key),
+        )
+        if earlier.fetchone() != outcome:
+            message = "'idempotency_key': it was already used for another reward to this decision."
+            raise Refusal(409, message, "idempotency_key")
+        return False
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _catch_up(self) -> None:
+        """Times only go up, so an episode stays in order even if the clock is set back."""
+        newest = self._database.execute("SELECT coalesce(max(time), 0) FROM decisions").fetchone()[
+            0
+        ]
+        self._ids.latest = max(self._ids.latest, newest)
+
+
+def _shape(description: Description) -> tuple[object, ...]:
+    actions, names = description.spec.actions, description.names
+    return actions.kind, len(names.action), len(names.episode)
+
+
+def _create(path: Path) -> None:
+    """The file appears complete or not at all, and never replaces one that another server made."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(4)}.partial")
+    try:
+        with closing(sqlite3.connect(draft)) as database:
+            marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}"
+            database.executescript(f"BEGIN; {'; '.join(TABLES)}; {marks}; COMMIT")
+        try:
+            os.link(draft, path)
+        except OSError:  # It has just been made, or this file system has no links.
+            if not path.exists():
+                draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,150 @@
+"""What the routes do, apart from HTTP. All of it runs on the event loop's one thread."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_json
+
+from backtrail.pipeline.live import decision_log, is_project, live_policy
+from backtrail.policy import Policy, load
+from backtrail.serving.bodies import parse_act, parse_reward
+from backtrail.serving.decision_log import DecisionLog, Ids
+from backtrail.serving.errors import Refusal
+from backtrail.serving.metrics import Metrics
+from backtrail.serving.options import ServeOptions
+from backtrail.serving.served import Decided, Served
+from backtrail.spec import PolicyError, parse_duration
+
+Source = Policy | str | os.PathLike[str]
+
+
+class Service:
+    """Serves a policy, or the live policy of a project. `tell` gets a line for each switch."""
+
+    def __init__(self, source: Source, options: ServeOptions, tell: Callable[[str], None]) -> None:
+        self.options, self._tell = options, tell
+        self.project = (
+            None if isinstance(source, Policy) or not is_project(source) else Path(source)
+        )
+        self._live: Path | None = None
+        self._load_error: str | None = None
+        if self.project is not None:
+            if (live := live_policy(self.project)) is None:
+                raise PolicyError(
+                    f"{source} has no live policy yet. One goes live when `backtrail run` or "
+                    "`backtrail promote` promotes it."
+                )
+            source = self._live = live
+        served = self._prepare(source)
+        folder = options.log or (self.project and decision_log(self.project))
+        self.log = DecisionLog(folder, options.fsync) if folder else None
+        self._ids, self._rng = Ids(), np.random.default_rng(options.seed)
+        self.metrics = Metrics(lambda: len(self.served.histories))
+        self._take_up(served)
+
+    def _prepare(self, source: Source) -> Served:
+        served = Served(source if isinstance(source, Policy) else load(source), self.options)
+        served.warm_up()
+        return served
+
+    def _take_up(self, served: Served) -> None:
+        self._number = self.log.register(served.description) if self.log else 0
+        self.served = served
+        self._decisions = self.metrics.decisions.labels(served.version)
+        self.metrics.policy.info({"version": served.version})
+
+    def act(self, body: bytes) -> dict[str, Any]:
+        served = self.served
+        rows, probabilities = parse_act(body, self.options.max_rows)
+        self._trim()
+        decided = served.decide(rows, probabilities, self._rng)
+        for answer, decision in zip(decided.answers, self._write(decided), strict=True):
+            answer["id"] = decision
+        for place, history in decided.histories.items():
+            served.histories.name(history, decided.answers[place]["id"])
+            self.metrics.afresh.inc(decided.answers[place]["afresh"])
+        self._trim()
+        self._decisions.inc(len(rows))
+        for feature, count in decided.unseen.items():
+            self.metrics.unseen.labels(feature).inc(count)
+        return {"decisions": decided.answers, "version": served.version}
+
+    def _trim(self) -> None:
+        if self.served.histories:
+            self.metrics.dropped.inc(self.served.histories.trim())
+
+    def _write(self, decided: Decided) -> list[str]:
+        if self.log is None:
+            return self._ids.take(len(decided.answers))[1]
+        propensities = [answer["propensity"] for answer in decided.answers]
+        contents = [to_json(content, inf_nan_mode="null") for content in decided.contents]
+        try:
+            return self.log.write(self._number, propensities, contents)
+        except sqlite3.Error as error:
+            # These histories now hold a step that nobody will take.
+            for history in decided.histories.values():
+                self.served.histories.drop(history.key)
+            raise _unwritable(error) from None
+
+    def reward(self, body: bytes, header_key: str | None) -> dict[str, Any]:
+        reward = parse_reward(body, header_key)
+        history = self.served.histories.of_decision(reward.id)
+        if self.log is not None:
+            try:
+                counted = self.log.reward(reward)
+            except sqlite3.Error as error:
+                raise _unwritable(error) from None
+        elif history is not None:
+            counted = reward.idempotency_key not in history.reward_keys
+            history.reward_keys.update(filter(None, [reward.idempotency_key]))
+        else:
+            message = (
+                "'id': this server keeps no decision log to add a reward to. Start it with --log."
+            )
+            raise Refusal(404, message, "id")
+        if counted and history is not None:
+            history.player.reward(history.handle, reward.reward)
+            if reward.terminated or reward.truncated:
+                self.served.histories.drop(history.key)
+        self.metrics.rewards.inc(counted)
+        return {"id": reward.id, "duplicate": not counted, "logged": self.log is not None}
+
+    def health(self) -> dict[str, Any]:
+        return {
+            "status": "ok",
+            "version": self.served.version,
+            "logging": self.log is not None,
+            "stale": self._load_error is not None,
+        }
+
+    async def follow(self, project: Path) -> None:
+        """Take up each promotion and rollback. The old policy answers until the new one is ready."""
+        while True:
+            await asyncio.sleep(parse_duration(self.options.poll))
+            try:
+                live = live_policy(project)
+                if live is None:
+                    raise PolicyError("the project has no live policy any more")
+                if live != self._live:
+                    self._take_up(await asyncio.to_thread(self._prepare, live))
+                    self._live = live
+                    self._tell(f"Now serving {live}, version {self.served.version}.")
+                self._load_error = None
+            except Exception as error:  # Whatever is wrong with the new one, the old one works.
+                if str(error) != self._load_error:
+                    self._load_error = str(error)
+                    self.metrics.failed_loads.inc()
+                    self._tell(f"warning: still serving version {self.served.version}: {error}")
+
+    def close(self) -> None:
+        if self.log is not None:
+            self.log.close()
+
+
+def _unwritable(error: sqlite3.Error) -> Refusal:
+    return Refusal(503, f"The decision log cannot be written ({error}), so nothing was done.")
