@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import os
 import pickle
 import zipfile
 
@@ -161,6 +162,7 @@ def test_second_deliveries_and_empty_files_are_left_out(tmp_path):
         ("s3://AKIA:se/cr+et@bucket/a.csv?region=x", "s3://bucket/a.csv"),
         ("abfs://box@account/a?sv=1&sig=secret", "abfs://box@account/a"),
         ("s3://bucket/part-?.csv", "s3://bucket/part-?.csv"),
+        ("https://token@host/a.csv", "https://host/a.csv"),
         ("odd:name@2?x=1.csv", "odd:name@2?x=1.csv"),
     ],
 )
@@ -192,3 +194,9 @@ def test_folders_are_replaced_on_any_file_system(tmp_path, kind):
     assert [file.head() for file in find_files(f"{target}/*", filesystem=system)] == [b"a", b"c"]
     with downloaded(target, filesystem=system) as copy:
         assert (copy / "c").read_text() == "c"
+
+
+def test_a_pipe_is_refused_rather_than_waited_on(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(LogError, match="is a pipe"):
+        list_files(tmp_path / "pipe")

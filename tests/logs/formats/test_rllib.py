@@ -138,3 +138,14 @@ def test_an_episode_with_too_few_observations_is_named(tmp_path):
     path = write_episodes(tmp_path / "a.parquet", episode_state("e", [1.0, 2.0], [0, 1]))
     with pytest.raises(LogError, match=r"a.parquet, row 1: it has 2 observations.*call for 3"):
         read(path)
+
+
+def test_policies_with_different_shapes_are_read_one_at_a_time(tmp_path):
+    wide = sample_batch(*SECOND, obs=[[1, 2], [3, 4]], new_obs=[[3, 4], [5, 6]])
+    batches = {"narrow": sample_batch(*FIRST), "wide": wide}
+    for batch in batches.values():
+        del batch["type"]
+    path = write_lines(tmp_path / "a.json", {"type": "MultiAgentBatch", "policy_batches": batches})
+    with pytest.raises(LogError, match="--read-option policy=wide"):
+        read(path)
+    assert read(path, read_option={"policy": "wide"}).load().features["obs"].tolist() == wide["obs"]

@@ -126,3 +126,12 @@ def test_images_keep_their_shape_and_only_our_own_output_is_replaced(tmp_path, t
     np.testing.assert_equal(back.observations()["obs"], pixels)
     with pytest.raises(OptionError, match="holds something else"):
         write_logs(logs, tmp_path, to)
+
+
+def test_a_flat_table_names_the_flags_that_read_it_back(tmp_path):
+    flags = {"action_kind": "discrete", "categories": "store", "extras": "note"}
+    columns = {"store": [3, 9], "note": [1.5, 2.5], "action": [[0, 4], [2, 1]], "reward": [1, 2]}
+    logs = read(pa.table(columns), **flags)
+    (note,) = write_logs(logs, tmp_path / "a.csv", "csv")
+    assert note.endswith("--extras note --action-kind discrete --categories store.")
+    assert_same(read(tmp_path / "a.csv", **flags).load(), logs.load())

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from backtrail.logs.decoding.damage import Unreadable
 from backtrail.logs.decoding.trees import Tree, leaves
-from backtrail.logs.limits import MAX_NESTING
+from backtrail.logs.limits import MAX_LABELS, MAX_NESTING
 
 _MAX_ELEMENTS = 2**24
 _JPEG = b"\xff\xd8\xff"
@@ -65,12 +65,16 @@ def category_names(space: spaces.Space[Any], name: str) -> tuple[str, ...]:
     )
 
 
-def is_bounded(space: spaces.Space[Any]) -> bool:
-    """Whether every part of an action space lists its choices or has finite bounds."""
-    return not any(
-        isinstance(part, spaces.Text) or (isinstance(part, spaces.Box) and not part.is_bounded())
-        for _, part in leaf_spaces(space, "")
-    )
+def can_declare(space: spaces.Space[Any]) -> bool:
+    """Whether every part of an action space has finite bounds, or few enough choices to list."""
+    for _, part in leaf_spaces(space, ""):
+        if isinstance(part, spaces.Text) or (
+            isinstance(part, spaces.Box) and not part.is_bounded()
+        ):
+            return False
+        if np.max(getattr(part, "nvec", getattr(part, "n", 0))) > MAX_LABELS:
+            return False
+    return True
 
 
 def holds(space: spaces.Space[Any], tree: Tree) -> bool:

@@ -113,6 +113,10 @@ def _find(source: Location, filesystem: fs.FileSystem, path: str) -> list[LogFil
             root, infos = _glob(filesystem, path, shown)
         elif info.type == fs.FileType.NotFound:
             raise LogError(f"{shown}: no such file or folder.{_near_miss(filesystem, path)}")
+        elif info.type == fs.FileType.Unknown:
+            raise LogError(
+                f"{shown} is a pipe or a device. Logs are read twice, so save it to a file."
+            )
         files = {file.path: file for info in infos for file in _files_in(filesystem, info)}
     if not files:
         raise LogError(f"{shown}: no log files {'here' if root == path else 'match this'}.")

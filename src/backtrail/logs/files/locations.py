@@ -64,7 +64,9 @@ def redact(path: Location) -> str:
     url = _SCHEME.fullmatch(text)
     if not url or url[1].lower() in _LOCAL_SCHEMES:
         return text
-    login = _LOGIN.match(url[2])
+    # A name alone before the @ is a container on Azure. Elsewhere it may be a token.
+    is_azure = _SERVICES.get(url[1].lower()) == "abfs"
+    login = _LOGIN.match(url[2]) or (None if is_azure else re.match(r"[^/@]*@", url[2]))
     return f"{url[1]}://{_QUERY.split(url[2][login.end() if login else 0 :])[0]}"
 
 
@@ -182,6 +184,9 @@ def _checked(service: str, given: Mapping[str, Any]) -> dict[str, Any]:
         name = spelling.lower().replace("-", "_")
         name = aliases.get(name, name)
         if name not in known:
+            # One command may read from one service and write to another.
+            if any(name in names.split() for names in _KNOWN_OPTIONS.values()):
+                continue
             hint = suggest(name, known, "options")
             raise OptionError(f"{service}:// has no storage option {spelling!r}. {hint}")
         if _SECRET_OPTION.search(name) and len(str(value)) > 3:

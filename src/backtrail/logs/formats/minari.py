@@ -25,6 +25,7 @@ LABELS_VERSION = 1
 
 _WHAT = "a Minari data set"
 _METADATA = "metadata.json"
+_MAIN_DATA = "main_data.hdf5"
 _EPISODE_FILE = re.compile(r"([0-9]+)/part-[0-9]+\.(arrow|parquet)")
 _EPISODE_GROUP = re.compile(r"episode_([0-9]+)")
 _MAX_METADATA_BYTES = 2**27
@@ -48,13 +49,16 @@ def _episode_number(file: LogFile) -> int | None:
 def _choose(files: list[LogFile]) -> list[LogFile]:
     """Drop the files of metadata, and hand each data file the one that describes it."""
     described = {f.full_path.parent: f for f in files if f.full_path.name == _METADATA}
-    manifests = {folder: file for folder, file in described.items() if _is_manifest(file)}
+    with_hdf5 = {f.full_path.parent for f in files if f.full_path.name == _MAIN_DATA}
+    manifests = {
+        at: file for at, file in described.items() if at in with_hdf5 or _is_manifest(file)
+    }
     if not manifests:
         return files
     chosen = []
     for file in files:
         path, number = file.full_path, _episode_number(file)
-        if path.name == "main_data.hdf5":
+        if path.name == _MAIN_DATA:
             file.manifest = manifests.get(path.parent)
         elif number is not None and path.parent.parent in manifests:
             file.manifest, file.place = manifests[path.parent.parent], str(number)
@@ -74,7 +78,9 @@ def _choose(files: list[LogFile]) -> list[LogFile]:
 
 
 def _is_manifest(file: LogFile) -> bool:
-    return any(key in file.head() for key in (b'"total_episodes"', b'"minari_version"'))
+    return any(
+        key in file.head() for key in (b'"total_episodes"', b'"minari_version"', b'"env_spec"')
+    )
 
 
 def _manifest(file: LogFile) -> LogFile | None:
@@ -163,7 +169,7 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     is_numbered = any(name.partition(".")[0] == "action" for name in metadata.labels)
     if (
         metadata.action_space is not None
-        and spaces.is_bounded(metadata.action_space)
+        and spaces.can_declare(metadata.action_space)
         and not is_numbered
     ):
         content.action_space = metadata.action_space

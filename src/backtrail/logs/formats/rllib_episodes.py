@@ -98,7 +98,7 @@ def _declare(state: dict[str, Any], content: Content, options: ReadOptions) -> d
         return found
     boxes = [part for _, part in spaces.leaf_spaces(space, "") if hasattr(part, "low")]
     if not boxes:
-        content.action_space = space
+        content.action_space = space if spaces.can_declare(space) else None
     elif boxes[0] is space:
         # The stored bounds are the environment's, and the stored actions need not be on that scale.
         content.roles = {**content.roles, "action_kind": "continuous"}

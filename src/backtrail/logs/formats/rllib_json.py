@@ -25,6 +25,7 @@ from backtrail.spec import LogError, ReadOptions
 _WHAT = "an RLlib batch"
 _TYPE = re.compile(rb'"type"\s*:\s*"(SampleBatch|MultiAgentBatch)"')
 _BOM = b"\xef\xbb\xbf"
+_DEFAULT_POLICY = "default_policy"
 _GROUP_BYTES = 2**22
 
 
@@ -44,8 +45,10 @@ def _detect(file: LogFile) -> bool:
 
 
 def _read(file: LogFile, options: ReadOptions) -> Content:
+    policy = options.read_option.get("policy")
+
     def tables() -> Iterator[pa.Table]:
-        for group in _groups(file, named_columns(options)):
+        for group in _groups(file, named_columns(options), policy):
             table = _table(group, file.name, content.shapes)
             content.roles = {**content.roles, **rllib.roles_for(table.column_names, options)}
             rllib.learn_from(table, content, options)
@@ -55,9 +58,10 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     return content
 
 
-def _groups(file: LogFile, named: set[str]) -> Iterator[list[_Batch]]:
+def _groups(file: LogFile, named: set[str], policy: str | None) -> Iterator[list[_Batch]]:
     """Runs of batches with the same columns, so that short lines are decoded together."""
     group: list[_Batch] = []
+    layouts: dict[str, object] = {}
     size = 0
     with file.open() as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_CELL_BYTES), b""), 1):
@@ -66,7 +70,12 @@ def _groups(file: LogFile, named: set[str]) -> Iterator[list[_Batch]]:
             with parsing(f"{file.name}, line {number}", _WHAT):
                 if len(line) == MAX_CELL_BYTES:
                     raise Unreadable(f"it is longer than the limit of {MAX_CELL_BYTES:,} bytes.")
-                found = [_wanted(batch, named) for batch in _policy_batches(json.loads(line))]
+                batches = _policy_batches(json.loads(line))
+                if policy is None:
+                    _check_alike(batches, layouts)
+                else:
+                    batches = {name: batches[name] for name in batches.keys() & {policy}}
+                found = [_wanted(batch, named) for batch in batches.values()]
             for columns in filter(None, found):
                 if group and (size > _GROUP_BYTES or columns.keys() != group[0].columns.keys()):
                     yield group
@@ -77,19 +86,31 @@ def _groups(file: LogFile, named: set[str]) -> Iterator[list[_Batch]]:
         yield group
 
 
-def _policy_batches(line: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _policy_batches(line: dict[str, Any]) -> dict[str, dict[str, Any]]:
     kind = line.pop("type", "SampleBatch")
     if kind == "SampleBatch":
-        yield line
-    elif kind == "MultiAgentBatch":
-        for policy, batch in line["policy_batches"].items():
-            # Agents' names are not stored. Without their numbers either, the policy stands in.
-            column = (
-                "policy_id" if "agent_index" in batch or policy == "default_policy" else "agent_id"
-            )
-            yield {column: policy} | batch
-    else:
+        return {_DEFAULT_POLICY: line}
+    if kind != "MultiAgentBatch":
         raise Unreadable(f"its type is {str(kind)[:40]!r}, not SampleBatch or MultiAgentBatch.")
+    batches = {}
+    for policy, batch in line["policy_batches"].items():
+        # Agents' names are not stored. Without their numbers either, the policy stands in.
+        is_agent = "agent_index" not in batch and policy != _DEFAULT_POLICY
+        batches[policy] = {"agent_id" if is_agent else "policy_id": policy} | batch
+    return batches
+
+
+def _check_alike(batches: dict[str, dict[str, Any]], layouts: dict[str, object]) -> None:
+    """One log has one shape of observation and action. `layouts` gains each new policy's."""
+    for policy, batch in batches.items():
+        if policy not in layouts and policy != _DEFAULT_POLICY and batch.get("obs"):
+            columns = [_column([batch[name]])[0] for name in ("obs", "actions") if name in batch]
+            layouts[policy] = [leaf.shape[1:] for leaf in trees.leaves(tuple(columns))]
+            if any(layout != layouts[policy] for layout in layouts.values()):
+                raise Unreadable(
+                    f"the policies {', '.join(layouts)} have observations or actions of different "
+                    f"shapes. Read one at a time, as with --read-option policy={policy}."
+                )
 
 
 def _wanted(batch: dict[str, Any], named: set[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Episodes as a flat table of one row per decision, in the log's own names, labels and units."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from backtrail.episodes import Column, Episodes
 from backtrail.logs.arrays import from_ndarray, with_lengths
+from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS
 from backtrail.logs.writers.source import (
     Source,
     Survey,
@@ -17,8 +19,9 @@ from backtrail.logs.writers.source import (
     extras,
     survey_block,
 )
-from backtrail.spec import DiscreteActions, Feature, ReadOptions, spell
+from backtrail.spec import CompositeActions, DiscreteActions, Feature, ReadOptions, spell
 
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _KEPT = ("key", "time", "agent", "propensity", "allowed", "after_allowed", "discount", "extras")
 
 
@@ -43,20 +46,37 @@ def losses(source: Source, found: Survey, format: str) -> list[str]:
             "A flat table does not hold the declared action space. On reading it, give --actions or "
             "--action-bounds again if the logged actions do not cover it."
         )
+    features, flags = source.spec.features, []
     if names := extras(found):
-        notes.append(
-            f"On reading the table, give --extras {','.join(names)}, or they become features."
-        )
-    if format not in ("parquet", "arrow"):
-        features = source.spec.features
-        if images := [feature.name for feature in features if feature.kind == "image"]:
-            notes.append(
-                f"{format} has no type for pixels: {', '.join(images)} become plain numbers."
-            )
+        flags.append(f"--extras {','.join(names)}")
+    if actions.kind != "continuous" and source.options.action_kind and not _looks_discrete(actions):
+        flags.append("--action-kind discrete")
+    if format in ("csv", "tsv"):
+        numeric = [
+            f.name for f in features if f.categories and all(map(_NUMBER.fullmatch, f.categories))
+        ]
+        flags += [f"--categories {','.join(numeric)}"] * bool(numeric)
+    if flags:
+        notes.append(f"A flat table does not record these choices. Read it with {' '.join(flags)}.")
+    images = [feature.name for feature in features if feature.kind == "image"]
+    if images and format not in ("parquet", "arrow"):
+        notes.append(f"{format} has no type for pixels: {', '.join(images)} become plain numbers.")
     return notes
 
 
+def _looks_discrete(actions: DiscreteActions | CompositeActions) -> bool:
+    """Whether the logged values alone would be taken for labels."""
+    if actions.kind == "composite":
+        return False
+    if all(isinstance(label, str | bool) for label in actions.labels):
+        return True
+    return actions.size <= MAX_WHOLE_NUMBERS and all(isinstance(x, int) for x in actions.labels)
+
+
 def _table(episodes: Episodes, options: ReadOptions, found: Survey, before: int) -> pa.Table:
+    if options.format == "reagent":
+        # Its names mean something only in its own format. The roles' names need no flags.
+        options = ReadOptions.parse({})
     columns: list[tuple[str, pa.Array]] = []
     taken = {feature.name for feature in episodes.spec.features}
 
