@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,11 @@ class Contender:
     @property
     def policy(self) -> Policy | None:
         return self.acts if isinstance(self.acts, Policy) else None
+
+    def with_rule(self, sample: bool | None, explore: float | None) -> "Contender":
+        if isinstance(self.acts, Policy):
+            return replace(self, acts=self.acts.with_rule(sample, explore))
+        return replace(self, acts=partial(_exploring, self.acts, explore)) if explore else self
 
     def distributions(self, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
         """For each group of agents: its places among the observations, and what it does there."""
@@ -97,6 +102,18 @@ def _uniform(episodes: Episodes) -> Distribution:
     low, high = np.array(box.low), np.array(box.high)
     # A normal variable this wide, once cut off at the bounds, is uniform.
     return _around(episodes, (low + high) / 2, 1000 * (high - low))
+
+
+def _exploring(
+    rule: Callable[[Episodes], Distribution], share: float, episodes: Episodes
+) -> Distribution:
+    own = rule(episodes)
+    if not own.discrete:
+        noise = share * (own.layout.high - own.layout.low) / 2
+        return replace(own, deviations=np.hypot(own.deviations, noise))
+    even, chances = _uniform(episodes).probabilities, (1 - share) * own.probabilities
+    chances[:, : even.shape[1]] += share * even
+    return replace(own, probabilities=chances)
 
 
 def _always(label: str, episodes: Episodes) -> Distribution:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -113,3 +113,10 @@ class Evaluation:
         )
         reasons = "".join(f"<li>{escape(reason)}</li>" for reason in self.reasons)
         return f"<p>Verdict: <b>{self.verdict}</b></p><table>{rows}</table><ul>{reasons}</ul>"
+
+
+def with_notes(evaluation: Evaluation, notes: list[str]) -> Evaluation:
+    """The same evaluation, with these ahead of its reasons."""
+    return replace(
+        evaluation, _result=evaluation.to_dict() | {"reasons": notes + evaluation.reasons}
+    )

@@ -36,12 +36,13 @@ def sample_of(
     policies: Sequence[Policy] = (),
     seed: int = 0,
     memory: str | None = None,
+    most_rows: int = _ROWS,
 ) -> Sample:
     """Whole users, as many as fit, less the episodes that any of the policies learned from."""
     trained_on = np.unique(
         np.concatenate([np.zeros(0, np.uint64), *(p.trained_on for p in policies)])
     )
-    limit = _row_limit(logs.spec, memory)
+    limit = min(_row_limit(logs.spec, memory), most_rows)
     left_out = Counter({"trained_on": 0, "not_starts": 0, "not_sampled": 0})
     kept: list[Episodes] = []
     share = 1.0
@@ -84,9 +85,7 @@ def _share_that_fits(parts: Sequence[Episodes], limit: int, seed: int) -> float:
 def _row_limit(spec: LogSpec, memory: str | None) -> int:
     features = sum(f.size * (2 if f.kind == "image" else 12) for f in spec.features)
     per_row = _WORKING_BYTES + features + 40 * spec.actions.size
-    if memory is None:
-        return max(min(_ROWS, _BYTES // per_row), 1000)
-    return max(parse_size(memory) // per_row, 1000)
+    return max((_BYTES if memory is None else parse_size(memory)) // per_row, 1000)
 
 
 def _as_policies_act(episodes: Episodes, policies: Sequence[Policy]) -> Episodes:
