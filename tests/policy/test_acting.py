@@ -1,6 +1,7 @@
 import datetime
 import warnings
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -26,6 +27,7 @@ from tests.policy.examples import (
     example_policy,
     example_rows,
     fixed_policy,
+    random_inputs,
 )
 
 ROW = {"x": 1.5, "member": True, "place": [1, 2], "plan": "paid", "town": "t3"}
@@ -88,7 +90,7 @@ def test_few_shapes_are_compiled_and_equal_networks_share_them(monkeypatch):
         return step(actor, recurrent, inputs, *rest)
 
     monkeypatch.setattr(forward, "step", counting)
-    for count in range(1, 90, 7):
+    for count in range(2, 90, 7):
         fixed_policy([count, 0], DiscreteActions(labels=(0, 1)), (PLACE,)).act([ROW] * count)
     assert sorted(traced) == [1, 16, 256]
 
@@ -315,3 +317,17 @@ def test_each_agent_has_a_memory_of_its_own():
     for place, policy in enumerate(alone.values()):
         expected = chances(policy.act(rows, probabilities=True))
         np.testing.assert_allclose(chances(acted[place::2]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("encoder", ["mlp", "embedding", "stack", "gru", "lstm"])
+def test_one_row_needs_no_compiling_and_gets_what_the_compiled_network_gives(encoder, monkeypatch):
+    decider = example_policy(encoder).decider_for()
+    config = decider.components[0].config
+    inputs = random_inputs(config.input_specs, (5,), config.encoder)
+    state = {name: values + 0.3 for name, values in decider.initial_state(5).items()}
+    allowed = np.tile([True, False, True], (5, 1))
+    together = decider.outputs(inputs, state, allowed)
+    monkeypatch.setattr(decider.components[0].forward, "_run", None)
+    alone = decider.outputs(*jax.tree.map(lambda values: values[3:4], (inputs, state, allowed)))
+    for one, every in zip(jax.tree.leaves(alone), jax.tree.leaves(together), strict=True):
+        np.testing.assert_allclose(one, every[3:4], atol=1e-5, strict=True)

@@ -71,7 +71,7 @@ def act(
                 "columns": table.column_names,
                 "policy_version": loaded.version,
                 "actions": counts,
-                "unseen": acted.notes.unseen.total(),
+                "unseen": sum(acted.notes.unseen.values()),
                 "unseen_by_feature": acted.notes.unseen,
                 "warnings": messages,
                 "seconds": time.perf_counter() - started,

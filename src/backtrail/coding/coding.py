@@ -1,7 +1,6 @@
 """Raw features, actions and rewards to model inputs and back."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +21,9 @@ from backtrail.spec import (
 
 NUMBERS, CATEGORIES, IMAGE, ACTION, REWARD = "numbers", "categories", "image:", "action", "reward"
 """Names of coded columns. An image's is `IMAGE` followed by the feature's name."""
+
+Counts = MutableMapping[str, int]
+"""A `Counter`, or another mapping in which an absent key counts as 0."""
 
 UNKNOWN, MISSING, FIRST_CATEGORY = 0, 1, 2
 CLIP = 20.0
@@ -59,13 +61,11 @@ class Coding(Frozen):
         }
 
     @cached_property
-    def _scaler(self) -> tuple[Column, Column, Column]:
-        return np.array(self.centre), 1 / np.array(self.scale), np.array(self.flagged, np.intp)
-
-    @cached_property
-    def _limits(self) -> tuple[Column, Column]:
-        centre, reach = np.array(self.centre), CLIP * np.array(self.scale)
-        return centre - reach, centre + reach
+    def _scaler(self) -> tuple[Column, ...]:
+        # Shaped as one row, which spares a single decision the cost of broadcasting.
+        centre, scale = np.array([self.centre]), np.array([self.scale])
+        limits = centre - CLIP * scale, centre + CLIP * scale
+        return centre, 1 / scale, *limits, np.array(self.flagged, np.intp)
 
     def __eq__(self, other: object) -> bool:
         # The default would also compare the cached arrays.
@@ -81,7 +81,7 @@ class Coding(Frozen):
         columns: Mapping[str, Column],
         rows: int,
         features: Sequence[Feature] | None = None,
-        unseen: Counter[str] | None = None,
+        unseen: Counts | None = None,
     ) -> dict[str, Column]:
         """Coded observation columns. `numbers` is always there, if only with no entries.
 
@@ -120,20 +120,21 @@ class Coding(Frozen):
 
     def scale_numbers(self, values: Column) -> Column:
         """`numbers` from raw float64 entries of shape (rows, entries), which it overwrites."""
-        centre, inverse_scale, flagged = self._scaler
+        centre, inverse_scale, lowest, highest, flagged = self._scaler
         missing = np.isnan(values)
         # Clipping first keeps the largest floats from overflowing.
-        np.minimum(values, self._limits[1], out=values)
-        np.maximum(values, self._limits[0], out=values)
+        np.minimum(values, highest, out=values)
+        np.maximum(values, lowest, out=values)
         values -= centre
         values *= inverse_scale
-        values[missing] = 0
-        if self.flagged:
-            return np.concatenate([values, missing[:, flagged]], axis=1, dtype=np.float32)
+        if np.count_nonzero(missing):
+            values[missing] = 0
+        if len(flagged):
+            return np.concatenate([values, missing.take(flagged, 1)], axis=1, dtype=np.float32)
         return values.astype(np.float32)
 
     def encode_episodes(
-        self, episodes: Episodes, unseen: Counter[str] | None = None
+        self, episodes: Episodes, unseen: Counts | None = None
     ) -> dict[str, Column]:
         """Every column that a view can name. The episodes must number actions as this coding does.
 

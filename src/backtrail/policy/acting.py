@@ -54,9 +54,9 @@ class Acting:
     def __init__(self, policy: "Policy") -> None:
         self.policy, options, deciders = policy, policy.read_options, policy.deciders.values()
         self.output = OutputColumns(policy.spec.actions, options, ReadOptions())
-        self.has_memory = policy.has_memory
+        self.has_memory, self.first = policy.has_memory, next(iter(deciders))
         self.features = policy.spec.features
-        self.names = [feature.name for feature in self.features]
+        self.names = {feature.name for feature in self.features}
         self.agent = (options.agent or "agent") if len(deciders) > 1 else None
         self.allowed = None
         if self.output.actions.kind == "discrete" and "allowed" not in self.names:
@@ -67,9 +67,10 @@ class Acting:
         self.fields = [*self.names, *filter(None, (self.agent, self.allowed))]
 
     def __call__(self, rows: Any, probabilities: bool, seed: int | None) -> Any:
-        self.output.check(probabilities)
+        if probabilities:
+            self.output.check(probabilities)
         rng = generator(seed)
-        if isinstance(rows, Mapping):
+        if type(rows) is dict or isinstance(rows, Mapping):
             if self._is_one_row(rows):
                 return self._on_rows([rows], probabilities, rng)[0]
             return self._on_arrays(rows, probabilities, rng)
@@ -82,7 +83,11 @@ class Acting:
         for feature in self.features:
             if (value := lookup(given, feature.name)) is ABSENT:
                 continue
+            if type(value) is np.ndarray and value.ndim > len(feature.shape):
+                return False
             if not _is_column(value):
+                return True
+            if type(value) is list and value and type(value[0]) is float and feature.shape:
                 return True
             if not feature.shape:
                 return False
@@ -118,21 +123,25 @@ class Acting:
 
     def _few_rows(self, columns: Row) -> list[dict[str, Any]] | None:
         """Short columns under the features' own names as row dicts; anything else as None."""
-        if not self.names or not all(name in columns for name in self.names):
-            return None
-        if not all(isinstance(values, SEQUENCES) for values in columns.values()):
-            return None
-        count, *others = {len(values) for values in columns.values()}
-        if others or count > (1 if self.has_memory else _FEW_ROWS):
+        count = -1
+        for values in columns.values():
+            if not isinstance(values, SEQUENCES) or count not in (-1, len(values)):
+                return None
+            count = len(values)
+        if (
+            not 0 <= count <= (1 if self.has_memory else _FEW_ROWS)
+            or not columns.keys() >= self.names
+        ):
             return None
         rows: list[dict[str, Any]] = [{} for _ in range(count)]
         for name in self.fields:
-            if isinstance(values := columns.get(name), np.ndarray) and values.ndim < 3:
+            values = columns.get(name, ())
+            if isinstance(values, np.ndarray) and values.ndim < 3:
                 if values.dtype.kind in "mM":
                     return None
                 values = values.tolist()
-            for row, value in zip(rows, () if values is None else values, strict=False):
-                row[name] = value
+            for place, value in enumerate(values):
+                rows[place][name] = value
         return rows
 
     def _on_frame(self, frame: Any, probabilities: bool, rng: Any) -> Any:
@@ -169,7 +178,7 @@ class Acting:
         """Each row as the start of an episode."""
         notes = Notes()
         if self.agent is None:
-            decisions = self._decide_with(self.policy.decider_for(), rows, rng, notes)
+            decisions = self._decide_with(self.first, rows, rng, notes)
         else:
             parts = []
             for name, places in self._routes(rows, self.agent).items():
@@ -208,6 +217,8 @@ class Acting:
 
     def _mask(self, decider: Decider, rows: Sequence[Row], notes: Notes) -> Column | None:
         if self.allowed is None:
+            return None
+        if len(rows) == 1 and not self.expects_mask and self.allowed not in rows[0]:
             return None
         if self.expects_mask:
             values = [lookup(row, self.allowed) for row in rows]

@@ -23,6 +23,8 @@ _LONGEST_NUMBER = 64
 
 def lookup(row: Any, name: str) -> Any:
     """The value under a dotted name, be it written out or nested; `ABSENT` if there is none."""
+    if type(row) is dict and name in row:
+        return row[name]
     if row is None:
         return None
     if isinstance(row, SEQUENCES):
@@ -52,6 +54,8 @@ def number(value: Any, boolean: bool = False) -> float:
     """A finite number, or NaN for a missing one. A time is its seconds since 1970."""
     if value is None:
         return math.nan
+    if type(value) is bool:
+        return float(value)
     try:
         if isinstance(value, str):
             result = _from_text(value.strip())

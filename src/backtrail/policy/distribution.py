@@ -1,12 +1,14 @@
 """What an acting rule gives: a distribution over actions for each of some rows."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.spec import Actions, CompositeActions, ContinuousActions, DiscreteActions
+from backtrail.spec import Actions, CompositeActions, ContinuousActions
 
 _NONE = np.zeros((0, 0, 0))
 _PER_ROW = ("probabilities", "means", "deviations", "part_probabilities")
@@ -59,27 +61,36 @@ class Distribution:
     deviations: Column
     part_probabilities: Column
     """Composite: (rows, components, the labels of all discrete parts)."""
+    choice: Column | None = None
+    """Each row's label, where the rule leaves nothing to chance."""
 
     @classmethod
-    def over_labels(cls, actions: Actions, layout: Layout, probabilities: Column) -> "Distribution":
-        return cls(actions, layout, probabilities, _NONE, _NONE, _NONE, _NONE)
+    def over_labels(
+        cls, actions: Actions, layout: Layout, probabilities: Column, choice: Column | None = None
+    ) -> "Distribution":
+        return cls(actions, layout, probabilities, _NONE, _NONE, _NONE, _NONE, choice)
 
     @classmethod
     def join(cls, parts: Sequence["Distribution"]) -> "Distribution":
         """The rows of several distributions of one policy, in turn."""
         joined = {name: np.concatenate([getattr(p, name) for p in parts]) for name in _PER_ROW}
-        return replace(parts[0], **joined)
+        choices = [part.choice for part in parts if part.choice is not None]
+        choice = np.concatenate(choices) if len(choices) == len(parts) else None
+        return replace(parts[0], choice=choice, **joined)
 
     @property
     def discrete(self) -> bool:
-        return isinstance(self.actions, DiscreteActions)
+        return self.actions.kind == "discrete"
 
     def __len__(self) -> int:
         return len(self.probabilities if self.discrete else self.means)
 
     def take(self, rows: Column | slice) -> "Distribution":
         used = {name: getattr(self, name) for name in _PER_ROW}
-        return replace(self, **{k: v[rows] if len(v) else v for k, v in used.items()})
+        choice = None if self.choice is None else self.choice[rows]
+        return replace(
+            self, choice=choice, **{k: v[rows] if len(v) else v for k, v in used.items()}
+        )
 
     @property
     def deterministic(self) -> bool:
@@ -89,8 +100,12 @@ class Distribution:
 
     def draw(self, rng: np.random.Generator) -> tuple[Column, Column]:
         """An action for each row, as an `Episodes` column holds it, and its propensity."""
+        if self.choice is not None:
+            return self.choice.astype(np.int32), np.ones(len(self.choice))
         if self.discrete:
             action = _choose(self.probabilities, rng)
+            if len(action) == 1:
+                return action, self.probabilities[0].take(action)
             return action, self.probabilities[np.arange(len(action)), action]
         rows, layout = len(self), self.layout
         chosen: tuple[Column | slice, Column | int] = (slice(None), 0)
@@ -133,6 +148,9 @@ class Distribution:
 
 def _choose(probabilities: Column, rng: np.random.Generator) -> Column:
     """One position per row. One with probability zero is never chosen, whatever the rounding."""
+    if len(probabilities) == 1:  # The same draw as below, in a quarter of the time.
+        sums = list(accumulate(probabilities.tolist()[0]))
+        return np.array([bisect_right(sums, rng.random() * sums[-1], hi=len(sums) - 1)], np.int32)
     cumulative = np.add.accumulate(probabilities, axis=1)
     threshold = rng.random((len(cumulative), 1)) * cumulative[:, -1:]
     return np.asarray((cumulative > threshold).argmax(axis=1), np.int32)

@@ -1,7 +1,7 @@
 """One step of an actor for any number of rows: NumPy in and out, and few shapes compiled."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +10,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.models import Actor
+from backtrail.policy.direct import Direct, Unsupported
 
 Arrays = dict[str, Column]
 
@@ -42,36 +43,60 @@ class Forward:
     """Calls an actor on batches of a few fixed sizes, so that a new number of rows is not compiled."""
 
     def __init__(self, actor: Actor, recurrent: bool) -> None:
-        self._source = actor, recurrent
-        leaves, tree = jax.tree.flatten(eqx.nn.inference_mode(actor))
-        self._weights = [jax.numpy.asarray(leaf) for leaf in leaves if eqx.is_array(leaf)]
-        fixed = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        self._run = _compiled(tree, fixed, recurrent)
+        self._actor, self._recurrent = eqx.nn.inference_mode(actor), recurrent
+        self._inputs, self._states = sorted(actor.input_specs), sorted(actor.config.state_specs)
+        self._outputs = sorted(actor.output_specs)
+        self._direct: dict[bool, Direct | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A cluster's workers compile for themselves."""
-        return Forward, self._source
+        return Forward, (self._actor, self._recurrent)
 
     def __call__(
         self, inputs: Mapping[str, Column], state: Arrays, allowed: Column | None
     ) -> tuple[Arrays, Arrays]:
-        rows = len(next(iter(inputs.values())))
-        if rows == 1:
-            outputs, state = self._run(self._weights, inputs, state, allowed)
-            return _to_numpy(outputs), _to_numpy(state)
+        rows = len(inputs[self._inputs[0]])
+        if rows == 1 and (direct := self._for_one_row(allowed)):
+            # In the order in which JAX flattens dicts.
+            arrays = [inputs[name] for name in self._inputs] + [
+                state[name] for name in self._states
+            ]
+            results = iter(direct(arrays if allowed is None else [*arrays, allowed]))
+            outputs = dict(zip(self._outputs, results, strict=False))
+            return outputs, dict(zip(self._states, results, strict=True))
         size = _batch_size(rows, sum(values[:1].nbytes for values in inputs.values()))
         given = inputs, state, allowed
         # Dispatch is asynchronous: batches are fetched only once all of them are under way.
         pieces = [
-            self._run(self._weights, *jax.tree.map(lambda v, at=start: _batch(v, at, size), given))
+            self._run(*jax.tree.map(partial(_batch, start=start, size=size), given))
             for start in range(0, max(rows, 1), size)
         ]
         outputs, state = jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *pieces)
         return outputs, state
 
+    @cached_property
+    def _run(self) -> Callable[..., Any]:
+        leaves, tree = jax.tree.flatten(self._actor)
+        weights = jax.device_put([leaf for leaf in leaves if eqx.is_array(leaf)])
+        fixed = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+        return partial(_compiled(tree, fixed, self._recurrent), weights)
 
-def _to_numpy(arrays: Mapping[str, Any]) -> Arrays:
-    return {name: np.asarray(values) for name, values in arrays.items()}
+    def _for_one_row(self, allowed: Column | None) -> Direct | None:
+        masked = allowed is not None
+        if masked not in self._direct:
+            inputs, state = (
+                {
+                    name: jax.ShapeDtypeStruct((1, *spec.shape), spec.dtype)
+                    for name, spec in specs.items()
+                }
+                for specs in (self._actor.input_specs, self._actor.config.state_specs)
+            )
+            try:
+                one_step = partial(step, self._actor, self._recurrent)
+                self._direct[masked] = Direct(one_step, inputs, state, allowed)
+            except Unsupported:
+                self._direct[masked] = None
+        return self._direct[masked]
 
 
 def _batch_size(rows: int, row_bytes: int) -> int:

@@ -3,14 +3,20 @@
 This is the path of single decisions, so it builds no table: a row costs a few microseconds.
 """
 
-import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from backtrail.coding.coding import CATEGORIES, IMAGE, NUMBERS, UNKNOWN, Coding, category_code
+from backtrail.coding.coding import (
+    CATEGORIES,
+    IMAGE,
+    NUMBERS,
+    UNKNOWN,
+    Coding,
+    Counts,
+    category_code,
+)
 from backtrail.episodes import Column
 from backtrail.policy import cells
 from backtrail.policy.cells import ABSENT, lookup, number
@@ -27,6 +33,8 @@ from backtrail.spec import (
 __all__ = ["ABSENT", "RowCoder", "RowError", "lookup", "number"]
 
 Row = Mapping[str, Any]
+
+_PLAIN, _HUGE = (float, int), 1e300
 
 
 class RowError(LogError):
@@ -45,13 +53,13 @@ class RowCoder:
 
     def __init__(self, coding: Coding) -> None:
         self._coding, self._actions = coding, coding.actions
-        self._numeric = [(f.name, f, f.kind != "vector") for f in coding.numeric_features]
+        self._numeric = [(f.name, f, f.kind == "number") for f in coding.numeric_features]
         self._features = {feature.name: feature for feature in coding.features}
         self._images = [feature for feature in coding.features if feature.kind == "image"]
         self._labels = _json_labels(coding.actions)
         self._places = _places(coding.actions)
 
-    def encode(self, rows: Sequence[Row], unseen: Counter[str] | None = None) -> dict[str, Column]:
+    def encode(self, rows: Sequence[Row], unseen: Counts | None = None) -> dict[str, Column]:
         """The same columns as `Coding.encode` gives. `unseen` counts unknown categories by feature."""
         numbers: list[float] = []
         codes: list[int] = []
@@ -59,7 +67,7 @@ class RowCoder:
         for place, row in enumerate(rows):
             for name, feature, single in self._numeric:
                 value = row.get(name, ABSENT)
-                if single and type(value) is float and -math.inf < value < math.inf:
+                if single and type(value) in _PLAIN and -_HUGE < value < _HUGE:
                     numbers.append(value)
                 else:
                     numbers += _read(_entries, row, place, feature, value)
@@ -84,7 +92,7 @@ class RowCoder:
         self,
         values: Sequence[Any],
         field: str = "allowed",
-        unknown: Counter[str] | None = None,
+        unknown: Counts | None = None,
         joint: Actions | None = None,
     ) -> Column | None:
         """A (rows, labels) mask from lists of labels or of flags. A null allows every action.
@@ -105,7 +113,7 @@ class RowCoder:
         return mask
 
     def _mask(
-        self, value: Any, field: str, unknown: Counter[str] | None, every: Mapping[str, int]
+        self, value: Any, field: str, unknown: Counts | None, every: Mapping[str, int]
     ) -> list[bool]:
         if not isinstance(self._actions, DiscreteActions):
             raise LogError("only discrete actions can be allowed or forbidden.")
@@ -121,7 +129,8 @@ class RowCoder:
             named = {spell(item) for item in items}
             mask = [label in named for label in self._places]
             if unknown is not None:
-                unknown.update(named - every.keys())
+                for label in named - every.keys():
+                    unknown[label] += 1
         if not any(mask):
             hint = suggest("", self._places, "policy's actions")
             raise LogError(f"{cells.shown(value)} allows none of the policy's actions. {hint}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.policy.distribution import Distribution, Layout
-from backtrail.spec import Actions, DiscreteActions
+from backtrail.spec import Actions
 
 Outputs = Mapping[str, Column]
 
@@ -30,9 +30,18 @@ class Rule:
     def layout(self) -> Layout:
         return Layout.of(self.actions)
 
+    @cached_property
+    def certain(self) -> bool:
+        """Whether it leaves nothing to chance."""
+        return not self.explore and self.sample == (False,)
+
     def __call__(self, outputs: Sequence[Outputs], allowed: Column | None) -> Distribution:
-        if not isinstance(self.actions, DiscreteActions):
+        if self.actions.kind != "discrete":
             return self._over_numbers(outputs)
+        if self.certain:
+            scores = outputs[0]["scores"]
+            best = _masked(scores, allowed).argmax(1)
+            return Distribution.over_labels(self.actions, self.layout, _all_on(best, scores), best)
         if len(outputs) == 1:
             mixed = _own(outputs[0]["scores"], self.sample[0], allowed)
         else:
@@ -73,11 +82,20 @@ class Rule:
         return Distribution(self.actions, layout, no_labels, shares, means, spread * half, parts)
 
 
+def _masked(scores: Column, allowed: Column | None) -> Column:
+    return scores if allowed is None else np.where(allowed, scores, -np.inf)
+
+
+def _all_on(best: Column, scores: Column) -> Column:
+    probabilities = np.zeros(scores.shape)
+    probabilities[(0, best.item()) if len(best) == 1 else (np.arange(len(best)), best)] = 1
+    return probabilities
+
+
 def _own(scores: Column, sample: bool, allowed: Column | None) -> Column:
     """One network's probabilities: all on its best allowed label, or the softmax over those."""
-    if allowed is not None:
-        scores = np.where(allowed, scores, -np.inf)
+    scores = _masked(scores, allowed)
     if not sample:
-        return np.asarray(scores.argmax(axis=1)[:, None] == np.arange(scores.shape[1]), float)
+        return _all_on(scores.argmax(1), scores)
     weights = np.exp(scores - scores.max(axis=1, keepdims=True), dtype=float)
     return np.asarray(weights / weights.sum(axis=1, keepdims=True))

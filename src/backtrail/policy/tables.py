@@ -1,8 +1,9 @@
 """Deciding every row of a table or file."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,16 +33,16 @@ if TYPE_CHECKING:
 class Notes:
     """What the user should hear about the rows."""
 
-    unseen: Counter[str] = field(default_factory=Counter)
+    unseen: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     """Values that training never met, by feature."""
-    unknown: Counter[str] = field(default_factory=Counter)
+    unknown: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     """Labels that were allowed, but that the policy does not have."""
     unmasked: str | None = None
     """The column of allowed actions, if the logs had one and these rows do not."""
 
     def messages(self) -> Iterator[str]:
         if self.unseen:
-            total = self.unseen.total()
+            total = sum(self.unseen.values())
             where = ", ".join(f"{count:,} in {name!r}" for name, count in self.unseen.items())
             yield (
                 f"{total:,} unseen value{'s' * (total != 1)} ({where}): categories that training "
@@ -57,8 +58,9 @@ class Notes:
             )
 
     def warn(self) -> None:
-        for message in self.messages():
-            warn(message)
+        if self.unseen or self.unknown or self.unmasked:
+            for message in self.messages():
+                warn(message)
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class Memory:
 def draws_needed(decider: Decider) -> int:
     """How many uniform numbers a row takes: none where the rule leaves nothing to chance."""
     rule = decider.rule
-    if not rule.explore and rule.sample == (False,):
+    if rule.certain:
         return 0
     return 1 + len(rule.layout.parts) + len(rule.layout.numbers)
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from backtrail.policy.direct import CALLS
 from backtrail.policy.export.graph import Graph, per_row
 from backtrail.spec import PolicyError
 
@@ -76,15 +77,6 @@ _REDUCTIONS = {
     "reduce_prod": "ReduceProd", "reduce_or": "ReduceMax", "reduce_and": "ReduceMin",
 }
 # fmt: on
-_CALLS = (
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "checkpoint",
-    "remat2",
-)
 
 
 def _translate(graph: Graph, equation: Any, inputs: list[Value]) -> str | list[str]:
@@ -94,7 +86,7 @@ def _translate(graph: Graph, equation: Any, inputs: list[Value]) -> str | list[s
         return graph(f"Bitwise{_SAME[primitive]}", *(value.name for value in inputs))
     if primitive in _SAME:
         return graph(_SAME[primitive], *(value.name for value in inputs))
-    if primitive in _CALLS:
+    if primitive in CALLS:
         body = options["jaxpr"] if "jaxpr" in options else options["call_jaxpr"]
         return [value.name for value in _emit(graph, body, inputs)]
     if primitive in _REDUCTIONS:
