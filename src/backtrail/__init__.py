@@ -12,7 +12,7 @@ _HOMES = {
     "Episodes": "episodes",
     "View": "episodes",
     "Logs": "logs",
-    "read": "logs",
+    "read": "cluster.entry",
     "register_format": "logs",
     "batches": "replay.batches",
     "Policy": "policy",

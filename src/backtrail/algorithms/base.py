@@ -24,6 +24,8 @@ class Task:
     actions: Actions
     shared: bool = False
     """Whether actor and critic use one encoder."""
+    value_spread: float = 1.0
+    """Roughly how far values differ, in units of the scaled reward."""
 
 
 class Report(NamedTuple):

@@ -16,7 +16,7 @@ class DiscreteCQL(QLearning):
     name: ClassVar = "cql"
     traced: ClassVar = (*QLearning.traced, "conservatism")
 
-    conservatism: float = Field(0.1, ge=0)
+    conservatism: float = Field(0.3, ge=0)
     """The penalty's weight, beside errors in units of the reward's spread. A large one just clones."""
 
     def init(self, task: Task, seed: int) -> QState:

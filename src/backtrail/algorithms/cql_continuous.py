@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from backtrail.algorithms.base import Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import gaussian_log_density, td_error
@@ -56,9 +56,11 @@ class ContinuousCQL(Algorithm):
     action_kinds: ClassVar = ("continuous",)
     traced: ClassVar = ("learning_rate", "target_rate", "conservatism")
 
-    target_rate: float = Field(0.005, gt=0, le=1)
-    conservatism: float = Field(0.5, ge=0)
-    draws: PositiveInt = 3
+    target_rate: float = Field(0.01, gt=0, le=1)
+    conservatism: float = Field(5.0, ge=0)
+    cloning_updates: NonNegativeInt = 2000
+    """The actor is also drawn to the logged action at first, while values are still meaningless."""
+    draws: PositiveInt = 2
     """Actions from each of the uniform, the policy here and the policy at the next state."""
 
     def init(self, task: Task, seed: int) -> CQLState:
@@ -112,7 +114,9 @@ class ContinuousCQL(Algorithm):
             action, log_density = _draw(player, latent, noise[2, :, :1], subkey(key, 3))
             entropy = -batch.mean(log_density[:, 0])
             value = batch.mean(old.lowest_q(batch.encode(old.encoder), action[:, 0]))
-            return -value - jnp.exp(state.log_temperature.network) * entropy, entropy
+            distance = batch.mean(((action[:, 0] - batch.action) ** 2).sum(-1))
+            cloning = jnp.where(batch.bootstraps & (step < self.cloning_updates), distance, 0)
+            return cloning - value - jnp.exp(state.log_temperature.network) * entropy, entropy
 
         critic, report = state.critic.descend(critic_loss, self.learning_rate)
         player, entropy = state.player.descend(actor_loss, self.learning_rate)

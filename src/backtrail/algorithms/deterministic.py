@@ -35,7 +35,7 @@ class Deterministic(Algorithm):
     action_kinds: ClassVar = ("continuous",)
     traced: ClassVar[tuple[str, ...]] = ("learning_rate", "target_rate", "target_noise")
 
-    target_rate: float = Field(0.01, gt=0, le=1)
+    target_rate: float = Field(0.02, gt=0, le=1)
     """Targets move only when the actor does."""
     target_noise: float = Field(0.2, ge=0)
     noise_clip: float = Field(0.5, ge=0)

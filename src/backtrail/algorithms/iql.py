@@ -31,7 +31,7 @@ class IQLState(eqx.Module):
 
 
 def _without_v(critic: Critic) -> Critic:
-    return Critic(critic.encoder, critic.q_heads, None)
+    return Critic(critic.encoder, critic.q_heads, None, critic.gain)
 
 
 class IQL(Algorithm):
@@ -39,11 +39,12 @@ class IQL(Algorithm):
     action_kinds: ClassVar = ("discrete", "continuous")
     traced: ClassVar = ("learning_rate", "target_rate", "expectile", "temperature")
 
-    target_rate: float = Field(0.005, gt=0, le=1)
+    target_rate: float = Field(0.01, gt=0, le=1)
     expectile: float = Field(0.7, gt=0, lt=1)
-    temperature: float = Field(3.0, ge=0)
+    temperature: float = Field(2.0, ge=0)
     """Multiplies the advantage, which is in units of the reward's spread. 0 is cloning."""
-    largest_weight: float = Field(100.0, ge=1)
+    smallest_weight: float = Field(0.1, ge=0, le=1)
+    largest_weight: float = Field(20.0, ge=1)
 
     def init(self, task: Task, seed: int) -> IQLState:
         player, critic = player_and_critic(task, seed, q_heads=2, v_head=True)
@@ -69,7 +70,9 @@ class IQL(Algorithm):
             return td_loss + value_loss, (metrics, advantage, jnp.abs(errors[0]))
 
         critic, (metrics, advantage, errors) = state.critic.descend(critic_loss, self.learning_rate)
-        weights = advantage_weights(advantage, self.temperature, self.largest_weight)
+        weights = advantage_weights(
+            advantage, self.temperature, self.smallest_weight, self.largest_weight
+        )
 
         def policy_loss(player: Player) -> tuple[Array, Array]:
             latent = player.latent(batch, old, subkey(key, 3))

@@ -65,9 +65,15 @@ def cloning_loss(
     return loss
 
 
-def advantage_weights(advantage: PerRow, temperature: Any, largest: float) -> PerRow:
-    """exp(temperature * advantage), capped. No gradient passes."""
-    return jnp.exp(jnp.minimum(temperature * jax.lax.stop_gradient(advantage), math.log(largest)))
+def advantage_weights(
+    advantage: PerRow, temperature: Any, smallest: float, largest: float
+) -> PerRow:
+    """exp(temperature * advantage), within limits. No gradient passes.
+
+    The floor keeps the actor cloning in states whose value is still overestimated, where every
+    weight would otherwise vanish.
+    """
+    return jnp.clip(jnp.exp(temperature * jax.lax.stop_gradient(advantage)), smallest, largest)
 
 
 def td_error(value: PerRow, target: PerRow, batch: Batch) -> PerRow:

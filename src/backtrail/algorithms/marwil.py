@@ -33,6 +33,7 @@ class MARWIL(Algorithm):
 
     beta: float = Field(2.0, ge=0)
     """0 is cloning."""
+    smallest_weight: float = Field(0.1, ge=0, le=1)
     largest_weight: float = Field(100.0, ge=1)
 
     def init(self, task: Task, seed: int) -> MARWILState:
@@ -55,7 +56,7 @@ class MARWIL(Algorithm):
         change = across_devices(square) - state.mean_square
         mean_square = state.mean_square + warmed_rate(0.01, step) * change
         scale = self.beta / jnp.sqrt(mean_square + 1e-8)
-        weights = advantage_weights(advantage, scale, self.largest_weight)
+        weights = advantage_weights(advantage, scale, self.smallest_weight, self.largest_weight)
 
         def policy_loss(player: Player) -> tuple[Array, Array]:
             latent = player.latent(batch, old, subkey(key, 2))

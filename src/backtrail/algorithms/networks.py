@@ -4,7 +4,9 @@ from functools import reduce
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from backtrail.algorithms.base import Task
@@ -41,6 +43,8 @@ class Critic(eqx.Module):
     encoder: Encoder
     q_heads: tuple[ValueHead, ...]
     v_head: ValueHead | None
+    gain: float = eqx.field(static=True, default=1.0)
+    """Multiplies the heads' outputs. Over a long horizon values are large, and weights grow slowly."""
 
     def q(self, latent: Array, action: Array, key: PRNGKeyArray | None = None) -> list[Array]:
         """Each head's value of one action per row."""
@@ -51,15 +55,15 @@ class Critic(eqx.Module):
     ) -> Array:
         head = self.q_heads[index]
         if jnp.issubdtype(action.dtype, jnp.integer):
-            return pick(head.values(latent, key), action)
-        return head.values(jnp.concatenate([latent, action], axis=-1), key)[..., 0]
+            return self.gain * pick(head.values(latent, key), action)
+        return self.gain * head.values(jnp.concatenate([latent, action], axis=-1), key)[..., 0]
 
     def lowest_q(self, latent: Array, action: Array) -> Array:
         return reduce(jnp.minimum, self.q(latent, action))
 
     def v(self, latent: Array, key: PRNGKeyArray | None = None) -> Array:
         assert self.v_head is not None
-        return self.v_head.values(latent, key)[..., 0]
+        return self.gain * self.v_head.values(latent, key)[..., 0]
 
 
 class Player(eqx.Module):
@@ -99,9 +103,16 @@ def player_and_critic(
         if task.actions.kind == "discrete"
         else v.replace(latent=v.latent + size)
     )
+
+    def value_head(config: ValueHeadConfig) -> ValueHead:
+        head: ValueHead = config.build(seed=next(seeds))
+        quiet = jax.tree.map(lambda weight: weight / np.float32(task.value_spread), head.output)
+        return eqx.tree_at(lambda head: head.output, head, quiet)  # type: ignore[no-any-return]
+
     critic = Critic(
         encoders.actor if task.shared else encoders.critic,
-        tuple(q.build(seed=next(seeds)) for _ in range(q_heads)),
-        v.build(seed=next(seeds)) if v_head else None,
+        tuple(value_head(q) for _ in range(q_heads)),
+        value_head(v) if v_head else None,
+        task.value_spread,
     )
     return Player(None if task.shared else encoders.actor, head), critic

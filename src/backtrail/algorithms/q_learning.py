@@ -31,7 +31,7 @@ class QLearning(Algorithm):
 
     traced: ClassVar[tuple[str, ...]] = ("learning_rate", "target_rate")
 
-    target_rate: float = Field(0.005, gt=0, le=1)
+    target_rate: float = Field(0.01, gt=0, le=1)
     target_every: PositiveInt | None = None
     """Copy the target network this often, instead of moving it a little at every update."""
     double: bool = True

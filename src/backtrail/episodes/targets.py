@@ -69,6 +69,13 @@ def transitions(
     return Transitions(has_target, reward, discount, last_row - rows + 1, last_row, following)
 
 
+def value_range(reward: NDArray[np.float64], discount: NDArray[np.float64]) -> tuple[float, float]:
+    """Bounds on any value that these steps can add up to: those of one step repeated for ever."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        repeated = reward / np.maximum(1 - discount, 0)
+    return float(np.fmin.reduce(repeated, initial=0)), float(np.fmax.reduce(repeated, initial=0))
+
+
 def discounted_sums(
     values: NDArray[np.float64], discounts: NDArray[np.float64], last_rows: NDArray[np.int64]
 ) -> NDArray[np.float64]:

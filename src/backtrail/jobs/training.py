@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from backtrail import cluster
-from backtrail.logs import Logs, files, read_for
+from backtrail.logs import Logs, files
 from backtrail.policy import Policy, check_writable, is_policy, load
 from backtrail.spec import OptionError, PolicyError, ReadOptions, TrainOptions, warn
 from backtrail.training.monitor import EVENTS
@@ -90,7 +90,9 @@ def train_from(
             logs = source
         elif earlier is not None:
             spec = next(iter(earlier.deciders.values())).spec
-            logs = read_for(source, earlier.read_options, spec, reading, memory=options.memory)
+            logs = machines.read_for(
+                source, earlier.read_options, spec, reading, memory=options.memory
+            )
         else:
             logs = machines.read(source, memory=options.memory, **reading.given())
 

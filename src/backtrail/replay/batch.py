@@ -38,6 +38,7 @@ class Batch(eqx.Module):
     next_allowed: Bool[Array, "rows actions"] | None = None
     next_action: Array | None = None
     has_next_action: Bool[Array, " rows"] | None = None
+    value_range: Float[Array, " 2"] | None = None
     extras: dict[str, Array] = eqx.field(default_factory=dict)
     bootstraps: bool = eqx.field(static=True, default=True)
 
@@ -54,8 +55,17 @@ class Batch(eqx.Module):
         return _as_rows(jnp.take_along_axis(latent, self.next_slot[..., None], axis=1))
 
     def target(self, next_value: Callable[[], PerRow]) -> PerRow:
-        """reward + discount * next_value(), which is not called if no row has a future."""
-        return self.reward + self.discount * next_value() if self.bootstraps else self.reward
+        """reward + discount * next_value(), which is not called if no row has a future.
+
+        The next value is held to what the logged rewards could add up to. Offline, nothing else
+        stops an error on an unlogged action from feeding on itself.
+        """
+        if not self.bootstraps:
+            return self.reward
+        value = next_value()
+        if self.value_range is not None:
+            value = jnp.clip(value, self.value_range[0], self.value_range[1])
+        return self.reward + self.discount * value
 
     def mean(self, values: PerRow, where: Bool[Array, " rows"] | None = None) -> Float[Array, ""]:
         """The weighted mean over real rows, or over those of them that `where` marks."""
@@ -118,6 +128,7 @@ def gather_batch(table: Table, layout: Layout, items: Array, weights: Array) -> 
         next_allowed=None if table.allowed is None else table.allowed[jnp.maximum(following, 0)],
         next_action=table.action[jnp.minimum(end + 1, last)],
         has_next_action=(end < last) & (following == end + 1),
+        value_range=table.value_range,
         extras={name: column[rows] for name, column in table.extras.items()},
         bootstraps=layout.bootstraps,
     )

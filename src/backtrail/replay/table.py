@@ -7,6 +7,7 @@ import numpy as np
 
 from backtrail.coding import Coding
 from backtrail.episodes import Column, Episodes, View, transitions
+from backtrail.episodes.targets import value_range
 from backtrail.spec import CompositeActions
 
 
@@ -38,6 +39,8 @@ class Table(NamedTuple):
     has_target: Any
     trainable: Any
     window_last: Any
+    value_range: Any
+    """The least and the greatest value that the rewards can add up to."""
     items: Any
     """Rows to sample; or for each sequence its first row, its first row with a loss, and its end."""
     valid: Any
@@ -52,8 +55,12 @@ def build_table(
     n_step: int | None = 1,
     capacity: int | None = None,
     slots: int = 0,
+    values: tuple[float, float] = (0.0, 0.0),
 ) -> Table:
-    """The episodes must number actions as the coding does. Arrays get at least `slots` entries."""
+    """The episodes must number actions as the coding does.
+
+    Arrays get at least `slots` entries, and the range of values covers `values`.
+    """
     trainable = np.ones(episodes.rows, bool) if episodes.trainable is None else episodes.trainable
     if layout.sequence is None:
         items, stops = np.flatnonzero(trainable), None
@@ -70,6 +77,8 @@ def build_table(
     windows = transitions(episodes, gamma, n_step, stops)
     # Shifting every value by one constant changes no policy, and starts the networks near the truth.
     reward = (windows.reward - coding.value_offset * (1 - windows.discount)) / coding.reward_scale
+    low, high = value_range(windows.reward, np.where(windows.has_target, windows.discount, gamma))
+    bounds = np.array([min(low, values[0]), max(high, values[1])])
     coded, allowed = coding.encode_episodes(episodes), episodes.observations_allowed()
     slots = padded_size(max(slots, episodes.rows + len(episodes.after_rows)))
 
@@ -91,6 +100,7 @@ def build_table(
         has_target=padded(windows.has_target),
         trainable=padded(trainable),
         window_last=padded(windows.last_row, np.int32),
+        value_range=((bounds - coding.value_offset) / coding.reward_scale).astype(np.float32),
         items=padded(items, np.int32),
         valid=np.int32(len(items)),
     )

@@ -47,3 +47,6 @@ class TrainOptions(Frozen):
     devices: PositiveInt = Field(1, description="Devices of this machine that share each batch.")
     ray: str | None = Field(None, description="Run on the Ray cluster at ADDRESS, or 'local'.")
     workers: PositiveInt | None = Field(None, description="Workers on that cluster.")
+    transform_workers: PositiveInt | None = Field(
+        None, description="Actors that run transforms on that cluster. Default: one per worker."
+    )

@@ -102,7 +102,7 @@ def fit(
         after_rows = min(sum(survey.after_rows for survey in surveys.values()), supply.max_rows)
         slots = supply.max_rows + after_rows if supply.streams or team.size > 1 else 0
         Driver(run, supply, slots, monitor, workspace, callbacks).train()
-    _warn_of_runaway_values(run, surveys)
+    _warn_of_runaway_values(run)
     run.seconds = time.perf_counter() - began
     return run.policy(with_learner=True)
 
@@ -152,17 +152,13 @@ def _resume(run: Run, workspace: Path | None, finished: bool | Policy) -> None:
         run.restore(*saved)
 
 
-def _warn_of_runaway_values(run: Run, surveys: Mapping[str, Survey]) -> None:
+def _warn_of_runaway_values(run: Run) -> None:
+    latest = run.curves[-1] if run.curves else {}
     for name, pupil in run.pupils.items():
-        latest, outcomes = run.curves[-1] if run.curves else {}, surveys[name].statistics.outcomes
-        q = latest.get("q", latest.get(f"{name}/q"))
-        if q is None or run.options.gamma == 1 or not pupil.program.layout.bootstraps:
-            continue
-        value = q * pupil.coding.reward_scale + pupil.coding.value_offset
-        limit = max(abs(outcomes.low[0]), abs(outcomes.high[0])) / (1 - run.options.gamma)
-        if abs(value) > 1.5 * limit > 0:
+        q, limit = latest.get("q", latest.get(f"{name}/q")), max(map(abs, pupil.values))
+        value = 0 if q is None else q * pupil.coding.reward_scale + pupil.coding.value_offset
+        if abs(value) > 1.2 * limit > 0:
             warn(
                 f"Learned values average {value:.3g}, but the logged rewards cannot add up to more "
-                f"than {limit:.3g}. They have run away on actions that the log does not cover; "
-                "a more cautious algorithm, such as cql or iql, is safer."
+                f"than {limit:.3g}. Try a lower learning rate, or a more cautious algorithm."
             )

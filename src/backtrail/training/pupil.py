@@ -40,7 +40,8 @@ class Blueprint(Frozen):
     algorithm: str
     encoder: AnyEncoder
     layers: Layers
-    shared: bool
+    shared: bool = False
+    value_spread: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,17 @@ class Pupil:
     average: Actor
     gamma: float
     n_step: int | None
+    values: tuple[float, float]
 
     @property
     def blueprint(self) -> Blueprint:
         task, name = self.task, self.settings.algorithm.name
         return Blueprint(
-            algorithm=name, encoder=task.encoder, layers=task.layers, shared=task.shared
+            algorithm=name,
+            encoder=task.encoder,
+            layers=task.layers,
+            shared=task.shared,
+            value_spread=task.value_spread,
         )
 
     def table(self, episodes: Episodes, slots: int = 0) -> Table:
@@ -71,7 +77,9 @@ class Pupil:
                 f"{self.settings.algorithm.name} needs the column {missing[0]!r}. Carry it along "
                 "as an extra, or make it in a transform."
             )
-        return build_table(own, self.coding, layout, self.gamma, self.n_step, capacity, slots)
+        return build_table(
+            own, self.coding, layout, self.gamma, self.n_step, capacity, slots, self.values
+        )
 
 
 def enrol(
@@ -95,6 +103,7 @@ def enrol(
         if settings.common.reward_scale:
             coding = coding.replace(reward_scale=settings.common.reward_scale)
         task = make_task(coding, options, settings, encoder, survey.rows)
+        task = replace(task, value_spread=survey.value_spread(coding.reward_scale))
         state = algorithm.init(task, options.seed)
         average = algorithm.actor(state)
     else:
@@ -108,7 +117,17 @@ def enrol(
     arrays = {key: np.asarray(value, np.float32) for key, value in traced.items()}
     n_step = None if algorithm.whole_returns else options.n_step
     return Pupil(
-        group, coding, task, settings, program, arrays, state, average, options.gamma, n_step
+        group,
+        coding,
+        task,
+        settings,
+        program,
+        arrays,
+        state,
+        average,
+        options.gamma,
+        n_step,
+        survey.values,
     )
 
 
@@ -156,9 +175,10 @@ def _continued(
         algorithm="",
         encoder=leading.config.encoder,
         layers=leading.config.head.layers,
-        shared=False,
     )
-    task = Task(bind(model.encoder, coding), model.layers, coding.actions, model.shared)
+    task = Task(
+        bind(model.encoder, coding), model.layers, coding.actions, model.shared, model.value_spread
+    )
     _check_same_shape(task, options, settings, survey.rows, coding)
     state, relu = algorithm.init(task, options.seed), task.layers.activation == "relu"
     actor = algorithm.actor(state)

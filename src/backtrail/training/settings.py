@@ -127,8 +127,8 @@ def default_hidden(inputs: int, actions: Actions, rows: int) -> tuple[int, int]:
 def default_updates(rows: int, horizon: float, recurrent: bool) -> int:
     """Enough to see each row some 20 times, and for values to travel along the horizon.
 
-    A target network that moves 0.5% per update carries them about one step in 200 updates.
+    A target network that moves 1% per update carries them about one step in 100 updates.
     """
-    updates = max(rows / 12, 200 * horizon)
+    updates = max(rows / 12, 100 * horizon)
     most = 10_000 if recurrent else 50_000
     return int(round(min(max(updates, 3_000), most), -3))

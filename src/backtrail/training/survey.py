@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from backtrail.coding import Statistics
-from backtrail.episodes import Column, Episodes, step_discounts
+from backtrail.episodes import Column, Episodes, discounted_sums, step_discounts
+from backtrail.episodes.targets import value_range
 from backtrail.spec import LogSpec
 
 
@@ -21,6 +22,9 @@ class Survey:
     after_rows: int
     longest: int
     has_future: bool
+    values: tuple[float, float]
+    squared_returns: float
+    """The sum over rows of the squared return to go, less the one value that fits all states best."""
 
     @classmethod
     def of(cls, episodes: Episodes, spec: LogSpec, gamma: float) -> "Survey":
@@ -28,6 +32,11 @@ class Survey:
             np.ones(episodes.rows, bool) if episodes.trainable is None else episodes.trainable
         )
         has_target = episodes.has_target & trainable
+        discounts = step_discounts(episodes, gamma)
+        usual = episodes.reward.sum() / max((1 - discounts).sum(), 1e-9) if gamma < 1 else 0
+        returns = discounted_sums(
+            episodes.reward - usual * (1 - discounts), discounts, episodes.last_rows
+        )
         return cls(
             statistics=Statistics.of(episodes, spec, gamma),
             identities=(episodes.identity,),
@@ -36,7 +45,9 @@ class Survey:
             targets=int(has_target.sum()),
             after_rows=len(episodes.after_rows),
             longest=int(episodes.lengths.max()),
-            has_future=bool(step_discounts(episodes, gamma)[has_target].any()),
+            has_future=bool(discounts[has_target].any()),
+            values=value_range(episodes.reward, discounts),
+            squared_returns=float((returns**2).sum()),
         )
 
     def __add__(self, other: "Survey") -> "Survey":
@@ -49,11 +60,18 @@ class Survey:
             self.after_rows + other.after_rows,
             max(self.longest, other.longest),
             self.has_future or other.has_future,
+            (min(self.values[0], other.values[0]), max(self.values[1], other.values[1])),
+            self.squared_returns + other.squared_returns,
         )
 
     @property
     def mean_length(self) -> float:
         return self.rows / sum(map(len, self.identities))
+
+    def value_spread(self, reward_scale: float) -> float:
+        """A power of two, so that similar logs share a compilation."""
+        spread = np.sqrt(self.squared_returns / self.rows) / reward_scale
+        return float(2 ** np.floor(np.log2(np.clip(spread, 1, 16))))
 
     @property
     def horizon(self) -> float:
