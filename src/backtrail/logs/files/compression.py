@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import pyarrow as pa
 
@@ -51,7 +51,7 @@ def zip_members(path: Path, name: str) -> list[zipfile.ZipInfo] | None:
 def open_unpacked(path: Path, member: str | None, name: str) -> io.BufferedReader:
     """The content of a file or of a member of a zip archive, decompressed if need be."""
     with ExitStack() as opened:
-        raw: io.BufferedReader = opened.enter_context(path.open("rb"))
+        raw = opened.enter_context(path.open("rb"))
         stream: Any = raw
         try:
             if member is not None:
@@ -65,7 +65,7 @@ def open_unpacked(path: Path, member: str | None, name: str) -> io.BufferedReade
             raise _damaged(name, error) from None
         if stream is raw:
             opened.pop_all()
-            return raw
+            return cast(io.BufferedReader, raw)
         return io.BufferedReader(_Unpacking(stream, raw, name, opened.pop_all()), 2**16)
 
 
