@@ -1,5 +1,5 @@
 """The same jobs on a Ray cluster. Ray is imported only once one is asked for."""
 
-from backtrail.cluster.session import Cluster, OneMachine, connect, optional, read_dataset
+from backtrail.cluster.session import Cluster, OneMachine, connect, optional
 
-__all__ = ["Cluster", "OneMachine", "connect", "optional", "read_dataset"]
+__all__ = ["Cluster", "OneMachine", "connect", "optional"]

@@ -48,7 +48,7 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
                 ) from None
             yield
     finally:
-        ray.shutdown()
+        ray.shutdown(wait_for_processes=True)
 
 
 @contextmanager

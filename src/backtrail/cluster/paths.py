@@ -2,14 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from backtrail.cluster.tasks import plain_errors
-from backtrail.spec import OptionError
+from backtrail.logs import Logs
+from backtrail.spec import BacktrailError, OptionError
 
 SCRATCH_VARIABLE = "BACKTRAIL_SCRATCH"
 _ADVICE = "Use a folder that every node mounts at the same path"
@@ -27,6 +29,20 @@ def working_nodes() -> dict[str, str]:
 def check_readable(paths: Sequence[Path]) -> None:
     if found := _first_unseen([path.absolute() for path in paths]):
         raise OptionError(f"The node {found[0]} cannot see {found[1]}. {_ADVICE}, or a bucket.")
+
+
+def check_logs(logs: Logs) -> None:
+    """Logs on disk reach workers as paths, so each node tries to read some."""
+
+    def failure() -> str | None:
+        try:
+            logs.block(0)
+        except (BacktrailError, OSError) as error:
+            return str(error)
+        return None
+
+    if not logs.in_memory and logs.rows and (found := _first_complaint(failure)):
+        raise OptionError(f"The node {found[0]} cannot read the logs. {found[1]} {_ADVICE}.")
 
 
 def check_shared(folder: Path) -> None:
@@ -56,16 +72,21 @@ def shared_folder() -> Path:
     )
 
 
-def _first_unseen(paths: list[Path]) -> tuple[str, Path] | None:
+def _first_unseen(paths: list[Path]) -> tuple[str, Any] | None:
     # Defined here so that it travels by value, and a node need not import anything to answer.
-    def missing(paths: list[Path]) -> Path | None:
+    def missing() -> Path | None:
         return next((path for path in paths if not os.access(path, os.R_OK)), None)
 
+    return _first_complaint(missing)
+
+
+def _first_complaint(look: Callable[[], Any]) -> tuple[str, Any] | None:
+    """The address of the first other node on which `look` returns something, and what."""
     here = ray.get_runtime_context().get_node_id()
     others = {node: address for node, address in working_nodes().items() if node != here}
-    look = ray.remote(num_cpus=0)(missing)
+    task = ray.remote(num_cpus=0)(look)
     placed = [NodeAffinitySchedulingStrategy(node, soft=False) for node in others]
     with plain_errors():
-        answers = ray.get([look.options(scheduling_strategy=on).remote(paths) for on in placed])
-    unseen = zip(others.values(), answers, strict=True)
-    return next(((address, path) for address, path in unseen if path is not None), None)
+        answers = ray.get([task.options(scheduling_strategy=on).remote() for on in placed])
+    complaints = zip(others.values(), answers, strict=True)
+    return next(((address, answer) for address, answer in complaints if answer), None)

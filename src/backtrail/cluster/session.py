@@ -1,14 +1,15 @@
 """One handle for the jobs that can move to Ray, and its counterpart for one machine."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from backtrail.cluster.connection import check_size, connected
-from backtrail.spec import OptionError, TrainOptions
+from backtrail.spec import LogSpec, OptionError, ReadOptions, TrainOptions
 
 if TYPE_CHECKING:
     from backtrail.cluster.tasks import Executor
@@ -23,14 +24,23 @@ class OneMachine:
     executor = None
 
     def read(self, source: Any, **options: Any) -> "Logs":
-        from backtrail.logs import read
+        from backtrail.cluster.entry import read
 
         return read(source, **options)
 
-    def convert(self, source: Any, out: str | Path, **options: Any) -> "Logs":
+    def read_for(self, source: Any, *arguments: Any, **options: Any) -> "Logs":
+        from backtrail.logs import read_for
+
+        return read_for(source, *arguments, **options)
+
+    def convert(
+        self, source: Any, out: str | Path, to: str = "store", escape: bool = True, **options: Any
+    ) -> "Logs":
         logs = self.read(source, **options)
-        logs.write(out)
-        return logs
+        return _with_notes(logs, _writer(logs, out, to, escape, options)())
+
+    def summary(self, logs: "Logs") -> dict[str, Any]:
+        return logs.summary()
 
     def fit(self, logs: "Logs", options: TrainOptions, **more: Any) -> "Policy":
         from backtrail.training import fit
@@ -53,7 +63,8 @@ class Cluster:
         self.workers: int = workers or min(gpus, processors) or len(working_nodes())
         """How many train together: by default one for each GPU, or else for each node."""
         self._gpus = int(gpus >= self.workers)
-        self.executor: Executor = Executor(workers or processors, self._gpus)
+        self._tasks = workers or processors
+        self.executor: Executor = Executor(self._tasks, self._gpus)
         self._cleanup = cleanup
 
     @cached_property
@@ -69,17 +80,59 @@ class Cluster:
         """A new folder that every node sees, which goes when the connection ends."""
         return Path(tempfile.mkdtemp(dir=self._shared))
 
-    def read(self, source: Any, **options: Any) -> "Logs":
+    def read(self, source: Any, memory: str | int | None = None, **options: Any) -> "Logs":
         """As `backtrail.read`, into a temporary store that lasts as long as the connection."""
         from backtrail.cluster.reading import read
+        from backtrail.logs.reading import make_request
 
-        return read(source, self.scratch(), self.executor.concurrency, **options)
+        return read(source, make_request(**options), memory, self.scratch(), self._tasks)
 
-    def convert(self, source: Any, out: str | Path, **options: Any) -> "Logs":
-        """Read logs into an episode store at `out`."""
+    def read_for(
+        self,
+        source: Any,
+        remembered: ReadOptions,
+        spec: LogSpec,
+        given: ReadOptions | None = None,
+        memory: str | int | None = None,
+    ) -> "Logs":
+        """Read logs as a policy's own were read."""
+        from backtrail.cluster.reading import read
+        from backtrail.logs.ingest import Request
+
+        request = Request(options=given or ReadOptions.parse({}), remembered=remembered, spec=spec)
+        return read(source, request, memory, self.scratch(), self._tasks)
+
+    def convert(
+        self,
+        source: Any,
+        out: str | Path,
+        to: str = "store",
+        escape: bool = True,
+        memory: str | int | None = None,
+        **options: Any,
+    ) -> "Logs":
+        """A store in a shared folder is written by all workers, and anything else by one."""
+        from backtrail.cluster.paths import check_shared
         from backtrail.cluster.reading import convert
+        from backtrail.logs.files import local_path
+        from backtrail.logs.reading import make_request
 
-        return convert(source, out, self.scratch(), self.executor.concurrency, **options)
+        local = local_path(out, options.get("filesystem"))
+        if local is not None and to == "store" and local.suffix.lower() != ".parquet":
+            return convert(source, make_request(**options), memory, local, self._tasks)
+        if local is not None:
+            out = local.absolute()
+            check_shared(out.parent)
+        logs = self.read(source, memory, **options)
+        return _with_notes(logs, self._near(logs, _writer(logs, out, to, escape, options)))
+
+    def summary(self, logs: "Logs") -> dict[str, Any]:
+        summary: dict[str, Any] = self._near(logs, logs.summary)
+        return summary
+
+    def _near(self, logs: "Logs", work: Callable[[], Any]) -> Any:
+        """On a worker, unless the rows are in this process anyway."""
+        return work() if logs.in_memory else replace(self.executor, gpus=0).call(work)
 
     def fit(self, logs: "Logs", options: TrainOptions, **more: Any) -> "Policy":
         """Train one named algorithm, with each batch shared among the workers."""
@@ -110,8 +163,13 @@ def optional(address: str | None, workers: int | None = None) -> Iterator[Cluste
         yield OneMachine()
 
 
-def read_dataset(dataset: Any, **options: Any) -> "Logs":
-    """Read a Ray dataset on its cluster, into a temporary store that lasts as long as the logs."""
-    from backtrail.cluster.reading import read_dataset
+def _writer(
+    logs: "Logs", out: str | Path, to: str, escape: bool, options: Mapping[str, Any]
+) -> Callable[[], list[str]]:
+    storage = options.get("storage_option") or options.get("storage_options")
+    where = {"storage_options": storage, "filesystem": options.get("filesystem")}
+    return partial(logs.write, out, to, escape=escape, **where)
 
-    return read_dataset(dataset, **options)
+
+def _with_notes(logs: "Logs", notes: list[str]) -> "Logs":
+    return replace(logs, warnings=[*logs.warnings, *notes])

@@ -38,20 +38,38 @@ class Outcome:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def own_errors() -> Iterator[None]:
     """Raise a worker's own error instead of Ray's wrapping of it."""
     try:
-        # Ray prints its notices to standard output, which `--json` needs for itself.
-        with redirect_stdout(sys.stderr):
-            yield
+        yield
     except ray.exceptions.RayTaskError as error:
         cause = error.cause
         while isinstance(cause, ray.exceptions.RayTaskError):
             cause = cause.cause
-        cause.add_note(f"On a Ray worker:\n{error.traceback_str}")
+        cause.add_note(f"On a Ray worker:\n{error}")
         raise cause from None
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """For the driver: `own_errors`, and Ray's failures as ours."""
+    try:
+        # Ray prints its notices to standard output, which `--json` needs for itself.
+        with redirect_stdout(sys.stderr), own_errors():
+            yield
     except ray.exceptions.RayError as error:
         raise RunError(f"Ray could not finish the work: {error}") from error
+
+
+def stored(value: Any) -> Any:
+    """Put a value in Ray's object store, from which each node fetches it once."""
+    try:
+        return ray.put(value)
+    except TypeError as error:
+        raise OptionError(
+            f"Something in this job cannot be sent to Ray's workers: {error.__cause__ or error}. "
+            "Give a class instead of an object, and open files and connections inside it."
+        ) from None
 
 
 def wait_for_processors(count: int) -> None:
@@ -87,7 +105,7 @@ class Executor:
 
     def __call__(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
         wait_for_processors(1)
-        task, shared = _call.options(num_gpus=self.gpus), ray.put(function)
+        task, shared = _call.options(num_gpus=self.gpus), stored(function)
         running: dict[Any, int] = {}
         results: dict[int, Any] = {}
 
@@ -107,3 +125,7 @@ class Executor:
                 for unfinished in running:
                     ray.cancel(unfinished, force=True)
         return [results[place] for place in sorted(results)]
+
+    def call(self, work: Callable[[], Any]) -> Any:
+        """Run one function on a worker."""
+        return self(lambda _: work(), [None])[0]

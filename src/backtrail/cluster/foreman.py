@@ -1,0 +1,85 @@
+"""The actor that runs Ray Train for one job, and passes messages between workers and driver.
+
+It owns all that Ray Train starts, so ending it ends them, even in the middle of a collective.
+"""
+
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Literal
+
+import ray
+
+RESTARTS = 3
+"""How often a job resumes after losing a worker before it gives up."""
+
+ENVIRONMENT = {
+    "RAY_TRAIN_V2_ENABLED": "1",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    kind: Literal["start", "text", "callback", "result", "error", "end"]
+    value: Any = None
+    """Large or JAX-laden values travel serialised, so that the foreman need not import them."""
+    question: int | None = None
+
+
+class Foreman:
+    def __init__(self) -> None:
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._answers: dict[int, Future[Any]] = {}
+        self._questions = count()
+
+    def train(self, work: bytes, job: list[Any], workers: int, gpus: int, storage: str) -> None:
+        """Call the serialised function on every worker, with the job and this actor as arguments.
+
+        The job's reference comes in a list, or Ray would fetch it here.
+        """
+        try:
+            from ray.train import FailureConfig, RunConfig, ScalingConfig
+            from ray.train.v2.jax import JaxTrainer
+
+            me = ray.get_runtime_context().current_actor
+            failures = FailureConfig(max_failures=RESTARTS, controller_failure_limit=RESTARTS)
+            JaxTrainer(
+                _calling(work, *job, me),
+                scaling_config=ScalingConfig(
+                    num_workers=workers, use_gpu=bool(gpus), placement_strategy="SPREAD"
+                ),
+                run_config=RunConfig(name="run", storage_path=storage, failure_config=failures),
+            ).fit()
+        except Exception as error:
+            self.tell("end", str(error))
+        else:
+            self.tell("end")
+
+    def tell(self, kind: Any, value: Any = None) -> None:
+        self._messages.put(Message(kind, value))
+
+    def ask(self, kind: Any, value: Any) -> Any:
+        question = next(self._questions)
+        answer = self._answers[question] = Future()
+        self._messages.put(Message(kind, value, question))
+        return answer.result()
+
+    def answer(self, question: int, value: Any) -> None:
+        self._answers.pop(question).set_result(value)
+
+    def listen(self, seconds: float) -> Message | None:
+        try:
+            return self._messages.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+
+def _calling(work: bytes, *arguments: Any) -> Callable[[], None]:
+    def call() -> None:
+        ray.cloudpickle.loads(work)(*arguments)
+
+    return call
