@@ -84,6 +84,8 @@ def whole_file(hidden, format, rows):
         FILES[format][1](pa.table(customers(rows)), source)
         seconds = {"act": command_seconds("-m", "backtrail", "act", policy, source, "--out", out)}
         assert FILES[format][0](out).num_rows == rows
+        FILES[format][1](pa.table(customers(10)), few := source.with_stem("few"))
+        seconds["start"] = command_seconds("-m", "backtrail", "act", policy, few, "--out", out)
         for library, scripts in COPY.items():
             seconds[library] = command_seconds("-c", scripts[format].format(str(source), str(out)))
         return seconds
@@ -120,12 +122,21 @@ def main():
                 f"{found[name]:.2f} s (`act` takes {found['act'] / found[name]:.1f}×)"
                 for name in COPY
             ]
-            lines.append([",".join(map(str, hidden)), format, f"{found['act']:.2f} s", *copies])
+            lines.append(
+                [
+                    ",".join(map(str, hidden)),
+                    format,
+                    f"{found['act']:.2f} s",
+                    f"{found['start']:.2f} s",
+                    *copies,
+                ]
+            )
     print_table(
         [
             "Hidden",
             f"{options.rows:,} rows of",
             "`backtrail act`",
+            "The same on 10 rows",
             "PyArrow reads and writes",
             "pandas reads and writes",
         ],

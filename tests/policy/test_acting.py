@@ -323,7 +323,7 @@ def test_each_agent_has_a_memory_of_its_own():
 def test_one_row_needs_no_compiling_and_gets_what_the_compiled_network_gives(encoder, monkeypatch):
     decider = example_policy(encoder).decider_for()
     config = decider.components[0].config
-    inputs = random_inputs(config.input_specs, (5,), config.encoder)
+    inputs = random_inputs(config.encoder.inputs.tensors, (5,), config.encoder)
     state = {name: values + 0.3 for name, values in decider.initial_state(5).items()}
     allowed = np.tile([True, False, True], (5, 1))
     together = decider.outputs(inputs, state, allowed)

@@ -60,6 +60,11 @@ def test_the_rows_come_back_as_they_were_spelled_with_the_contracts_columns(act)
     ]
 
 
+def test_plain_cells_gain_no_quotes(act, tmp_path):
+    act(fixed_policy([0, 1, 0]), "id,x\n007,-1.50\n")
+    assert (tmp_path / "out.csv").read_text() == "id,x,offer,propensity\n007,-1.50,b,1\n"
+
+
 def test_flags_override_the_rule_and_the_seed_fixes_the_draws(act):
     policy, text = fixed_policy(np.log([1, 1, 2])), "x\n" + "1\n" * 40
     flags = ("--sample", "--explore", "0.3", "--probabilities", "--seed")

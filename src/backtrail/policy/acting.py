@@ -94,7 +94,8 @@ class Acting:
             if isinstance(value, np.ndarray) and value.dtype != object:
                 return value.shape in (feature.shape, (feature.size,))
             if isinstance(value, list | tuple) and value:
-                depth, inner = 0, value
+                depth = 0
+                inner: Any = value
                 while isinstance(inner, SEQUENCES) and len(inner):
                     depth, inner = depth + 1, next((x for x in inner if x is not None), None)
                 return depth == len(feature.shape) or (depth == 1 and len(value) == feature.size)

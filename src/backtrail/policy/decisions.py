@@ -180,7 +180,7 @@ def _parts(actions: Actions, name: str, start: int | None = None) -> list[_Part]
                 for label in actions.labels
             ]
             return [_Part(actions.parts[0] if actions.parts else name, entries, label_array(flat))]
-        each = zip(actions.parts, zip(*actions.labels, strict=True), strict=True)  # type: ignore[arg-type]
+        each = zip(actions.parts, zip(*actions.labels, strict=True), strict=True)
         return [_Part(part, entries, label_array(labels)) for part, labels in each]
     if isinstance(actions, ContinuousActions):
         if len(actions.parts) == actions.size:

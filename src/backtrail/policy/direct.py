@@ -66,8 +66,9 @@ class Direct:
             places[variable] = self._hold(np.asarray(value, variable.aval.dtype))
 
         def place(variable: Any) -> int:
+            dtype = variable.aval.dtype
             if isinstance(variable, Literal):
-                return self._hold(np.asarray(variable.val, variable.aval.dtype))
+                return self._hold(np.asarray(variable.val, dtype))
             return places[variable]
 
         for equation in jaxpr.eqns:

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,9 @@ class Distribution:
     @classmethod
     def join(cls, parts: Sequence["Distribution"]) -> "Distribution":
         """The rows of several distributions of one policy, in turn."""
-        joined = {name: np.concatenate([getattr(p, name) for p in parts]) for name in _PER_ROW}
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(p, name) for p in parts]) for name in _PER_ROW
+        }
         choices = [part.choice for part in parts if part.choice is not None]
         choice = np.concatenate(choices) if len(choices) == len(parts) else None
         return replace(parts[0], choice=choice, **joined)

@@ -72,12 +72,12 @@ def decide(
     if offsets is not None:
         first = np.repeat(offsets[:-1], np.diff(offsets))
     coding, columns = decider.coding, dict(coded)
-    unknown = np.zeros(rows, bool)
+    unknown: Column = np.zeros(rows, bool)
     if decider.sees_actions:
         discrete = isinstance(coding.actions, DiscreteActions)
         if taken is None:
             taken = np.full(rows, -1) if discrete else np.full((rows, coding.actions.size), np.nan)
-        unknown = taken < 0 if discrete else np.isnan(taken).any(axis=1)
+        unknown = taken < 0 if discrete else np.isnan(taken.sum(axis=1))
         columns[ACTION] = coding.action_inputs(_known(np.nan_to_num(taken), coding.actions))
     if decider.sees_rewards:
         columns.setdefault(REWARD, np.zeros(rows, np.float32))

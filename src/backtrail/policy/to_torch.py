@@ -42,7 +42,7 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
         Beside them stand the acting rule's `probabilities` for discrete actions, and for others
         `action`: that network's numbers in the log's units, without noise.
         """
-        outputs, after = [], {}
+        outputs, after = [], Tensors()
         for place, (actor, names) in enumerate(zip(self.actors, self._input_names, strict=True)):
             prefix = f"{place}."
             own = {

@@ -13,6 +13,8 @@ _NUMBER = r"^'*\s*[+-](?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?$"
 
 def escape(text: pa.Array) -> tuple[pa.Array, int]:
     """The text made safe, and the number of cells that changed."""
+    if _all_numbers(text):
+        return text, 0
     risky = _starts_like_formula(text, "^'*")
     count = pc.sum(risky).as_py() or 0
     if not count:
@@ -25,6 +27,15 @@ def unescape(text: pa.Array) -> pa.Array:
     if not pc.any(pc.starts_with(text, "'")).as_py():
         return text
     return pc.if_else(_starts_like_formula(text, "^'+"), pc.utf8_slice_codeunits(text, 1), text)
+
+
+def _all_numbers(text: pa.Array) -> bool:
+    """Parsing a column of numbers is several times faster than searching it."""
+    try:
+        text.slice(0, 64).cast(pa.float64())  # Failing is slow on a long column.
+        return bool(pc.all(pc.is_finite(text.cast(pa.float64())), min_count=0).as_py())
+    except pa.ArrowInvalid:
+        return False
 
 
 def _starts_like_formula(text: pa.Array, apostrophes: str) -> pa.Array:

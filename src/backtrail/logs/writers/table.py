@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from backtrail.logs.arrays import is_untyped
 from backtrail.logs.files import compression, local_path, redact, uploading
 from backtrail.logs.files.locations import Location, StorageOptions, storage_errors
 from backtrail.logs.writers import escaping
@@ -77,7 +78,9 @@ def write_table(
 
                 write_workbook(cells, sink, shown)
             else:
-                _write_delimited(cells, sink, "\t" if format == "tsv" else ",")
+                # Numbers that a CSV file gave as text must not gain quotes on their way back.
+                bare = isinstance(table, pa.Table) and any(map(is_untyped, table.schema))
+                _write_delimited(cells, sink, "\t" if format == "tsv" else ",", bare)
             return sum(counts)
     return 0
 
@@ -148,14 +151,28 @@ def _write_lines(batches: Iterable[pa.RecordBatch], sink: Any) -> None:
             sink.write(lines.buffers()[2][offsets[0] : offsets[len(lines)]])
 
 
-def _write_delimited(batches: Iterable[pa.RecordBatch], sink: Any, delimiter: str) -> None:
+def _write_delimited(
+    batches: Iterable[pa.RecordBatch], sink: Any, delimiter: str, bare: bool
+) -> None:
+    """With `bare`, text is quoted only in a batch that needs it."""
     from pyarrow import csv
 
-    for position, batch in enumerate(batches):
+    def spelled(batch: pa.RecordBatch, header: bool, quoting: str) -> pa.Buffer:
         text = pa.BufferOutputStream()
-        options = csv.WriteOptions(include_header=not position, delimiter=delimiter)
+        options = csv.WriteOptions(
+            include_header=header,
+            delimiter=delimiter,
+            quoting_style=quoting,
+            quoting_header=quoting,
+        )
         csv.write_csv(batch, text, options)
-        sink.write(text.getvalue())
+        return text.getvalue()
+
+    for position, batch in enumerate(batches):
+        try:
+            sink.write(spelled(batch, not position, "none" if bare else "needed"))
+        except pa.ArrowInvalid:
+            sink.write(spelled(batch, not position, "needed"))
 
 
 def _spreadsheet_cells(

@@ -110,7 +110,7 @@ class ActorCriticEncoder(Model):
         if self.config.shared:
             latent, state = self.actor(inputs, state)
             return dict.fromkeys(self.config.roles, latent), state or {}
-        latents, carried = {}, {}
+        latents, carried = {}, State()
         for role in self.config.roles:
             own = state and {
                 name: state[f"{role}.{name}"] for name in self.config.encoder.state_specs

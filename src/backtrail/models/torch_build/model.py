@@ -22,7 +22,7 @@ _JAX_NAMES = {
     "cell.weight_hh_l0": "from_hidden.weight",
     "cell.bias_hh_l0": "from_hidden.bias",
 }
-_TORCH_AXES = {layers.Linear: (1, 0), layers.Convolution: (3, 2, 0, 1)}
+_TORCH_AXES: dict[type, tuple[int, ...]] = {layers.Linear: (1, 0), layers.Convolution: (3, 2, 0, 1)}
 
 
 class Model(nn.Module):  # type: ignore[misc]
