@@ -1,15 +1,13 @@
 """`backtrail inspect` and `backtrail convert`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from backtrail.cli.flags import with_flags
 from backtrail.cli.output import JsonFlag, say, show, show_json, show_table
-from backtrail.spec import OptionError, ReadOptions, spell, suggest
+from backtrail.spec import LogError, OptionError, ReadOptions, spell
 
 if TYPE_CHECKING:
     from backtrail.logs import Logs
@@ -24,7 +22,6 @@ Ray = Annotated[str | None, typer.Option(metavar="ADDRESS|local", help="Read on 
 Workers = Annotated[int | None, typer.Option(help="How many of the cluster's workers to use.")]
 
 _ROWS_SHOWN = 30
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".xlsx")
 
 
 @with_flags("options", ReadOptions, "Roles and reading")
@@ -40,11 +37,16 @@ def inspect(
     json: JsonFlag = False,
 ) -> None:
     """Show what is in the logs, and what is wrong with them."""
+    from backtrail import cluster
+
     if report is not None and not report.lower().endswith((".html", ".htm")):
         raise OptionError(f"--report writes a web page, so its name must end in .html: {report}")
-    with _reading(sources, options, memory, ray, workers) as logs:
-        summary = logs.summary()
-        _say_new_warnings(summary, logs)
+    with cluster.optional(ray, workers) as machines:
+        logs = machines.read(sources, memory=memory, **options.given())
+        summary = machines.summary(logs)
+    if not logs.rows:
+        raise LogError("The logs hold no decisions.")
+    _say_new_warnings(summary, logs)
     if report is not None:
         from backtrail.logs.files import uploading
         from backtrail.reports import logs_page
@@ -73,79 +75,30 @@ def convert(
     escape: Annotated[
         bool, typer.Option(help="In CSV and xlsx, keep text from running as a formula.")
     ] = True,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a table that convert did not write.")
+    ] = False,
     memory: Memory = None,
     ray: Ray = None,
     workers: Workers = None,
     json: JsonFlag = False,
 ) -> None:
     """Write the logs as an episode store, which reopens at once, or in another format."""
-    from backtrail.logs import files
+    from backtrail import cluster
+    from backtrail.logs.destination import checked_target
+    from backtrail.logs.files import redact
     from backtrail.logs.summary import summarise
 
-    target = _checked_target(sources, out, to, options)
-    direct = out if ray is not None and target == "store" else None
-    with _reading(sources, options, memory, ray, workers, direct) as logs:
-        summary = summarise(logs, feature_statistics=False)
-        _say_new_warnings(summary, logs)
-        if direct is None:
-            storage = options.storage_option
-            summary["warnings"] += logs.write(out, target, escape=escape, storage_options=storage)
-    shown = files.redact(out)
+    target = checked_target(sources, out, to, options, overwrite)
+    with cluster.optional(ray, workers) as machines:
+        logs = machines.convert(sources, out, target, escape, memory=memory, **options.given())
+        summary = machines.summary(logs) if ray else summarise(logs, feature_statistics=False)
+    _say_new_warnings(summary, logs)
     if json:
-        show_json(summary | {"out": shown, "to": target})
+        show_json(summary | {"out": redact(out), "to": target})
     else:
         _show_totals(summary)
-        show(f"Wrote {shown} ({target}).")
-
-
-@contextmanager
-def _reading(
-    sources: list[str],
-    options: ReadOptions,
-    memory: str | None,
-    ray: str | None,
-    workers: int | None,
-    out: str | None = None,
-) -> Iterator["Logs"]:
-    from backtrail.cluster import optional
-
-    with optional(ray, workers) as machines:
-        arguments = options.given() | {"memory": memory}
-        yield (
-            machines.convert(sources, out, **arguments)
-            if out
-            else machines.read(sources, **arguments)
-        )
-
-
-def _checked_target(sources: list[str], out: str, to: str | None, options: ReadOptions) -> str:
-    """Refuse before the long read, rather than after it."""
-    from backtrail.logs import files
-    from backtrail.logs.store import check_writable
-    from backtrail.logs.writers import TARGETS, table_format
-
-    if to is None and set(Path(out.lower()).suffixes[-2:]) & set(_TABLE_SUFFIXES):
-        to = table_format(out)
-    if to in (None, "store"):
-        check_writable(out, options.storage_option)
-        return "store"
-    if to not in (*TARGETS, "rllib-columns"):
-        hint = suggest(to, ["store", *TARGETS], "formats")
-        raise OptionError(f"Logs cannot be written as {to!r}. {hint}")
-    if files.exists(out, options.storage_option):
-        storage = options.storage_option
-        read = {_place(file) for file in files.find_files([*sources, *options.rewards], storage)}
-        if files.entries(out, storage) != [] and read & set(
-            map(_place, files.find_files(out, storage))
-        ):
-            raise OptionError(
-                f"{files.redact(out)} is among the logs being read. Choose another --out."
-            )
-    return to
-
-
-def _place(file: Any) -> Path:
-    return Path(file.path).resolve()
+        show(f"Wrote {redact(out)} ({target}).")
 
 
 def _say_new_warnings(summary: Mapping[str, Any], logs: "Logs") -> None:
@@ -195,7 +148,7 @@ def _show_summary(summary: Mapping[str, Any]) -> None:
     roles = {k: v if isinstance(v, str) else ", ".join(v) for k, v in summary["roles"].items()}
     _show_rows(
         ("Role", "Column"),
-        [row for row in roles.items() if row[0] not in ("features", "categories")],
+        [row for row in roles.items() if row[0] not in ("features", "categories", "numbers")],
     )
     if (actions := summary["actions"])["kind"] == "discrete":
         taken = zip(actions["labels"], actions["shares"], actions["mean_rewards"], strict=True)

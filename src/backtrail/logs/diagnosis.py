@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
+from backtrail.logs.ingest.names import fold
 from backtrail.spec import ContinuousActions, DiscreteActions, Feature, ReadOptions, spell
 
 _ENOUGH_ROWS = 20
@@ -72,7 +73,8 @@ def of_sample(episodes: Episodes) -> Iterator[str]:
 def _of_spelling(feature: Feature) -> Iterator[str]:
     plain: dict[str, str] = {}
     for text in feature.categories if len(feature.categories) <= 1000 else ():
-        if (twin := plain.setdefault(text.casefold().strip(" ."), text)) != text and len(text) > 1:
+        twin = plain.setdefault(fold(text).rstrip("."), text)
+        if twin != text and len(text) > 1:
             yield f"The feature {feature.name!r} has both {twin!r} and {text!r}, which count as different."
             return
 
@@ -88,18 +90,21 @@ def _of_feature(feature: Feature, values: Column, episodes: Episodes) -> Iterato
             f"The feature {name!r} gives the reward away: by itself it predicts it almost exactly. "
             f"If it is known only after the decision, {fix}"
         )
-    elif len(episodes) >= _ENOUGH_ROWS and episodes.rows > len(episodes) and not feature.shape:
-        if _explained(feature, values[episodes.first_rows], episodes.returns()) > _ALMOST_ALL:
-            yield (
-                f"The feature {name!r} gives the episode's total reward away at its first row. "
-                f"If it is known only afterwards, {fix}"
-            )
+    elif (
+        _ENOUGH_ROWS <= len(episodes) < episodes.rows
+        and _explained(feature, values[episodes.first_rows], episodes.returns()) > _ALMOST_ALL
+        and not feature.shape
+    ):
+        yield (
+            f"The feature {name!r} gives the episode's total reward away at its first row. "
+            f"If it is known only afterwards, {fix}"
+        )
     if _is_action(feature, values, episodes):
         yield f"The feature {name!r} repeats the action. If it is known only after the decision, {fix}"
     if feature.kind != "category" and (present := np.abs(values[~np.isnan(values)])).any():
         usual = np.quantile(present[present > 0][:20_000], 0.9)
         if present.max() > 1e6 * usual:
-            yield f"The feature {name!r} reaches {present.max():.3g}, while most values stay below {usual:.3g}."
+            yield f"The feature {name!r} reaches {present.max():.3g}, but is mostly below {usual:.3g}."
 
 
 def _is_id(feature: Feature, values: Column, episodes: Episodes) -> bool:
@@ -151,10 +156,11 @@ def _is_action(feature: Feature, values: Column, episodes: Episodes) -> bool:
     if not isinstance(actions := episodes.spec.actions, DiscreteActions):
         return feature.kind == "number" and np.array_equal(values, episodes.action[:, 0])
     # The same spelling as the action, since a rule may rightly follow one feature.
-    labels = np.array([spell(label) for label in actions.labels])[episodes.action[:1000]]
-    own = values[:1000].tolist()
-    spelled = [feature.categories[x] for x in own] if feature.categories else [*map(spell, own)]
-    return len(set(spelled)) > 1 and spelled == labels.tolist()
+    own, taken = values[:1000].tolist(), episodes.action[:1000].tolist()
+    return len(set(taken)) > 1 and all(
+        (feature.categories[x] if feature.categories else spell(x)) == spell(actions.labels[action])
+        for x, action in zip(own, taken, strict=True)
+    )
 
 
 def _some(names: list[str]) -> str:

@@ -112,7 +112,7 @@ def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
     if isinstance(source, Episodes):
         source = Logs.from_episodes(source)
     if isinstance(source, Logs):
-        if (changes := _changes(request, source.options)) is None:
+        if (changes := changes_asked(request, source.options)) is None:
             return source
         rows = Input(0, "the logs", "store", lambda _: _content(source))
         return _read_again(Listing([rows]), changes, source.options, budget)
@@ -120,7 +120,7 @@ def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
     if {input.format for input in listing.inputs} != {"store"}:
         return _announced(_read_rows(listing, request, budget))
     store = Store([input.file for input in listing.inputs if input.file])
-    changes = _changes(request, store.header.options)
+    changes = changes_asked(request, store.header.options)
     if store.is_one and changes is None:
         return _announced(open_store(store, budget, listing.warnings))
     changes = changes or Request(options=ReadOptions.parse({}))
@@ -142,7 +142,7 @@ def _announced(logs: Logs) -> Logs:
     return logs
 
 
-def _changes(request: Request, applied: ReadOptions) -> Request | None:
+def changes_asked(request: Request, applied: ReadOptions) -> Request | None:
     """What is asked of logs that have been read before, beyond what was applied to them then."""
     asked = {name: getattr(request.remembered, name, None) for name in _STILL_APPLY}
     asked = {name: value for name, value in asked.items() if value and applied.time}
@@ -214,7 +214,8 @@ def _read_rows(listing: Listing, request: Request, budget: int) -> Logs:
         del table
     pa.default_memory_pool().release_unused()
     warnings = listing.warnings + facts.notes(tally)
-    if blocks is None or not blocks.episodes:
+    # Timesteps that have yet to be followed by another are a valid log, with no windows so far.
+    if blocks is None or not (blocks.episodes or plan.column("step_type")):
         raise LogError(f"{profile.where}: no decisions are left. {' '.join(warnings)}")
     return Logs(blocks, plan.options, plan.options.format or "table", warnings, facts.ends)
 

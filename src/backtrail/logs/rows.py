@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,9 @@ from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOpti
 class Rows:
     """Every array is in the input's order."""
 
-    table: pa.Table
-    """The input as it came."""
+    spelled: pa.Table
+    """The input as it came. A CSV file's cells are all text."""
+    profile: Profile = field(repr=False)
     options: ReadOptions
     """The roles that it has, under its own spellings."""
     columns: dict[str, Column]
@@ -51,7 +53,21 @@ class Rows:
 
     @property
     def rows(self) -> int:
-        return int(self.table.num_rows)
+        return int(self.spelled.num_rows)
+
+    @cached_property
+    def table(self) -> pa.Table:
+        """The input, with a CSV file's plain numbers as numbers. All else keeps its spelling."""
+        table = self.spelled
+        for place, column in enumerate(self.spelled.schema):
+            found = self.profile.columns.get(match(column.name, self.profile.columns) or "")
+            if not (is_untyped(column) and found and (found.is_integer or found.kind == "number")):
+                continue
+            kind = pa.int64() if found.is_integer else pa.float64()
+            has_commas = any("," in marks for marks in found.decimals.values())
+            if not has_commas and (numbers := quick_cast(table.column(place), kind)) is not None:
+                table = table.set_column(place, column.name, numbers)
+        return table
 
 
 def read_rows(
@@ -84,7 +100,8 @@ def read_rows(
         allowed = _allowed(table, plan, spec.actions)
     order, offsets = _episode_order(table, plan) if not plan.is_bandit else (None, None)
     return Rows(
-        table=_joined([_with_numbers(x, profile) for x in originals]),
+        spelled=_joined(originals),
+        profile=profile,
         options=plan.options,
         columns={f.name: feature_values(table[typed.FEATURE + f.name], f) for f in features},
         features=features,
@@ -196,18 +213,6 @@ def _episode_order(table: pa.Table, plan: Plan) -> tuple[Column, Column]:
     return order.rows, np.concatenate([[0], np.flatnonzero(closes) + 1])
 
 
-def _with_numbers(table: pa.Table, profile: Profile) -> pa.Table:
-    """A CSV file's plain numbers as numbers. All else keeps its spelling."""
-    for place, field in enumerate(table.schema):
-        found = profile.columns.get(match(field.name, profile.columns) or "")
-        if is_untyped(field) and found and (found.is_integer or found.kind == "number"):
-            if not any("," in marks for marks in found.decimals.values()):
-                kind = pa.int64() if found.is_integer else pa.float64()
-                if (numbers := quick_cast(table.column(place), kind)) is not None:
-                    table = table.set_column(place, field.name, numbers)
-    return table
-
-
 def _joined(tables: list[pa.Table]) -> pa.Table:
     """One table, in which a column is text if files disagree on its type."""
     names: dict[str, None] = {}
@@ -217,9 +222,7 @@ def _joined(tables: list[pa.Table]) -> pa.Table:
             name if name in names else match(name, others) or name for name in table.column_names
         ]
         names |= dict.fromkeys(own)
-        schema = pa.schema(
-            field.with_name(name) for field, name in zip(table.schema, own, strict=True)
-        )
+        schema = pa.schema(old.with_name(name) for old, name in zip(table.schema, own, strict=True))
         tables[place] = pa.Table.from_arrays(table.columns, schema=schema)
     for name in names if len(tables) > 1 else ():
         having = [place for place, table in enumerate(tables) if name in table.column_names]

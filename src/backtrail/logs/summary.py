@@ -16,7 +16,7 @@ from backtrail.spec.plain import plain
 if TYPE_CHECKING:
     from backtrail.logs.log import Logs
 
-_SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_EPISODES = 50_000, 2**26, 1_000_000
+_SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_EPISODES = 20_000, 2**26, 1_000_000
 _BARS = 20
 
 
@@ -118,7 +118,7 @@ class _Totals:
 
 def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
     """Totals are exact. Histograms and medians rest on at most a million episodes."""
-    totals, samples, is_clock = _Totals(), [], False
+    totals, samples, is_clock = _Totals(), list[Episodes](), False
     share = min(_SAMPLE_ROWS / max(logs.rows, 1), _SAMPLE_BYTES / max(logs.nbytes, 1))
     for block in logs.blocks():
         totals.add(block, every=logs.episodes // _SAMPLE_EPISODES + 1)

@@ -29,6 +29,7 @@ class ReadOptions(Frozen):
     next_allowed: str | None = Field(None, description="Allowed actions at the next observation.")
     extras: Names = Field((), description="Columns to carry along that are not features.")
     categories: Names = Field((), description="Numeric features that are really categories.")
+    numbers: Names = Field((), description="Text features that are really numbers.")
     step_type: str | None = Field(
         None, description="0 first, 1 middle, 2 last: rewards arrive with the next observation."
     )

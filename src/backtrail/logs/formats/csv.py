@@ -50,10 +50,9 @@ def _batches(
         at = find_header(rows, settings)
         if settings.skip_rows is None:
             note_titles(file.name, rows[:at], warnings)
-        widths = Counter(len(row) for row in rows[at + 1 :] if any(map(str.strip, row)))
-        if not widths:
+        if not (body := [row for row in rows[at + 1 :] if any(map(str.strip, row))]):
             return
-        names = column_names(file.name, _fitted(rows[at], widths.most_common(1)[0][0]))
+        names = column_names(file.name, _fitted(rows[at], body))
         block = max(_BLOCK, 8 * max(map(len, lines)))
         yield from _parse(file, encoding, names, ends[at], delimiter, settings.quote, block)
     except UnicodeError:
@@ -102,9 +101,10 @@ def _guess_delimiter(lines: list[str]) -> str:
     return max(_DELIMITERS, key=score)
 
 
-def _fitted(header: list[str], width: int) -> list[str]:
+def _fitted(header: list[str], body: list[list[str]]) -> list[str]:
     """A separator may close the header but not the rows, or the other way round."""
-    if len(header) == width - 1:
+    width = Counter(map(len, body)).most_common(1)[0][0]
+    if len(header) == width - 1 and not any(row[-1].strip() for row in body):
         return [*header, ""]
     return header[:width] if not any(map(str.strip, header[width:])) else header
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,9 @@ from backtrail.logs.formats.table_options import TableOptions
 from backtrail.logs.limits import MAX_NESTING, MAX_ROW_BYTES
 from backtrail.spec import LogError, ReadOptions
 
-_START = re.compile(r'\s*(\[\s*)?\{\s*["}]')
+_GAP = r"(?:[\s,]|(?:```|#|//)[^\n]*+)*+"
+"""Between objects there may be comments, and the fence of a block of code."""
+_START = re.compile(_GAP + r'(\[\s*)?\{\s*["}]')
 _STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"')
 _BLOCK = 2**22
 
@@ -75,6 +78,7 @@ def _batches(file: LogFile, encoding: str) -> Iterator[pa.Table]:
                     raise LogError(
                         f"{file.name}: a line is longer than the limit of {MAX_ROW_BYTES:,} bytes."
                     )
+                text = unicodedata.normalize("NFC", text)
                 table = parse_objects(text.encode())
                 yield _parse_slowly(file, text, line) if table is None else table
                 line += text.count("\n")
@@ -86,7 +90,7 @@ def _parse_slowly(file: LogFile, text: str, line: int) -> pa.Table:
     """Python's parser takes columns of mixed types, and says where a fault is."""
     if _depth(_STRING.sub(b"", text.encode())) > MAX_NESTING:
         raise LogError(f"{file.name}: values are nested more than {MAX_NESTING} levels deep.")
-    decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[\s,]*")
+    decoder, gap = json.JSONDecoder(strict=False), re.compile(_GAP)
     records: list[Any] = []
     at = 0
     try:
@@ -104,7 +108,10 @@ def _parse_slowly(file: LogFile, text: str, line: int) -> pa.Table:
             f"{file.name}, line {line:,}: not valid JSON ({getattr(error, 'msg', error)}). "
             "The file is damaged or cut off."
         ) from None
-    return from_records(records)
+    try:
+        return from_records(records)
+    except LogError as error:
+        raise LogError(f"{file.name}: {error}") from None
 
 
 FORMAT = Format(name="jsonl", detect=lambda file: bool(_START.match(head_text(file))), read=_read)

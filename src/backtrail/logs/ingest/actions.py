@@ -27,7 +27,7 @@ from backtrail.spec import (
 )
 from backtrail.spec.spaces import MAX_COMBINATIONS
 
-Origins = Callable[[Column], Column]
+Origins = Callable[[Any], Column]
 """From a mask over the decisions to where they stand in their files."""
 
 
@@ -96,8 +96,8 @@ def _continuous(
         )
         low, high, declared = least, most, False
     return ContinuousActions(
-        low=tuple(np.where(np.isfinite(low), low, least).tolist()),
-        high=tuple(np.where(np.isfinite(high), high, most).tolist()),
+        low=tuple(map(float, np.where(np.isfinite(low), low, least))),
+        high=tuple(map(float, np.where(np.isfinite(high), high, most))),
         shape=shape,
         declared=declared,
     )

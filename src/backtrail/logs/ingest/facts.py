@@ -58,7 +58,7 @@ class Facts:
 
 
 def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
-    if not survey.decisions:
+    if not (survey.decisions or plan.column("step_type")):
         raise LogError(f"{plan.profile.where}: no row holds a decision.")
     options, warnings = plan.options, list(plan.warnings)
     spec = LogSpec(

@@ -32,6 +32,7 @@ def plan_features(
     expected = _expected(request, options, profile, list(dict.fromkeys(columns)))
     spaces = _spaces(request, profile, list(expected))
     as_text = {leaf for name in options.categories for leaf in leaves_of(name, profile.columns)}
+    as_number = {leaf for name in options.numbers for leaf in leaves_of(name, profile.columns)}
     plans = []
     for (column, known), space in zip(expected.items(), spaces, strict=True):
         found = ColumnProfile()
@@ -40,7 +41,7 @@ def plan_features(
         feature = known or Feature(name=column, kind="number")
         if column in as_text and not found.widths:
             feature = Feature(name=feature.name, kind="category")
-        elif known is None:
+        elif known is None and (column not in as_number or found.widths):
             if problem := _unusable(found, named=column in request.options.features):
                 if column in request.options.features and found.present:
                     raise LogError(f"{profile.where}: {column!r} cannot be a feature: {problem}.")
@@ -55,12 +56,12 @@ def plan_features(
         )
         strict = request.observation_space is not None
         plans.append(plan if space is None else _declared(plan, space, strict, known is not None))
-        if lacking := sorted(profile.sources.keys() - profile.columns.get(column, found).files):
-            if not options.agent:
-                warnings.append(
-                    f"The feature {column!r} is missing from {len(lacking):,} of "
-                    f"{len(profile.sources):,} files, such as {profile.sources[lacking[0]]}."
-                )
+        lacking = sorted(profile.sources.keys() - profile.columns.get(column, found).files)
+        if lacking and not options.agent:
+            warnings.append(
+                f"The feature {column!r} is missing from {len(lacking):,} of "
+                f"{len(profile.sources):,} files, such as {profile.sources[lacking[0]]}."
+            )
     return tuple(plans)
 
 
@@ -159,6 +160,11 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
             )
         warnings.append(
             f"{found.examples['no_number']} is not a number, so the whole column is read as categories."
+        )
+    elif not mixed and numbers == found.present and not (seen["padded"] or seen["long"]):
+        warnings.append(
+            f"The feature {column!r} holds whole numbers stored as text, which are read as "
+            f"categories. Say which they are with --numbers {column} or --categories {column}."
         )
     return Feature(name=column, kind="category")
 

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from backtrail.episodes import Column
 from backtrail.logs.arrays import to_numpy, whole
+from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.survey import Survey, time_numbers
-from backtrail.logs.ingest.times import connect
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from backtrail.episodes import Column
 from backtrail.logs.arrays import to_numpy, whole
 from backtrail.logs.formats.table_options import TableOptions
 from backtrail.logs.ingest.cells import Cells
+from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.inputs import Request, list_inputs
 from backtrail.logs.ingest.names import match
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.survey import time_numbers
-from backtrail.logs.ingest.times import connect
 from backtrail.logs.ingest.typed import key_column, time_column
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
 
@@ -53,7 +53,10 @@ def read_outcomes(request: Request, plan: Plan) -> Outcomes | None:
     kept = {"read_option": options.read_option, "storage_option": request.options.storage_option}
     own = Request(options=ReadOptions.parse(kept), filesystem=request.filesystem)
     listing = list_inputs(
-        list(options.rewards) if request.outcomes is None else request.outcomes, own
+        list(request.options.rewards or options.rewards)
+        if request.outcomes is None
+        else request.outcomes,
+        own,
     )
     profile = Profile()
     batches = list(profile.scan(listing.inputs, own))

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from backtrail.logs.files import redact
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
 from backtrail.logs.ingest.names import fold, leaves_of, match_group
 from backtrail.logs.ingest.profile import Profile
@@ -26,7 +27,9 @@ _DEFAULT_NAMES = {
     "step_type": ("step_type",),
     "decision_id": ("decision_id",),
 }
-_SEVERAL = ("episode", "action", "features", "ignore", "next_features", "extras", "categories")
+KINDS = ("categories", "numbers")
+"""These say how to read a feature, and give a column no role of its own."""
+_SEVERAL = ("episode", "action", "features", "ignore", "next_features", "extras", *KINDS)
 ROLES = (*dict.fromkeys([*_DEFAULT_NAMES, *_SEVERAL, "discount", "cost"]),)
 _OBSERVATIONS = ("features", "obs", "observation", "observations")
 _NEXT = ("next_obs", "new_obs", "next_observation", "next_observations", "next_features")
@@ -35,6 +38,7 @@ _RLLIB_BOOKKEEPING = {
     "dones", "infos", "module_id", "prev_actions", "prev_rewards", "seq_lens", "t", "type",
     "unroll_id", "value_targets", "values_bootstrapped", "vf_preds", "weights", "weights_seq_no",
 }  # fmt: skip
+_EVEN_IF_EMPTY = ("action", "reward", "terminated", "truncated")
 _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _ABOUT_ONE_FORMAT = ("normalized_actions", "read_option")
 _ABOUT_OUTCOMES = ("rewards", "reward_window", "reward_time")
@@ -73,7 +77,12 @@ def resolve_roles(
     if not only_features:
         roles.check(remembered)
     roles.take_features()
-    chosen = {k: v for k, v in roles.chosen.items() if v not in (None, ())}
+    # These options are saved with stores and policies, so they must hold no credentials.
+    roles.chosen |= {
+        "storage_option": None,
+        "rewards": (*map(redact, roles.chosen.get("rewards", ())),),
+    }
+    chosen = {k: v for k, v in roles.chosen.items() if v not in (None, (), {})}
     return ReadOptions.parse(chosen | {"format": ", ".join(profile.formats or ["table"])})
 
 
@@ -128,46 +137,49 @@ class _Roles:
             present = [name for name in found if name is not None]
             if not required:
                 present = [name for name in present if self._is_free(name, option, used)]
-            partly = option in ("features", "ignore", "extras", "categories")
+            partly = option in ("features", "ignore", "extras", *KINDS)
             if present and (partly or len(present) == len(names)):
                 self.chosen[option] = tuple(present) if option in _SEVERAL else present[0]
 
     def _is_free(self, name: str, option: str, used: set[str]) -> bool:
         leaves = leaves_of(name, self.columns)
-        if option in ("ignore", "categories", "features"):
+        if option in ("ignore", "features", *KINDS):
             return option != "features" or not used.issuperset(leaves)
         is_empty = not any(self.profile.columns[leaf].present for leaf in leaves)
-        return not used.issuperset(leaves) and not (is_empty and option not in ("reward", "action"))
+        return not used.issuperset(leaves) and not (is_empty and option not in _EVEN_IF_EMPTY)
 
     def _alternative(self, option: str) -> str | None:
         return next((pair[pair[0] == option] for pair in _ALTERNATIVES if option in pair), None)
 
-    def _used(self, but: tuple[str, ...] = ("categories",)) -> set[str]:
+    def _used(self, but: tuple[str, ...] = KINDS) -> set[str]:
         roles = [role for role in ROLES if role not in but]
         names = [name for role in roles for name in names_in(self.chosen.get(role))]
         return {leaf for name in names for leaf in leaves_of(name, self.columns)}
 
     def take_by_name(self) -> None:
-        is_rllib = match_group("eps_id", self.columns) or match_group("obs", self.columns)
         for role, names in _DEFAULT_NAMES.items():
             for name in names:
-                # Elsewhere, a column of that name is more likely a measurement.
-                if name in ("t", "done", "terminal", "terminals", "timeouts") and not (
-                    is_rllib or self._looks_like(role, name)
-                ):
-                    continue
-                self.take({role: name}, required=False)
+                if self._means(name, role):
+                    self.take({role: name}, required=False)
+        if self.chosen.get("rewards") and not self.chosen.get("reward_window"):
+            self.take({"decision_id": "id"}, required=False)
         if self.chosen.get("step_type"):
             self.take({"discount": "discount"}, required=False)
-        if info := match_group("policy_info", self.columns):
-            if not self._used().intersection(leaves_of(info, self.columns)):
-                self.chosen["extras"] = (*self.chosen.get("extras", ()), info)
+        info = match_group("policy_info", self.columns)
+        if info and self._used().isdisjoint(leaves_of(info, self.columns)):
+            self.chosen["extras"] = (*self.chosen.get("extras", ()), info)
 
-    def _looks_like(self, role: str, name: str) -> bool:
+    def _means(self, name: str, role: str) -> bool:
+        """Whether a column of this name plays the role. Short and everyday words need more."""
         column = self.profile.columns.get(match_group(name, self.columns) or "")
-        if column is None or role == "time":
+        if column is None:
+            return role in ("action", "episode", "allowed", "next_allowed")  # These may be nested.
+        if name == "t":
             return "episode" in self.chosen
-        return column.kind == "boolean" or column.seen["bit"] == column.present
+        if name == "done":
+            return column.kind == "boolean" or column.is_integer
+        is_everyday = name in ("terminal", "terminals", "timeouts")
+        return not is_everyday or any(match_group(x, self.columns) for x in _OBSERVATIONS)
 
     def check(self, remembered: dict[str, Any]) -> None:
         chosen, where = self.chosen, self.profile.where

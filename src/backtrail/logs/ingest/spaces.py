@@ -42,7 +42,11 @@ def match_leaves(space: Any, columns: list[str]) -> list[Any] | None:
 def entries_of(space: Any) -> list[Declared]:
     """One for each number or label of a space, which may be one of `spec.Actions`."""
     if isinstance(space, CompositeActions):
-        return [entry for part in space.spaces for entry in entries_of(part)]
+        return [
+            entry if part.declared else Declared(entry.discrete)
+            for part in space.spaces
+            for entry in entries_of(part)
+        ]
     if isinstance(space, DiscreteActions):
         labels = [label if isinstance(label, tuple) else (label,) for label in space.labels]
         return [Declared(True, tuple(dict.fromkeys(part))) for part in zip(*labels, strict=True)]

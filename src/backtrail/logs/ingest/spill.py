@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import mix
-from backtrail.logs.arrays import whole
+from backtrail.logs.arrays import is_list, whole
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.fingerprints import hash_column
@@ -36,8 +36,7 @@ class Spool:
         return self.nbytes > self._limit
 
     def add(self, batch: Batch) -> None:
-        # Typed and assembled, every number takes up to eight bytes, however few it takes here.
-        self.nbytes += batch.table.nbytes + 32 * batch.table.num_rows
+        self.nbytes += sum(map(_typed_bytes, batch.table.columns)) + 16 * batch.table.num_rows
         self._batches.append(batch)
         while self.spilled and len(self._paths) < len(self._batches):
             place = len(self._paths)
@@ -53,6 +52,14 @@ class Spool:
         for place in range(len(self._batches)):
             batch = self._batches.pop()
             yield replace(batch, table=_load(self._paths[place])) if self._paths else batch
+
+
+def _typed_bytes(column: pa.ChunkedArray) -> int:
+    """Once typed, most numbers take eight bytes, however few they take now."""
+    kind = column.type.value_type if is_list(column.type) else column.type
+    if is_list(column.type) and (pa.types.is_integer(kind) or kind == pa.bool_()):
+        return int(column.nbytes * (1 if kind == pa.uint8() else 64 // kind.bit_width))
+    return int(max(column.nbytes, len(column) * (4 if kind == pa.float32() else 8)))
 
 
 def partition_hashes(table: pa.Table, plan: Plan) -> Column | None:

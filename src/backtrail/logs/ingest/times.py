@@ -1,7 +1,6 @@
 """Dates and times in their many spellings, as microseconds in UTC."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +8,9 @@ import pyarrow.compute as pc
 
 from backtrail.logs.arrays import by_distinct, whole
 from backtrail.logs.formats.table_options import TableOptions
+from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.numbers import quick_cast
 from backtrail.spec import OptionError, parse_duration
-
-if TYPE_CHECKING:
-    import duckdb
 
 TIME = pa.timestamp("us")
 
@@ -52,17 +49,6 @@ FROM (
         ('0' || replace(second, ',', '.'))::DOUBLE)) AS clock
     FROM parts)
 """
-
-
-def connect() -> "duckdb.DuckDBPyConnection":
-    """A database that sees only what is handed to it, and downloads nothing."""
-    import duckdb
-
-    database = duckdb.connect(
-        config={"autoinstall_known_extensions": False, "enable_external_access": False}
-    )
-    database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-    return database
 
 
 def _pattern(date: str) -> str:
@@ -160,4 +146,4 @@ def as_moment(moment: datetime | np.datetime64) -> int:
     """Microseconds since 1970. A time without a zone is in UTC."""
     if isinstance(moment, datetime) and moment.tzinfo is not None:
         moment = moment.astimezone(UTC).replace(tzinfo=None)
-    return int(np.datetime64(moment, "us").astype(np.int64))
+    return int(np.array(moment, "datetime64[us]").astype(np.int64))

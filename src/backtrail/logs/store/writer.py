@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,7 @@ _COMPRESSIONS = ("none", "snappy", "zstd", "gzip", "lz4", "brotli")
 
 def in_blocks(episodes: Episodes, block_bytes: int = BLOCK_BYTES) -> Iterator[Episodes]:
     edges = block_edges(episodes, block_bytes).tolist()
-    return (
-        episode_range(episodes, start, stop) for start, stop in zip(edges, edges[1:], strict=False)
-    )
+    return (episode_range(episodes, start, stop) for start, stop in pairwise(edges))
 
 
 def write_part(
@@ -44,8 +43,6 @@ def write_part(
 
     No file is made if there are none. `first_row` counts the store's rows before this file.
     """
-    import pyarrow.parquet as pq
-
     totals: Counter[str] = Counter()
     agents: set[str] = set()
     with ExitStack() as stack:
@@ -53,20 +50,7 @@ def write_part(
         for block in filter(len, blocks):
             table, header = to_table(block, header, first_row + totals["rows"])
             if writer is None:
-                writer = pq.ParquetWriter(
-                    path,
-                    table.schema.with_metadata({HEADER: header.dump()}),
-                    compression=compression or "none",
-                    # Looking for repeats among floats and hashes costs much and finds none.
-                    use_dictionary=[
-                        f.name for f in table.schema if f.type in (pa.string(), pa.int32())
-                    ],
-                    write_statistics=[
-                        x for x in ("episode", "key", "time") if x in table.schema.names
-                    ],
-                    write_page_checksum=True,
-                )
-                stack.enter_context(writer)
+                writer = stack.enter_context(_open(path, table.schema, header, compression))
             writer.write_table(table.cast(writer.schema), row_group_size=table.num_rows)
             totals.update(rows=block.rows, episodes=len(block), nbytes=nbytes(block))
             agents.update(() if block.agent is None else np.unique(block.agent).tolist())
@@ -75,6 +59,20 @@ def write_part(
                 {TOTALS: json.dumps({**totals, "agents": sorted(agents)})}
             )
     return totals["episodes"]
+
+
+def _open(path: Path, schema: pa.Schema, header: Header, compression: str | None) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.ParquetWriter(
+        path,
+        schema.with_metadata({HEADER: header.dump()}),
+        compression=compression or "none",
+        # Looking for repeats among floats and hashes costs much and finds none.
+        use_dictionary=[x.name for x in schema if x.type in (pa.string(), pa.int32())],
+        write_statistics=[name for name in ("episode", "key", "time") if name in schema.names],
+        write_page_checksum=True,
+    )
 
 
 def write_store(

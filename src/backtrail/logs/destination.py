@@ -1,0 +1,54 @@
+"""Whether converted logs may go where the user says. Checked before the long read, not after."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from backtrail.logs import files, ingest
+from backtrail.logs.ingest.names import fold
+from backtrail.logs.store import check_writable
+from backtrail.logs.writers import TARGETS, table_format
+from backtrail.spec import BacktrailError, OptionError, ReadOptions, suggest
+
+_TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".json", ".xlsx"}
+
+
+def checked_target(
+    sources: Sequence[str], out: str, to: str | None, options: ReadOptions, overwrite: bool = False
+) -> str:
+    """The format to write: `to`, or else what the name of `out` plainly asks for."""
+    storage, shown = options.storage_option, files.redact(out)
+    if to is None:
+        is_table = _TABLE_SUFFIXES.intersection(Path(out.lower()).suffixes[-2:])
+        to = table_format(out) if is_table else "store"
+    if to not in ("store", *TARGETS, "rllib-columns"):
+        hint = suggest(to, ["store", *TARGETS], "formats")
+        raise OptionError(f"Logs cannot be written as {to!r}. {hint}")
+    present = files.entries(out, storage)
+    if present == []:
+        return to
+    target = Path(files.resolve(out, storage)[1]).resolve()
+    read = files.find_files([*sources, *options.rewards], storage)
+    if any(Path(file.path).resolve().is_relative_to(target) for file in read):
+        raise OptionError(f"{shown} holds logs that are being read. Choose another --out.")
+    if to == "store":
+        check_writable(out, storage)
+    elif present is None and not overwrite and not _was_converted(out, options):
+        raise OptionError(
+            f"{shown} exists, and is not a table that convert wrote. Choose another --out, or "
+            "give --overwrite."
+        )
+    return to
+
+
+def _was_converted(path: str, options: ReadOptions) -> bool:
+    """A table cannot be signed, but ours all have a truncated flag after action and reward."""
+    request = ingest.Request(options=ReadOptions.parse({"storage_option": options.storage_option}))
+    try:
+        if not files.find_files(path, options.storage_option)[0].size:
+            return True
+        batch = next(ingest.Profile().scan(ingest.list_inputs(path, request).inputs, request), None)
+    except BacktrailError:
+        return False
+    names = [fold(name) for name in batch.table.column_names] if batch else []
+    truncated = {"truncated", "truncateds", "timeouts", fold(options.truncated or "truncated")}
+    return bool(truncated.intersection(names[3:]))
