@@ -1,3 +1,5 @@
+import asyncio
+import json
 from collections import Counter
 
 import numpy as np
@@ -5,6 +7,8 @@ import pytest
 
 import backtrail as bt
 from backtrail.serving.histories import Histories
+from backtrail.serving.options import ServeOptions
+from backtrail.serving.service import Service
 from backtrail.spec import ReadOptions
 from tests.policy.examples import (
     ENCODERS,
@@ -130,3 +134,26 @@ def test_a_silent_episode_is_forgotten():
         histories.advance(key, Player(), key.upper())
     now[0] = 75
     assert (histories.trim(), forgotten, histories.get("a").steps) == (1, ["B"], 2)
+
+
+def test_requests_that_arrive_together_are_answered_apart(tmp_path):
+    service = Service(fixed_policy([2, 1, 0]), ServeOptions(log=tmp_path), print)
+    bodies = [
+        {"rows": [{"x": 1}, {"x": 2, "allowed": ["c"]}]},
+        {"rows": [{"x": 1, "allowed": ["b"]}], "probabilities": True},
+    ]
+
+    async def ask(*bodies):
+        asking = [service.act(json.dumps(body).encode()) for body in bodies]
+        return await asyncio.gather(*asking, return_exceptions=True)
+
+    *spoiled, refused = asyncio.run(ask(*bodies, {"rows": [{"x": "much"}]}))
+    assert (refused.row, refused.field) == (0, "x")
+    for first, second in (asyncio.run(ask(*bodies)), spoiled):
+        found = [
+            (one["action"], one.get("probabilities"))
+            for one in first["decisions"] + second["decisions"]
+        ]
+        assert found == [("a", None), ("c", None), ("b", {"a": 0, "b": 1, "c": 0})]
+    service.close()
+    assert bt.read(tmp_path).rows == 6

@@ -11,6 +11,7 @@ from backtrail.episodes import Column
 from backtrail.spec import DiscreteActions, LogError, LogSpec
 
 _OWN_COLUMNS = frozenset({"action", "reward", "terminated", "truncated"})
+_LISTS = (list, range)
 _FEATURE_DTYPES = {"category": np.int32, "image": np.uint8}
 
 
@@ -22,17 +23,25 @@ def as_ids(*ids: Any) -> tuple[list[Column], bool]:
             f"The environment, episode and agent ids differ in number: {sorted(counts)}."
         )
     count = max(counts, default=1)
-    columns = []
-    for given in ids:
-        many = given.tolist() if isinstance(given, np.ndarray) else given
-        columns.append(np.fromiter(many if _is_many(given) else [many] * count, object, count))
-    if not all(isinstance(number, int | np.integer) for number in columns[0]):
+    columns = [_id_column(given, count) for given in ids]
+    if columns[0].dtype != np.int64:
         raise LogError("Environments are numbered with whole numbers.")
     return columns, not counts
 
 
+def _id_column(ids: Any, count: int) -> Column:
+    """Whole numbers stay numbers, which are quicker to hand out than objects."""
+    if isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind == "i":
+        return ids.astype(np.int64, copy=False)
+    plain = ids.tolist() if isinstance(ids, np.ndarray | np.generic) else ids
+    each = plain if _is_many(plain) else [plain]
+    whole = all(isinstance(one, int | np.signedinteger) and abs(one) < 2**63 for one in each)
+    column = np.fromiter(each, np.int64 if whole else object, len(each))
+    return column if len(column) == count else column.repeat(count)
+
+
 def _is_many(ids: Any) -> bool:
-    return isinstance(ids, list | range) or (isinstance(ids, np.ndarray) and ids.ndim > 0)
+    return isinstance(ids, _LISTS) or (isinstance(ids, np.ndarray) and ids.ndim > 0)
 
 
 def as_columns(observation: Any, count: int | None) -> dict[str, Column]:
@@ -90,7 +99,7 @@ def _present(name: str, values: Any) -> Any:
 
 def templates_of(spec: LogSpec | Mapping[str, Any] | None) -> dict[str, Template]:
     """The shape and dtype of each column that is known before it is written."""
-    templates: dict[str, Template] = {"terminated": ((), bool), "truncated": ((), bool)}
+    templates: dict[str, Template] = {}
     if isinstance(spec, LogSpec):
         for feature in spec.features:
             templates[feature.name] = feature.shape, _FEATURE_DTYPES.get(feature.kind, np.float32)

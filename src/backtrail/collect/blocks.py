@@ -42,7 +42,7 @@ def block_of(finished: Finished, spaces: Spaces, masked: bool) -> Episodes:
             for mask in (finished[ALLOWED], finished.final[ALLOWED])
         )
     propensity = finished["propensity"]
-    key, key_hash = finished.episode.astype(np.int64), hash_text(finished.episode)
+    key, key_hash = finished.episode.astype(np.int64), hash_text(finished.episode.tolist())
     agent = np.array([str(name) for name in finished.agent], object)
     return Episodes(
         spec=LogSpec(features=tuple(features), actions=actions),

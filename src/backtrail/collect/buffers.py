@@ -12,6 +12,8 @@ from backtrail.spec import LogError, OptionError, suggest
 Template = tuple[tuple[int, ...], Any]
 """The shape and dtype of one step's value."""
 
+_FEW = 1_000
+
 
 class Buffers:
     """One array per column. A column appears when first written, and keeps that dtype and shape."""
@@ -21,17 +23,17 @@ class Buffers:
     ) -> None:
         self.slots, self.width, self.time_major = slots, width, time_major
         self.arrays: dict[str, Column] = {}
+        self.flat: dict[str, Column] = {}
+        """The same memory, with the first two axes joined."""
         self._templates = templates
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 
-    def places(self, slots: Places, times: Any) -> Places:
-        """Positions in the arrays with their first two axes joined."""
-        return np.asarray(
-            times * self.slots + slots if self.time_major else slots * self.width + times
-        )
+    def places(self, slots: Any, times: Any) -> Any:
+        """Positions in the `flat` arrays."""
+        return times * self.slots + slots if self.time_major else slots * self.width + times
 
     def check(self, columns: Columns) -> None:
         """Refuse values that their columns could not hold unchanged."""
@@ -54,21 +56,25 @@ class Buffers:
         for name, values in columns.items():
             if name not in self.arrays:
                 self.add(name, values.shape[1:], values.dtype)
-            self.flat(name)[places] = values
+            flat = self.flat[name]
+            if flat.ndim > 1 and values.dtype == flat.dtype and _is_packed(values):
+                # NumPy scatters whole rows several times faster as single items.
+                flat, values = _as_items(flat), _as_items(values)
+            flat[places] = values
 
     def add(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
         leading = (self.width, self.slots) if self.time_major else (self.slots, self.width)
         # A fixed-width text dtype would cut longer text short.
         is_text = np.dtype(dtype).kind in "US"
-        self.arrays[name] = np.zeros(leading + shape, object if is_text else dtype)
+        self._hold(name, np.zeros(leading + shape, object if is_text else dtype))
 
-    def flat(self, name: str) -> Column:
-        array = self.arrays[name]
-        return array.reshape(self.slots * self.width, *array.shape[2:])
+    def _hold(self, name: str, array: Column) -> None:
+        self.arrays[name] = array
+        self.flat[name] = array.reshape(self.slots * self.width, *array.shape[2:])
 
     def read(self, name: str, places: Places) -> Column:
         if name in self.arrays:
-            return np.asarray(self.flat(name).take(places, axis=0))
+            return self.flat[name].take(places, axis=0)
         if name not in self._templates:
             hint = suggest(name, [*self.arrays, *self._templates], "known columns")
             raise OptionError(
@@ -88,14 +94,21 @@ class Buffers:
             array[(slice(None), slots) if self.time_major else slots] = 0
 
     def copy(self, source: Places, target: Places) -> None:
-        for name in self.arrays:
-            flat = self.flat(name)
+        for flat in self.flat.values():
             flat[target] = flat.take(source, axis=0)
 
     def grow(self, slots: int) -> None:
-        axis = int(self.time_major)
-        self.arrays = {name: widened(array, slots, axis) for name, array in self.arrays.items()}
         self.slots = slots
+        for name, array in self.arrays.items():
+            self._hold(name, widened(array, slots, axis=int(self.time_major)))
+
+
+def _is_packed(values: Column) -> bool:
+    return values.size > _FEW and values.flags.c_contiguous and not values.dtype.hasobject
+
+
+def _as_items(rows: Column) -> Column:
+    return rows.reshape(len(rows), -1).view(f"V{rows[0].nbytes}")[:, 0]
 
 
 def _fits(values: Column, dtype: np.dtype[Any]) -> bool:

@@ -18,8 +18,8 @@ RUNNING, CONTINUED = -2, -1
 
 _FIELDS: dict[str, Any] = {
     "handle": np.int64,
-    "episode": object,
-    "agent": object,
+    "episode": np.int64,
+    "agent": np.int64,
     "environment": np.int64,
     "first_step": np.int64,
     "filled": np.int64,
@@ -63,11 +63,11 @@ class Chunks:
         """The later steps that must be known before a step's views are."""
         self.clearings = 0
         self._views = views
-        self._before = max((view.before for view in views), default=0)
-        self.origin = 1 + self._before
+        self.origin = 1 + max((view.before for view in views), default=0)
         width = self.origin + length + max((view.after for view in views), default=0) + 1
         self.buffers = Buffers(slots, width, time_major, templates)
         self._timeline = np.arange(width)
+        self._times: dict[int | tuple[int, ...], Column] = {}
         self._ring = Ring(slots)
         for name, dtype in _FIELDS.items():
             setattr(self, name, np.zeros(slots, dtype))
@@ -83,6 +83,7 @@ class Chunks:
         slots = self._ring.take(count)
         if self._ring.size > self.buffers.slots:
             self.buffers.grow(self._ring.size)
+            self._times.clear()
             for name in _FIELDS:
                 setattr(self, name, widened(getattr(self, name), self._ring.size))
         self.buffers.clear(slots)
@@ -90,6 +91,18 @@ class Chunks:
         self.acted[slots] = False
         self.end[slots] = RUNNING
         return slots
+
+    def identify(self, slots: Places, environment: Column, episode: Column, agent: Column) -> None:
+        """Ids are whole numbers until one comes that is not."""
+        self.environment[slots] = environment
+        for name, ids in (("episode", episode), ("agent", agent)):
+            if ids.dtype == object:
+                setattr(self, name, getattr(self, name).astype(object, copy=False))
+            getattr(self, name)[slots] = ids
+
+    def ids(self, slots: Places) -> list[tuple[int, Any, Any]]:
+        columns = self.environment[slots], self.episode[slots], self.agent[slots]
+        return list(zip(*(column.tolist() for column in columns), strict=True))
 
     def release(self, slots: Places) -> None:
         self._ring.release(slots)
@@ -112,7 +125,7 @@ class Chunks:
 
     def finish(self, slots: Places, ends: Column) -> None:
         """Close the last chunks of agents that are done."""
-        while (over := self.filled[slots] > self.length).any():
+        while self.ahead and (over := self.filled[slots] > self.length).any():
             slots = slots.copy()
             slots[over] = self.cut(slots[over], self.length)
         self.rows[slots], self.end[slots] = self.filled[slots], ends
@@ -134,19 +147,21 @@ class Chunks:
         """How the episode stands after each chunk."""
         return np.where(self.end[slots] < 0, End.OPEN, self.end[slots]).astype(np.int8)
 
-    def current(self, slots: Places, offset: int = 0) -> Places:
+    def current(self, slots: Places) -> Places:
         """Where the step that is being made lies."""
-        return self.buffers.places(slots, self.filled[slots] + (self.origin + offset))
+        places: Places = self.buffers.places(slots, self.filled[slots] + self.origin)
+        return places
 
     def read(self, view: View, slots: Places, steps: Column) -> Column:
         """A view at these steps of these chunks; the two broadcast against each other."""
         return self.buffers.read(view.column, self.locate(view, slots, steps))
 
     def locate(self, view: View, slots: Places, steps: Column) -> Places:
-        first = self.origin - np.minimum(self.first_step[slots], self._before)
-        last = self.origin + self.filled[slots] - (view.column not in self.observed)
-        # Gathering from the timeline itself turns "outside the episode" into the place that is zero.
-        times = gather(self._timeline, view.shift, steps + self.origin, first, last)
-        return self.buffers.places(
-            slots if isinstance(view.shift, int) else slots[..., None], times
-        )
+        """The room around a chunk is zero outside its episode, so one table serves every slot."""
+        if view.shift not in self._times:
+            own = self._timeline[self.origin :]
+            times = gather(self._timeline, view.shift, own, 1, own[-1])
+            self._times[view.shift] = self.buffers.places(0, times)
+        places: Places = self._times[view.shift].take(steps, axis=0)
+        starts = self.buffers.places(slots, 0)
+        return np.add(places, starts if places.ndim == steps.ndim else starts[..., None])

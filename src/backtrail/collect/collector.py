@@ -16,15 +16,17 @@ from backtrail.collect.outputs import (
     batch_of,
     finished_of,
     inputs_of,
+    known_when_acting,
 )
 from backtrail.collect.ring import Places, Ring, widened
 from backtrail.collect.trajectory import Trajectory, introduce
-from backtrail.episodes import Column, End, View
+from backtrail.episodes import Column, Columns, End, View
 from backtrail.spec import LogError, LogSpec, OptionError
 
 # A handle is a serial number above a seat, so one that has ended never reaches the seat's next agent.
 _SEAT_BITS = 24
 _SEAT_MASK = (1 << _SEAT_BITS) - 1
+_VACANT = np.iinfo(np.int64).min
 
 
 class Collector:
@@ -59,9 +61,12 @@ class Collector:
         templates |= {STATE + k: (v.shape, v.dtype) for k, v in self._initial.items()}
         needed = [*self._views.values(), *(View(STATE + name, -1) for name in self._initial)]
         self._chunks = Chunks(needed, chunk_length, slots, time_major, templates)
-        self._chunks.buffers.add("reward", (), np.float64)
+        for name, dtype in (("reward", np.float64), ("terminated", bool), ("truncated", bool)):
+            self._chunks.buffers.add(name, (), dtype)
+        self._input_views: dict[str, View] = {}
         self._keep = keep
         self._seats, self._slot_of = Ring(slots), np.zeros(slots, np.int64)
+        self._handle_of = np.full(slots, _VACANT)
         self._handles: dict[tuple[int, Hashable, Hashable], int] = {}
         self._started = 0
         self.steps = 0
@@ -81,21 +86,24 @@ class Collector:
         ids, single = as_ids(environment, episode, agent)
         keys = list(zip(*(column.tolist() for column in ids), strict=True))
         columns = self._observation(observation, None if single else len(keys))
-        if len(set(keys)) < len(keys) or any(key in self._handles for key in keys):
+        if len(set(keys)) < len(keys) or not self._handles.keys().isdisjoint(keys):
             twice = next(k for k in keys if k in self._handles or keys.count(k) > 1)
             raise LogError(f"Agent {twice[2]!r} of episode {twice[1]!r} has already started.")
         chunks = self._chunks
         if not chunks.observed:
             chunks.set_observed(columns)
+            self._input_views = known_when_acting(self._views, chunks.observed)
         seats, slots = self._seats.take(len(keys)), chunks.open(len(keys))
-        self._slot_of = widened(self._slot_of, self._seats.size)
+        if added := self._seats.size - len(self._slot_of):
+            self._slot_of = widened(self._slot_of, self._seats.size)
+            self._handle_of = np.append(self._handle_of, np.full(added, _VACANT))
         self._slot_of[seats] = slots
-        handles = (self._started + 1 + np.arange(len(keys))) << _SEAT_BITS | seats
+        handles = np.arange(self._started + 1, self._started + 1 + len(keys)) << _SEAT_BITS | seats
         self._started += len(keys)
         self._handles.update(zip(keys, handles.tolist(), strict=True))
-        chunks.handle[slots] = handles
-        chunks.environment[slots], chunks.episode[slots], chunks.agent[slots] = ids
-        chunks.buffers.write(columns, chunks.current(slots))
+        chunks.handle[slots] = self._handle_of[seats] = handles
+        chunks.identify(slots, *ids)
+        chunks.buffers.write(columns, chunks.buffers.places(slots, chunks.origin))
         return int(handles[0]) if single else handles
 
     def handle(self, *, episode: Hashable, agent: Hashable = 0, environment: int = 0) -> int:
@@ -121,9 +129,9 @@ class Collector:
         outputs = self._outputs(action, state, extras, count)
         rewards = per_agent("reward", reward, len(slots), np.float64)
         outcome = self._outcome(observation, terminated, truncated, count)
-        slots = self._act(slots, outputs)
-        self._chunks.buffers.flat("reward")[self._chunks.current(slots)] += rewards
-        self._observe(slots, *outcome)
+        places = self._act(slots, outputs)
+        np.add.at(self._chunks.buffers.flat["reward"], places, rewards)
+        self._observe(slots, places, *outcome)
 
     def act(
         self,
@@ -136,6 +144,7 @@ class Collector:
         """Begin a step whose outcome comes later, as when agents take turns."""
         slots, count = self._running(handles, acted=False)
         self._act(slots, self._outputs(action, state, extras, count))
+        self._chunks.acted[slots] = True
 
     def reward(self, handles: ArrayLike, reward: ArrayLike) -> None:
         """Add to the reward of each agent's last action, or of its first if it has yet to act."""
@@ -148,14 +157,16 @@ class Collector:
                 "add steps with act, reward and observe, which hold a step until it is complete."
             )
         times = chunks.origin + chunks.filled[slots] - completed
-        chunks.buffers.flat("reward")[chunks.buffers.places(slots, times)] += rewards
+        chunks.buffers.flat["reward"][chunks.buffers.places(slots, times)] += rewards
 
     def observe(
         self, handles: ArrayLike, observation: Any, *, terminated: Any = None, truncated: Any = None
     ) -> None:
         """Complete the step that `act` began."""
         slots, count = self._running(handles, acted=True)
-        self._observe(slots, *self._outcome(observation, terminated, truncated, count))
+        outcome = self._outcome(observation, terminated, truncated, count)
+        self._chunks.acted[slots] = False
+        self._observe(slots, self._chunks.current(slots), *outcome)
 
     def leave(self, handles: ArrayLike) -> None:
         """Take agents out in mid-episode. Their episodes stay open."""
@@ -169,14 +180,14 @@ class Collector:
             slots = slots[~self._chunks.acted[slots]]
         else:
             slots, _ = self._running(handles, acted=False)
-        return inputs_of(self._chunks, slots, self._views, self._initial)
+        return inputs_of(self._chunks, slots, self._input_views, self._initial)
 
     def trajectories(self, episode: Hashable | None = None) -> list[Trajectory]:
         """Each agent's steps that have not been handed out yet, of one episode or of all."""
         chunks = self._chunks
         slots = chunks.in_use()
         if episode is not None:
-            slots = slots[[found == episode for found in chunks.episode[slots]]]
+            slots = slots[[found == episode for found in chunks.episode[slots].tolist()]]
         starts, stops = chunks.handed[slots], chunks.ready(slots)
         chunks.handed[slots] = stops
         pieces: dict[int, list[tuple[int, int, int]]] = {}
@@ -221,15 +232,17 @@ class Collector:
         given = np.asarray(handles, np.int64)
         flat, chunks = given.reshape(-1), self._chunks
         seats = flat & _SEAT_MASK
-        slots = self._slot_of.take(seats, mode="clip")
-        known = (chunks.handle[slots] == flat) & self._seats.taken.take(seats, mode="clip")
-        if not known.all():
-            raise LogError(f"No running agent has the handle {flat[~known][0]}; it may have ended.")
-        if len(seats) > 1 and np.bincount(seats).max() > 1:
+        if np.count_nonzero(unknown := self._handle_of.take(seats, mode="clip") != flat):
+            raise LogError(
+                f"No running agent has the handle {flat[unknown][0]}; it may have ended."
+            )
+        if len(seats) > 1 and np.count_nonzero(np.bincount(seats)) < len(seats):
             raise LogError("One call names the same agent twice.")
-        if acted is not None and (wrong := slots[chunks.acted[slots] != acted]).size:
+        slots = self._slot_of[seats]
+        if acted is not None and np.count_nonzero(chunks.acted[slots]) != acted * len(slots):
+            wrong = slots[chunks.acted[slots] != acted]
             lack = "has no action yet" if acted else "lacks the observation after its last action"
-            agent, episode = chunks.agent[wrong[0]], chunks.episode[wrong[0]]
+            _, episode, agent = chunks.ids(wrong)[0]
             raise LogError(f"Agent {agent!r} of episode {episode!r} {lack}.")
         return slots, len(flat) if given.ndim else None
 
@@ -265,13 +278,14 @@ class Collector:
         )
 
     def _act(self, slots: Places, outputs: Mapping[str, Column]) -> Places:
+        """Returns where the steps lie. `slots` is updated for agents that move to a new chunk."""
         chunks = self._chunks
         # A full chunk closes only now, since until now its last action could earn more.
-        if (full := chunks.filled[slots] == chunks.length + chunks.ahead).any():
+        if np.count_nonzero(full := chunks.filled[slots] == chunks.length + chunks.ahead):
             slots[full] = self._go_on(slots[full], chunks.length)
-        chunks.buffers.write(outputs, chunks.current(slots))
-        chunks.acted[slots] = True
-        return slots
+        places = chunks.current(slots)
+        chunks.buffers.write(outputs, places)
+        return places
 
     def _go_on(self, slots: Places, rows: Any) -> Places:
         new = self._chunks.cut(slots, rows)
@@ -281,24 +295,24 @@ class Collector:
         return new
 
     def _observe(
-        self, slots: Places, columns: Mapping[str, Column], terminated: Column, truncated: Column
+        self, slots: Places, places: Places, columns: Columns, terminated: Column, truncated: Column
     ) -> None:
         chunks = self._chunks
-        flags = {"terminated": terminated, "truncated": truncated & ~terminated}
-        chunks.buffers.write(flags, chunks.current(slots))
-        chunks.buffers.write(columns, chunks.current(slots, 1))
+        chunks.buffers.write(columns, places + chunks.buffers.places(0, 1))
         chunks.filled[slots] += 1
-        chunks.acted[slots] = False
         self.steps += len(slots)
-        if (done := terminated | truncated).any():
-            self._finish(slots[done], np.where(terminated[done], End.TERMINATED, End.TRUNCATED))
+        if len(done := (terminated | truncated).nonzero()[0]):
+            ended = terminated[done]
+            chunks.buffers.write({"terminated": ended, "truncated": ~ended}, places[done])
+            self._finish(slots[done], np.where(ended, End.TERMINATED.value, End.TRUNCATED.value))
 
     def _finish(self, slots: Places, ends: Column) -> None:
         chunks = self._chunks
-        ids = (chunks.environment[slots].tolist(), chunks.episode[slots], chunks.agent[slots])
-        for key in zip(*ids, strict=True):
+        for key in chunks.ids(slots):
             del self._handles[key]
-        self._seats.release(chunks.handle[slots] & _SEAT_MASK)
+        seats = chunks.handle[slots] & _SEAT_MASK
+        self._seats.release(seats)
+        self._handle_of[seats] = _VACANT
         if self._keep:
             chunks.finish(slots, ends)
         else:

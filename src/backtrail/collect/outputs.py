@@ -1,6 +1,6 @@
 """What comes out of a collector as arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,18 +60,18 @@ class Finished(_Rows):
     ends: Column
 
 
+def known_when_acting(views: Mapping[str, View], observed: Collection[str]) -> dict[str, View]:
+    """The observation, and the views that need neither this step's action nor anything later."""
+    wanted = {name: View(name) for name in sorted(observed)} | dict(views)
+    return {k: view for k, view in wanted.items() if max(view.shifts) < (view.column in observed)}
+
+
 def inputs_of(
     chunks: Chunks, slots: Places, views: Mapping[str, View], initial: Mapping[str, Column]
 ) -> Inputs:
-    """Views that need this step's action, or anything later, are for training only."""
     steps = chunks.filled[slots]
-    wanted = {name: View(name) for name in sorted(chunks.observed)} | dict(views)
     return Inputs(
-        columns={
-            name: chunks.read(view, slots, steps)
-            for name, view in wanted.items()
-            if chunks.observed and max(view.shifts) < (view.column in chunks.observed)
-        },
+        columns={name: chunks.read(view, slots, steps) for name, view in views.items()},
         state=_state_before(chunks, slots, steps, initial),
         handles=chunks.handle[slots],
         step=chunks.first_step[slots] + steps,
@@ -91,9 +91,9 @@ def batch_of(
     plain = chunks.locate(View(""), grid, steps) * mask
     columns = {name: chunks.buffers.read(name, plain) for name in _stored(chunks)}
     for name, view in views.items() if chunks.observed else ():
-        places = chunks.locate(view, grid, np.broadcast_to(steps, mask.shape))
+        places = chunks.locate(view, grid, steps)
         real = mask if isinstance(view.shift, int) else mask[..., None]
-        columns[name] = chunks.buffers.read(view.column, places * real)
+        columns[name] = chunks.buffers.read(view.column, np.multiply(places, real, out=places))
     return TrainingBatch(
         columns=columns,
         lengths=lengths,
@@ -136,5 +136,6 @@ def _state_before(
     state = {}
     for name, value in initial.items():
         state[name] = chunks.read(View(STATE + name, -1), slots, steps)
-        state[name][chunks.first_step[slots] + steps == 0] = value
+        if value.any():
+            state[name][chunks.first_step[slots] + steps == 0] = value
     return state

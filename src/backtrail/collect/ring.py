@@ -21,12 +21,13 @@ class Ring:
 
     def take(self, count: int) -> Places:
         """`count` free places. The ring doubles until it has them."""
-        free = np.flatnonzero(~self.taken)
-        while len(free) < count:
-            self.taken = widened(self.taken, 2 * self.size)
+        places = (~self.taken[self._cursor :]).nonzero()[0][:count] + self._cursor
+        if len(places) < count:
+            while self.size - np.count_nonzero(self.taken) < count:
+                self.taken = widened(self.taken, 2 * self.size)
             free = np.flatnonzero(~self.taken)
-        start = np.searchsorted(free, self._cursor)
-        places = free.take(np.arange(start, start + count), mode="wrap")
+            start = np.searchsorted(free, self._cursor)
+            places = free.take(np.arange(start, start + count), mode="wrap")
         self.taken[places] = True
         if count:
             self._cursor = int(places[-1]) + 1

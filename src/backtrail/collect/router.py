@@ -40,7 +40,7 @@ class Router:
 
     def start(self, observation: Any, *, episode: Any, agent: Any = 0, environment: Any = 0) -> Any:
         (environments, episodes, agents), single = as_ids(environment, episode, agent)
-        numbers = np.array([self._number(one) for one in agents], np.int64)
+        numbers = np.array([self._number(one) for one in agents.tolist()], np.int64)
         if single:
             collector = self.collectors[self._names[numbers[0]]]
             own = collector.start(

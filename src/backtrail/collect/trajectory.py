@@ -25,8 +25,7 @@ class Trajectory:
         self._clearings = chunks.clearings
         slot, start, _ = pieces[0]
         self._handle = int(chunks.handle[slot])
-        self.episode, self.agent = chunks.episode[slot], chunks.agent[slot]
-        self.environment = int(chunks.environment[slot])
+        self.environment, self.episode, self.agent = chunks.ids(np.array([slot]))[0]
         self.first_step = int(chunks.first_step[slot]) + start
         self.end = End(int(chunks.ends(np.array([pieces[-1][0]]))[0]))
         self.others: dict[Any, Trajectory] = {}

@@ -1,7 +1,7 @@
 """The routes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -43,17 +43,13 @@ def build_app(service: Service, token: str | None) -> FastAPI:
     )
     limit = parse_size(service.options.max_body)
 
-    def posted(work: Callable[[bytes, Request], Any]) -> Callable[[Request], Awaitable[Response]]:
-        # The schema changes with the policy, so bodies are checked by hand and not by FastAPI.
-        async def route(request: Request) -> Response:
-            try:
-                return _json(work(await _body(request, limit), request))
-            except RowError as error:
-                return _refuse(Refusal(422, str(error), error.field, error.row))
-            except Refusal as refusal:
-                return _refuse(refusal)
+    # The schema changes with the policy, so bodies are checked by hand and not by FastAPI.
+    async def act(request: Request) -> Response:
+        return _json(await service.act(await _body(request, limit)))
 
-        return route
+    async def reward(request: Request) -> Response:
+        key = request.headers.get("idempotency-key")
+        return _json(service.reward(await _body(request, limit), key))
 
     async def health(request: Request) -> Response:
         return _json(service.health())
@@ -61,19 +57,16 @@ def build_app(service: Service, token: str | None) -> FastAPI:
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def reward(body: bytes, request: Request) -> Any:
-        return service.reward(body, request.headers.get("idempotency-key"))
-
     documentation = len(app.router.routes)
-    app.add_route("/act", posted(lambda body, _: service.act(body)), ["POST"])
-    app.add_route("/reward", posted(reward), ["POST"])
+    app.add_route("/act", act, ["POST"])
+    app.add_route("/reward", reward, ["POST"])
     app.add_route("/health", health, ["GET"])
     app.add_route("/metrics", metrics, ["GET"])
     # Routes are tried in order, so the busy ones go first.
     app.router.routes[:] = app.router.routes[documentation:] + app.router.routes[:documentation]
     app.openapi = lambda: openapi(service.served, service.options.max_rows, bool(token))  # type: ignore[method-assign]
-    app.add_exception_handler(HTTPException, _no_route)
-    app.add_exception_handler(Exception, _failure)
+    for kind in (Refusal, RowError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
     app.add_middleware(Gate, token=token, metrics=service.metrics)
     return app
 
@@ -96,14 +89,12 @@ def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = N
     return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
 
 
-def _refuse(refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
+    refusal, headers = Refusal(500, "The server failed; its output has the details."), None
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, RowError):
+        refusal = Refusal(422, str(error), error.field, error.row)
+    elif isinstance(error, HTTPException):
+        refusal, headers = Refusal(error.status_code, f"{error.detail}. {_ROUTES}"), error.headers
     return _json(refusal.to_dict(), refusal.status, headers)
-
-
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return _refuse(Refusal(error.status_code, f"{error.detail}. {_ROUTES}"), error.headers)
-
-
-async def _failure(request: Request, error: Exception) -> Response:
-    return _refuse(Refusal(500, "The server failed; its output has the details."))

@@ -74,10 +74,18 @@ def _wrong(field: str, problem: str) -> Refusal:
     return Refusal(422, f"{field!r}: {problem}.", field)
 
 
+def optional(row: Mapping[str, Any], field: str) -> Any:
+    """The value of a field that a row may lack."""
+    value = lookup(row, field) if "." in field else row.get(field)
+    return None if value is ABSENT else value
+
+
 def key_part(row: Mapping[str, Any], place: int, field: str) -> str | None:
     """An episode key or agent as text, so that 7 and "7" are one."""
-    value = row.get(field) if "." not in field else lookup(row, field)
-    if value is None or value is ABSENT or value == "" or value != value:
+    value = optional(row, field)
+    if type(value) is int and value.bit_length() < 128:
+        return str(value)
+    if value is None or value == "" or value != value:
         return None
     if isinstance(value, list | dict) or len(text := spell(value)) > LONGEST_KEY:
         raise RowError(
@@ -108,6 +116,11 @@ def logged_features(
     for feature in features:
         name, kind = feature.name, feature.kind
         value = row[name] if name in row else lookup(row, name)
+        if (kind == "number" and type(value) in (int, float) and -LARGEST < value < LARGEST) or (
+            kind == "category" and type(value) is str and value
+        ):
+            logged[name] = value
+            continue
         if kind == "category":
             value = None if value is None or value == "" or value != value else spell(value)
         elif kind == "image":
@@ -117,7 +130,7 @@ def logged_features(
             if any(abs(entry) > LARGEST for entry in value):
                 raise RowError(place, name, f"a value is larger than {LARGEST:g}.")
         else:
-            value = value if type(value) is float else number(value, kind == "boolean")
+            value = number(value, kind == "boolean")
             if abs(value) > LARGEST:
                 raise RowError(place, name, f"{value:g} is larger than {LARGEST:g}.")
             value = bool(value) if kind == "boolean" and value == value else value

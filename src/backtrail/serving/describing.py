@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from backtrail.collect.blocks import joint_spec
 from backtrail.logs.formats.decision_tables import Description, Names
 from backtrail.policy import Policy
 
@@ -13,8 +12,7 @@ _SINGLE_ROLES = (
 
 
 def describe(policy: Policy, reward_wait: float) -> Description:
-    spec = joint_spec([decider.spec for decider in policy.deciders.values()])
-    logged = policy.read_options
+    spec, logged = policy.spec, policy.read_options
     taken = {feature.name for feature in spec.features}
 
     def free(name: str) -> str:

@@ -1,7 +1,7 @@
 """One policy, ready to answer rows."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,14 +11,14 @@ import numpy as np
 from backtrail.collect.player import NEW, Move, Player
 from backtrail.episodes import Column
 from backtrail.policy import Policy, RowError
-from backtrail.serving.bodies import episode_key, key_part, logged_features
+from backtrail.serving.bodies import episode_key, key_part, logged_features, optional
 from backtrail.serving.describing import describe
 from backtrail.serving.histories import Histories, History
 from backtrail.serving.options import ServeOptions
 from backtrail.spec import LogError, parse_duration, spell
 
 _DEFAULT_AGE = "1d"
-_WARM_ROWS = (1, 16, 256)
+_WARM_ROWS = (1, 2, 16, 256)
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class Decided:
     answers: list[dict[str, Any]]
     contents: list[dict[str, Any]]
     histories: dict[int, History] = field(default_factory=dict)
-    unseen: Counter[str] = field(default_factory=Counter)
+    unseen: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
 
 
 @dataclass(slots=True)
@@ -92,7 +92,8 @@ class Served:
     def _route(
         self, rows: Sequence[dict[str, Any]], contents: list[dict[str, Any]]
     ) -> dict[str, list[int]]:
-        names, places = self._names, dict[str, list[int]]()
+        names = self._names
+        places: dict[str, list[int]] = {}
         for place, (row, content) in enumerate(zip(rows, contents, strict=True)):
             if key := episode_key(row, place, names.episode):
                 content["episode"] = key
@@ -114,7 +115,8 @@ class Served:
         coder, own = player.decider.rows, [rows[place] for place in places]
         try:
             coded = coder.encode(own, decided.unseen)
-            allowed = coder.allowed([row.get(field) for row in own], field)
+            cells = [optional(row, field) for row in own]
+            allowed = coder.allowed(cells, field, joint=self.description.spec.actions)
         except RowError as error:
             raise RowError(places[error.row], error.field, error.problem) from None
         features = player.decider.coding.features
@@ -169,7 +171,7 @@ class Served:
 def _waves(keys: Sequence[Hashable | None]) -> Iterator[list[int]]:
     """Rows of one episode are consecutive steps, so each wave holds at most one of them."""
     waves: dict[int, list[int]] = {}
-    met: Counter[Hashable] = Counter()
+    met: dict[Hashable, int] = defaultdict(int)
     for row, key in enumerate(keys):
         waves.setdefault(met[key], []).append(row)
         met[key] += key is not None

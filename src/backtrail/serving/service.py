@@ -4,6 +4,8 @@ import asyncio
 import os
 import sqlite3
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from backtrail.pipeline.live import decision_log, is_project, live_policy
-from backtrail.policy import Policy, load
+from backtrail.policy import Policy, RowError, load
 from backtrail.serving.bodies import parse_act, parse_reward
 from backtrail.serving.decision_log import DecisionLog, Ids
 from backtrail.serving.errors import Refusal
@@ -21,6 +23,13 @@ from backtrail.serving.served import Decided, Served
 from backtrail.spec import PolicyError, parse_duration
 
 Source = Policy | str | os.PathLike[str]
+
+
+@dataclass(slots=True)
+class _Asked:
+    rows: list[dict[str, Any]]
+    probabilities: bool
+    answer: dict[str, Any] | Exception = field(init=False)
 
 
 class Service:
@@ -33,6 +42,7 @@ class Service:
         )
         self._live: Path | None = None
         self._load_error: str | None = None
+        self._waiting: list[_Asked] = []
         if self.project is not None:
             if (live := live_policy(self.project)) is None:
                 raise PolicyError(
@@ -58,25 +68,55 @@ class Service:
         self._decisions = self.metrics.decisions.labels(served.version)
         self.metrics.policy.info({"version": served.version})
 
-    def act(self, body: bytes) -> dict[str, Any]:
+    async def act(self, body: bytes) -> dict[str, Any]:
+        """Requests that arrive together share one forward pass and one write. None waits for more."""
+        asked = _Asked(*parse_act(body, self.options.max_rows))
+        self._waiting.append(asked)
+        await asyncio.sleep(0)
+        if self._waiting:
+            together, self._waiting = self._waiting, []
+            self._answer(together)
+        if isinstance(asked.answer, Exception):
+            raise asked.answer
+        return asked.answer
+
+    def _answer(self, together: list[_Asked]) -> None:
+        try:
+            rows = [row for asked in together for row in asked.rows]
+            answers = iter(self._decide(rows, any(asked.probabilities for asked in together)))
+        except Exception as error:
+            for asked in together:
+                # A bad row is found before anything is decided, and spoils only its own request.
+                if isinstance(error, RowError) and len(together) > 1:
+                    self._answer([asked])
+                else:
+                    asked.answer = error
+            return
+        for asked in together:
+            decisions = list(islice(answers, len(asked.rows)))
+            for decision in () if asked.probabilities else decisions:
+                decision.pop("probabilities", None)
+            asked.answer = {"decisions": decisions, "version": self.served.version}
+
+    def _decide(self, rows: list[dict[str, Any]], probabilities: bool) -> list[dict[str, Any]]:
         served = self.served
-        rows, probabilities = parse_act(body, self.options.max_rows)
         self._trim()
         decided = served.decide(rows, probabilities, self._rng)
         for answer, decision in zip(decided.answers, self._write(decided), strict=True):
             answer["id"] = decision
         for place, history in decided.histories.items():
             served.histories.name(history, decided.answers[place]["id"])
-            self.metrics.afresh.inc(decided.answers[place]["afresh"])
+            if decided.answers[place]["afresh"]:
+                self.metrics.afresh.inc()
         self._trim()
         self._decisions.inc(len(rows))
         for feature, count in decided.unseen.items():
             self.metrics.unseen.labels(feature).inc(count)
-        return {"decisions": decided.answers, "version": served.version}
+        return decided.answers
 
     def _trim(self) -> None:
-        if self.served.histories:
-            self.metrics.dropped.inc(self.served.histories.trim())
+        if self.served.histories and (dropped := self.served.histories.trim()):
+            self.metrics.dropped.inc(dropped)
 
     def _write(self, decided: Decided) -> list[str]:
         if self.log is None:
