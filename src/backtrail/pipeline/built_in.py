@@ -6,17 +6,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from backtrail.algorithms.registry import suitable
 from backtrail.logs import Logs
-from backtrail.pipeline import window
+from backtrail.pipeline import learning, window
 from backtrail.pipeline.changes import Change, Profile, find_changes, profiles
 from backtrail.pipeline.config import Config
 from backtrail.pipeline.ingest import Fetch, Ingest
-from backtrail.pipeline.layout import RUNS, work_folder
+from backtrail.pipeline.layout import CONFIG, RUNS, work_folder
 from backtrail.pipeline.promotion import evaluate_step, promote_step
 from backtrail.pipeline.rows import PERIOD, rows_folder
 from backtrail.pipeline.sources import recent_outcomes
 from backtrail.pipeline.steps import Need, Skip, Step, StepContext
-from backtrail.spec import LogSpec, ReadOptions
+from backtrail.policy import Policy, load
+from backtrail.spec import (
+    ContinuousActions,
+    DiscreteActions,
+    LogSpec,
+    OptionError,
+    ReadOptions,
+    suggest,
+)
 
 _LINEAGE = {
     "latest": None,  # The latest trained run,
@@ -41,6 +50,8 @@ class BuiltInSteps:
         self.options = config.training
         if "algorithm" in objects:
             self.options = self.options.replace(algorithm=objects["algorithm"].name)
+        else:
+            _check_algorithm(self.options.algorithm, project)
         self.ingest = Ingest(project, config, fetch)
         self._opened: dict[int, Logs] = {}
 
@@ -57,9 +68,6 @@ class BuiltInSteps:
         state, periods = context.state, self.config.schedule.window_of(context.run)
         ingested = _result(context, "ingest")
         notes = self._check_periods(periods, ingested["parts"])
-        # JAX loads only now, so that skipped runs are quick.
-        from backtrail.pipeline import learning
-
         design = learning.design_of(self.config, self.options)
         if state["latest"] and (
             changed := [k for k in design if design[k] != state["design"].get(k)]
@@ -107,11 +115,12 @@ class BuiltInSteps:
             "algorithm": policy.training.get("chosen", policy.training["algorithm"]),
             "policy_version": policy.version,
         }
-        ignored = self.config.promotion.ignore_changes
+        used = {f.name for decider in policy.deciders.values() for f in decider.spec.features}
+        watched = {*used, logs.options.reward} - {*self.config.promotion.ignore_changes}
         return {
             "summary": summary,
             "warnings": [*notes, *logs.warnings, *(change.message for change in changes)],
-            "unsafe": [c.message for c in changes if c.unsafe and c.column not in ignored],
+            "unsafe": [c.message for c in changes if c.unsafe and c.column in watched],
             "shares": state["shares"],
             "metrics": policy.training,
         }
@@ -120,8 +129,6 @@ class BuiltInSteps:
         share = self.config.promotion.share_held_out
         if not share:
             raise Skip("The rule 'always' holds nothing out.")
-        from backtrail.policy import load
-
         trained = context.input("train")
         assert trained is not None
         policy = load(trained.folder / "policy")
@@ -199,13 +206,22 @@ class BuiltInSteps:
         return find_changes(by_period, roles.reward or "reward")
 
 
+def _check_algorithm(name: str, project: Path) -> None:
+    """A mistyped name should show at once, not on the first day with enough rows."""
+    kinds = DiscreteActions(labels=()), ContinuousActions(low=(), high=())
+    known = ["auto", *(found for kind in kinds for found in suitable(kind))]
+    if name not in known:
+        hint = suggest(name, known, "algorithms")
+        raise OptionError(f"{project / CONFIG}: [training]: there is no algorithm {name!r}. {hint}")
+
+
 def _result(context: StepContext, step: str) -> Any:
     output = context.input(step)
     assert output is not None
     return output.result
 
 
-def _spec_of(policy: Any) -> LogSpec | None:
+def _spec_of(policy: Policy) -> LogSpec | None:
     """Several policies each know only their own agents' columns."""
     deciders = list(policy.deciders.values())
     return deciders[0].spec if len(deciders) == 1 else None

@@ -27,6 +27,7 @@ from backtrail.spec import LogError, OptionError, ReadOptions
 Fetch = Callable[[datetime, datetime], Any]
 
 _SERVED = "the decision log"
+_ENOUGH_TO_DATE = ("episode", "format", "read_option", "storage_option")
 _EPISODES_PER_RUN = 10**8
 
 
@@ -58,12 +59,10 @@ class Ingest:
                 f"{self.project / CONFIG}: say where the logs come from. Give path or function under "
                 "[logs], or add [simulation]."
             )
-        options = self.options
-        if not (options.terminated or served or self.store.roles):
-            with silenced():  # A column named after the role needs no key in the config.
-                columns = raw_rows(files[0], ReadOptions.parse(self._how))[0] if files else None
-            if columns is None or "terminated" not in map(str.lower, columns.column_names):
-                sources.check_ends(options, self.project)
+        if self.options.episode and not (served or self.store.roles):
+            # A column named after its role needs no key in the config.
+            rows = next(filter(None, map(self._raw, self._changed_files())), None)
+            sources.check_ends(self.options, rows[0].column_names if rows else (), self.project)
 
     def __call__(self, context: StepContext) -> dict[str, Any]:
         """Bring the rows up to date, and name the parts that this run is to use."""
@@ -187,18 +186,11 @@ class Ingest:
         self.store.list_part({"period": run, "file": file, "rows": logs.rows, "source": "played"})
         return {"played_return": played.mean_return}
 
-    @property
-    def _how(self) -> dict[str, Any]:
-        """The options that say how to open a file, whatever its columns."""
-        given = self.options.given()
-        return {
-            key: given[key] for key in given.keys() & {"format", "read_option", "storage_option"}
-        }
-
     def _raw(self, source: Any) -> tuple[pa.Table, Any] | None:
         """A delivery's rows and their times, unless it is empty."""
         dating = self.config.source.dated_by or self.options.time
-        options = ReadOptions.parse(self._how | {"time": dating, "episode": self.options.episode})
+        given = {k: v for k, v in self.options.given().items() if k in _ENOUGH_TO_DATE}
+        options = ReadOptions.parse(given | {"time": dating})
         try:
             with silenced():
                 return raw_rows(source, options)
@@ -224,6 +216,6 @@ class Ingest:
             )
         with silenced():
             roles = read(source, **options.given()).options
-        sources.check_ends(roles, self.project)
+        sources.check_ends(roles, table.column_names, self.project)
         self.store.roles = {"format": roles.format, "episode": [*roles.episode]}
         return roles

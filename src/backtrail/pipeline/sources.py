@@ -94,10 +94,10 @@ def fitting(options: ReadOptions, columns: Collection[str], roles: Sequence[str]
     return ReadOptions.parse(given)
 
 
-def check_ends(roles: ReadOptions, project: Path) -> None:
+def check_ends(roles: ReadOptions, columns: Collection[str], project: Path) -> None:
     keyed = roles.episode not in ((), ("none",))
-    flagged = roles.terminated not in (None, "none") or roles.step_type
-    if keyed and not (flagged or roles.idle or roles.ends != "auto"):
+    flagged = roles.terminated not in (None, "none") or match_group("terminated", columns)
+    if keyed and not (flagged or roles.step_type or roles.idle or roles.ends != "auto"):
         raise OptionError(
             f"{project / CONFIG}: [logs] has an episode key, so it must say when an episode is over. "
             'Give terminated = "COLUMN", or idle = "14d" to end one after that much silence, or '

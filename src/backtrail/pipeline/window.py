@@ -47,6 +47,8 @@ def open_window(
     columns = {name for path in inside for name in pq.read_schema(path).names}
     own = fitting(options, columns, (*COLUMN_LISTS, *COLUMN_ROLES)).given()
     options = fitting(served, columns, COLUMN_ROLES).replace(**own)
+    if options.terminated is None and "terminated" in columns:
+        options = options.replace(terminated="terminated")  # Even while no episode has ended yet.
     history, later_keys = [], np.zeros(0, np.int64)
     if keyed:
         before = [part for part in parts if part["period"] < periods.start]
