@@ -4,10 +4,11 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO
 from urllib.parse import urlsplit
 
 from backtrail.spec import OptionError, import_extra
@@ -38,7 +39,7 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
         address = _discover() if address == "auto" else address
         _probe(address)
     try:
-        with handler_kept(signal.SIGTERM):
+        with _handler_kept(signal.SIGTERM), redirect_stdout(_WithoutNotices(sys.stdout)):
             try:
                 ray.init(address, **settings)
             except ConnectionError as error:
@@ -51,8 +52,28 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
         ray.shutdown(wait_for_processes=True)
 
 
+class _WithoutNotices:
+    """Standard output, which `--json` needs for itself, less what Ray's own threads print there.
+
+    The first line of each such notice goes to standard error; the rest is in Ray's logs.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        if not threading.current_thread().name.startswith("ray_"):
+            return self._stream.write(text)
+        if text.strip():
+            print(text.strip().splitlines()[0][:200], file=sys.stderr)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 @contextmanager
-def handler_kept(number: signal.Signals) -> Iterator[None]:
+def _handler_kept(number: signal.Signals) -> Iterator[None]:
     """Ray installs signal handlers and never takes them away."""
     before = signal.getsignal(number)
     try:

@@ -42,6 +42,9 @@ class OneMachine:
     def summary(self, logs: "Logs") -> dict[str, Any]:
         return logs.summary()
 
+    def check(self, logs: "Logs", workspace: Path | None) -> None:
+        """One machine sees its own files."""
+
     def fit(self, logs: "Logs", options: TrainOptions, **more: Any) -> "Policy":
         from backtrail.training import fit
 
@@ -130,6 +133,14 @@ class Cluster:
         summary: dict[str, Any] = self._near(logs, logs.summary)
         return summary
 
+    def check(self, logs: "Logs", workspace: Path | None) -> None:
+        """Refuse logs or a folder for checkpoints that some node cannot see."""
+        from backtrail.cluster.paths import check_logs, check_shared
+
+        check_logs(logs)
+        if workspace is not None:
+            check_shared(workspace)
+
     def _near(self, logs: "Logs", work: Callable[[], Any]) -> Any:
         """On a worker, unless the rows are in this process anyway."""
         return work() if logs.in_memory else replace(self.executor, gpus=0).call(work)
@@ -138,6 +149,7 @@ class Cluster:
         """Train one named algorithm, with each batch shared among the workers."""
         from backtrail.cluster.training import fit
 
+        self.check(logs, more.get("workspace"))
         return fit(logs, options, self.scratch(), self.workers, self._gpus, **more)
 
 

@@ -1,15 +1,15 @@
 """Functions run as Ray tasks, whose errors and warnings arrive as if they had run here."""
 
 import os
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.cloudpickle import dumps, loads
 
 from backtrail.spec import BacktrailWarning, OptionError, RunError, warn
 
@@ -54,8 +54,7 @@ def own_errors() -> Iterator[None]:
 def plain_errors() -> Iterator[None]:
     """For the driver: `own_errors`, and Ray's failures as ours."""
     try:
-        # Ray prints its notices to standard output, which `--json` needs for itself.
-        with redirect_stdout(sys.stderr), own_errors():
+        with own_errors():
             yield
     except ray.exceptions.RayError as error:
         raise RunError(f"Ray could not finish the work: {error}") from error
@@ -91,9 +90,10 @@ def enter_folder(folder: str) -> None:
 
 
 @ray.remote  # type: ignore[untyped-decorator]
-def _call(folder: str, function: Callable[[Any], Any], argument: Any) -> Outcome:
+def _call(folder: str, function: Callable[[Any], Any], argument: Any) -> bytes:
     enter_folder(folder)
-    return Outcome.of(function, argument)
+    # As bytes, or its arrays would lie in Ray's shared memory, which the result has to outlive.
+    return bytes(dumps(Outcome.of(function, argument)))
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Executor:
 
         def finish_one() -> None:
             [done], _ = ray.wait(list(running))
-            results[running.pop(done)] = ray.get(done).unwrap()
+            results[running.pop(done)] = loads(ray.get(done)).unwrap()
 
         with plain_errors():
             try:

@@ -31,7 +31,7 @@ def joined_team() -> Iterator[Team]:
         return
     # Ray sets JAX up for accelerators only.
     if not jax.distributed.is_initialized():
-        _stop_preempting()
+        stop_preempting()
         address = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -44,7 +44,7 @@ def joined_team() -> Iterator[Team]:
     jax.distributed.shutdown()
 
 
-def _stop_preempting() -> None:
+def stop_preempting() -> None:
     """Gloo's thread spins on a lock, for a whole time slice if it has preempted the lock's holder.
 
     Under this policy, which the threads started later inherit, a thread that wakes waits its turn.

@@ -13,7 +13,6 @@ from ray.cloudpickle import dumps, loads
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from backtrail.cluster.foreman import ENVIRONMENT, RESTARTS, Foreman
-from backtrail.cluster.paths import check_logs, check_shared
 from backtrail.cluster.tasks import plain_errors, stored, wait_for_processors
 from backtrail.logs import Logs
 from backtrail.policy import Policy
@@ -45,9 +44,6 @@ def fit(
     began, options = time.perf_counter(), _shared_among(options, workers)
     if not options.policy_of:  # A mistyped name should not wait for workers to start.
         resolve_settings(options, logs.spec.actions, *map(arguments.get, ("algorithm", "sampler")))
-    check_logs(logs)
-    if workspace is not None:
-        check_shared(workspace)
     wait_for_processors(workers)
     checkpoints = (workspace or scratch).absolute()
     if not resume:
