@@ -180,6 +180,12 @@ def test_masks_are_lists_of_labels_or_of_flags(allowed):
     assert policy.act(pa.Table.from_pylist(rows[:1]))["offer"].to_pylist() == ["c"]
 
 
+def test_a_mask_may_have_a_column_per_action():
+    policy = fixed_policy([2, 100, 6], roles=ROLES.replace(allowed="open"))
+    row = {"x": 0, "open.a": True, "open.b": False, "open.c": True}
+    assert policy.act(row)["offer"] == policy.act(columns_of([row]))["offer"][0] == "c"
+
+
 def test_a_mask_that_is_absent_or_names_strange_actions_is_reported():
     policy = fixed_policy([2, 100, 6], roles=ROLES.replace(allowed="open"))
     with pytest.warns(BacktrailWarning, match="does not have, and never takes: z"):

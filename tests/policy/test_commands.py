@@ -126,12 +126,13 @@ def test_bad_input_gets_a_message_and_no_file(act, tmp_path, text, flags, messag
     assert not (tmp_path / "out.csv").exists()
 
 
-def test_export_writes_a_file_and_never_replaces_a_folder(cli):
+def test_export_writes_a_file_and_replaces_nothing_else(cli):
     example_policy("gru", "dummy").save("policy")
     described = cli("export", "policy", "--onnx", "policy.onnx", "--mask", "--json").json
     taken = [given.name for given in onnxruntime.InferenceSession("policy.onnx").get_inputs()]
     assert taken[-3:] == list(described["inputs"]) == ["allowed", "state", "previous_action"]
-    assert cli("export", "policy", "--onnx", "policy").status == 2
+    for target in ("policy", "policy/policy.json"):
+        assert cli("export", "policy", "--onnx", target).status == 2
     assert bt.load("policy").has_memory
 
 

@@ -18,7 +18,7 @@ from backtrail.policy.decisions import Decisions, OutputColumns, is_set, merge
 from backtrail.policy.history import decide
 from backtrail.policy.rows import Row, RowError
 from backtrail.policy.tables import Notes, act_on_table, with_columns
-from backtrail.spec import LogError, OptionError, ReadOptions
+from backtrail.spec import Feature, LogError, OptionError, ReadOptions
 
 if TYPE_CHECKING:
     from backtrail.policy.policy import Policy
@@ -58,13 +58,15 @@ class Acting:
         self.features = policy.spec.features
         self.names = {feature.name for feature in self.features}
         self.agent = (options.agent or "agent") if len(deciders) > 1 else None
-        self.allowed = None
-        if self.output.actions.kind == "discrete" and "allowed" not in self.names:
-            self.allowed = "allowed"
-        if is_set(options.allowed):
-            self.allowed = options.allowed
         self.expects_mask = is_set(options.allowed)
+        self.allowed = options.allowed if self.expects_mask else None
+        # As in a table, a field named after the role needs no flag.
+        is_free = "allowed" not in (*self.names, *options.ignore, *options.extras)
+        if options.allowed is None and is_free and self.output.actions.kind == "discrete":
+            self.allowed = "allowed"
         self.fields = [*self.names, *filter(None, (self.agent, self.allowed))]
+        self.needed = set(self.fields) - (set() if self.expects_mask else {self.allowed})
+        self.few = 1 if self.has_memory else _FEW_ROWS
 
     def __call__(self, rows: Any, probabilities: bool, seed: int | None) -> Any:
         if probabilities:
@@ -79,27 +81,9 @@ class Acting:
         return self._on_frame(rows, probabilities, rng)
 
     def _is_one_row(self, given: Row) -> bool:
-        """A column has one axis more than its feature."""
         for feature in self.features:
-            if (value := lookup(given, feature.name)) is ABSENT:
-                continue
-            if type(value) is np.ndarray and value.ndim > len(feature.shape):
-                return False
-            if not _is_column(value):
-                return True
-            if type(value) is list and value and type(value[0]) is float and feature.shape:
-                return True
-            if not feature.shape:
-                return False
-            if isinstance(value, np.ndarray) and value.dtype != object:
-                return value.shape in (feature.shape, (feature.size,))
-            if isinstance(value, list | tuple) and value:
-                depth = 0
-                inner: Any = value
-                while isinstance(inner, SEQUENCES) and len(inner):
-                    depth, inner = depth + 1, next((x for x in inner if x is not None), None)
-                return depth == len(feature.shape) or (depth == 1 and len(value) == feature.size)
-            return False
+            if (value := lookup(given, feature.name)) is not ABSENT:
+                return _is_one_value(value, feature)
         return not any(map(_is_column, given.values()))
 
     def _on_rows(self, rows: Sequence[Row], probabilities: bool, rng: Any) -> list[dict[str, Any]]:
@@ -129,10 +113,7 @@ class Acting:
             if not isinstance(values, SEQUENCES) or count not in (-1, len(values)):
                 return None
             count = len(values)
-        if (
-            not 0 <= count <= (1 if self.has_memory else _FEW_ROWS)
-            or not columns.keys() >= self.names
-        ):
+        if not 0 <= count <= self.few or not columns.keys() >= self.needed:
             return None
         rows: list[dict[str, Any]] = [{} for _ in range(count)]
         for name in self.fields:
@@ -169,11 +150,9 @@ class Acting:
 
     def _kept(self, given: Row, added: Mapping[str, Any]) -> dict[str, Any]:
         moved = self.output.renames(given, added)
-        return (
-            {moved.get(name, name): value for name, value in given.items()}
-            if moved
-            else dict(given)
-        )
+        if not moved:
+            return dict(given)
+        return {moved.get(name, name): value for name, value in given.items()}
 
     def _decide(self, rows: Sequence[Row], rng: np.random.Generator) -> Decisions:
         """Each row as the start of an episode."""
@@ -198,11 +177,10 @@ class Acting:
         for place, row in enumerate(rows):
             agent = lookup(row, field)
             try:
-                routes.setdefault(
-                    self.policy.name_for(None if agent is ABSENT else agent), []
-                ).append(place)
+                name = self.policy.name_for(None if agent is ABSENT else agent)
             except LogError as error:
                 raise RowError(place, field, str(error)) from None
+            routes.setdefault(name, []).append(place)
         return routes
 
     def _decide_with(
@@ -229,6 +207,24 @@ class Acting:
             notes.unmasked = self.allowed
             values = [None if value is ABSENT else value for value in values]
         return decider.rows.allowed(values, self.allowed, notes.unknown, self.output.actions)
+
+
+def _is_one_value(value: Any, feature: Feature) -> bool:
+    """Whether this is the feature of one row, and not a column, which has one axis more."""
+    if type(value) is np.ndarray and value.dtype != object:
+        return value.shape == feature.shape or (
+            value.shape == (feature.size,) and bool(feature.shape)
+        )
+    if type(value) is list and feature.shape and value:
+        if type(value[0]) is float:
+            return True
+        depth, inner = 1, next((entry for entry in value if entry is not None), None)
+        while isinstance(inner, SEQUENCES) and len(inner):
+            depth, inner = depth + 1, inner[0]
+        return depth == len(feature.shape) or (depth == 1 and len(value) == feature.size)
+    if isinstance(value, tuple) and feature.shape:
+        return _is_one_value(list(value), feature)
+    return not _is_column(value)
 
 
 def _is_column(value: Any) -> bool:

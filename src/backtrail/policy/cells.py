@@ -38,7 +38,10 @@ def lookup(row: Any, name: str) -> Any:
             found = lookup(row[name[:cut]], name[cut + 1 :])
             if found is not ABSENT:
                 return found
-    alike = match(name, [key for key in row if isinstance(key, str) and len(key) < 2 * len(name)])
+    keys = [key for key in row if isinstance(key, str)]
+    if parts := {key[len(name) + 1 :]: row[key] for key in keys if key.startswith(f"{name}.")}:
+        return parts
+    alike = match(name, [key for key in keys if len(key) < 2 * len(name)])
     return ABSENT if alike is None else row[alike]
 
 

@@ -32,8 +32,7 @@ def export_onnx(
     storage_options: StorageOptions,
     filesystem: Any,
 ) -> dict[str, Any]:
-    if files.entries(path, storage_options, filesystem):
-        raise PolicyError(f"{files.redact(path)} is a folder. Name a file, such as policy.onnx.")
+    _check_target(path, storage_options, filesystem)
     export = _Export(policy, mask)
     description = export.describe()
     metadata = {k: v if isinstance(v, str) else json.dumps(v) for k, v in description.items()}
@@ -42,6 +41,17 @@ def export_onnx(
     with files.uploading(path, storage_options, filesystem) as draft:
         draft.write_bytes(model.SerializeToString())
     return description
+
+
+def _check_target(path: Location, storage_options: StorageOptions, filesystem: Any) -> None:
+    shown = files.redact(path)
+    if files.exists(path, storage_options, filesystem):
+        is_file = files.entries(path, storage_options, filesystem) is None
+        if not (is_file and shown.lower().endswith(".onnx")):
+            raise PolicyError(
+                f"{shown} exists and is no ONNX file, so it is left as it is. "
+                "Name a file such as policy.onnx."
+            )
 
 
 class _Export:
