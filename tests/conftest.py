@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,11 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"
+
+# Tests share compiled programs with each other, and leave the user's own cache alone.
+os.environ.setdefault("BACKTRAIL_CACHE", str(ROOT / ".jax_cache"))
 
 
 @pytest.fixture(scope="session")

@@ -64,4 +64,4 @@ class Algorithm(Frozen):
     def split_traced(self) -> tuple[Self, dict[str, float]]:
         """These settings with the traced ones blanked, and the values of those."""
         values = {name: float(getattr(self, name)) for name in self.traced}
-        return self.model_construct(**dict(self) | dict.fromkeys(values, 0.0)), values
+        return self.model_copy(update=dict.fromkeys(values, 0.0)), values

@@ -100,7 +100,7 @@ def train_from(
             finished = None
             if resume and out is not None and is_policy(out, storage):
                 finished = load(out, storage_options=storage)
-            elif resume and workspace and not any(workspace.rglob("*.safetensors")):
+            elif resume and out and workspace and not any(workspace.rglob("*.safetensors")):
                 warn(f"There is no checkpoint for {files.redact(out)}, so training starts afresh.")
             more = {"workspace": workspace, "progress": progress, **objects}
             if options.algorithm == "auto":

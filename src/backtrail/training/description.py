@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from backtrail.algorithms import Trained
-from backtrail.models import EncoderConfig
 from backtrail.models.model import count_parameters
 from backtrail.training.pupil import Pupil
 
@@ -27,7 +26,7 @@ def describe(pupils: Mapping[str, Pupil]) -> str:
     return "\n".join(lines)
 
 
-def _stages(encoder: EncoderConfig | Any) -> Iterator[str]:
+def _stages(encoder: Any) -> Iterator[str]:
     if hasattr(encoder, "tokens"):
         yield from _stages(encoder.tokens)
     if encoder.kind == "combiner":

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from backtrail.algorithms import Algorithm
 from backtrail.algorithms.optimising import move_towards, warmed_rate
@@ -52,12 +52,12 @@ class Learning(NamedTuple):
 @eqx.filter_jit
 def run_updates(
     programs: Mapping[str, Program],
-    settings: Mapping[str, Mapping[str, Array]],
+    settings: Mapping[str, Mapping[str, ArrayLike]],
     learning: dict[str, Learning],
     tables: Mapping[str, Table],
-    seed: Array,
-    first_step: Array,
-    updates: Array,
+    seed: ArrayLike,
+    first_step: ArrayLike,
+    updates: ArrayLike,
     mesh: Mesh | None,
 ) -> tuple[dict[str, Learning], dict[str, Metrics], Array]:
     """Update every policy `updates` times. Gives the sums of their metrics, and whether all is finite.
@@ -67,7 +67,7 @@ def run_updates(
     arrays, rest = eqx.partition(learning, eqx.is_array)
 
     def on_device(
-        arrays: Any, tables: Any, settings: Any, seed: Array, first: Array, count: Array
+        arrays: Any, tables: Any, settings: Any, seed: Any, first: Any, count: Any
     ) -> Any:
         tables, steps = _own(tables), first + jnp.arange(MOST_UPDATES_PER_CALL)
         # Drawn for the whole call at once, which costs a small fraction of drawing them one by one.
@@ -143,11 +143,11 @@ def _as_share(tree: Any) -> Any:
 @eqx.filter_jit
 def held_out_loss(
     program: Program,
-    settings: Mapping[str, Array],
+    settings: Mapping[str, ArrayLike],
     state: Any,
     table: Table,
     items: Array,
-    step: Array,
+    step: Any,
 ) -> Array:
     """The loss of an update on these items. The update itself is unused, so it is never computed."""
     batch = gather_batch(table, program.layout, items, jnp.ones(len(items)))

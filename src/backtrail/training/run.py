@@ -66,7 +66,7 @@ class Run:
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Column]]:
         """What a checkpoint and a policy's learner state both hold. Every worker must call it."""
-        arrays = {}
+        arrays: dict[str, Column] = {}
         for name, learning in self.learning.items():
             state, average = self.team.fetch(learning[:2])
             parts = {"state": state, "average": average}

@@ -1,0 +1,192 @@
+"""Resuming, repeating and continuing runs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pyarrow.csv
+import pytest
+
+import backtrail as bt
+from backtrail.spec import RunError
+from backtrail.training.checkpoints import read_checkpoint
+from tests.training.logs import bandit, delayed_reward, interrupt_at, same_learner, scores
+
+FLAGS = ["--algorithm", "dqn", "--hidden", "8", "--set", "target_every=150", "--set", "held_out=0"]
+OPTIONS = {"algorithm": "dqn", "hidden": [8], "set": {"target_every": 150, "held_out": 0}}
+UNIT = np.random.default_rng(1).uniform(size=500)
+
+
+@pytest.fixture(scope="module")
+def csv(tmp_path_factory):
+    path = tmp_path_factory.mktemp("logs") / "delayed.csv"
+    pyarrow.csv.write_csv(delayed_reward(), path)
+    return path
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "backtrail", *map(str, arguments)]
+
+
+def test_exact_resume_in_fresh_processes(csv, tmp_path):
+    for updates in (100, 200, 300, 400):
+        arguments = [
+            "train",
+            csv,
+            *FLAGS,
+            "--out",
+            tmp_path / "p",
+            "--updates",
+            updates,
+            "--resume",
+            "--json",
+        ]
+        done = subprocess.run(command(*arguments), capture_output=True, check=True)
+    assert json.loads(done.stdout)["updates"] == 400
+    assert same_learner(bt.load(tmp_path / "p"), bt.train(csv, updates=400, **OPTIONS))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_exact_resume_after_a_signal(stop, csv, tmp_path):
+    out, workspace = tmp_path / "p", tmp_path / "p.training"
+    arguments = [
+        "train",
+        csv,
+        *FLAGS,
+        "--out",
+        out,
+        "--updates",
+        10**8,
+        "--checkpoint-every",
+        "0.05s",
+    ]
+    # A shell's background jobs inherit an ignored SIGINT.
+    with subprocess.Popen(
+        command(*arguments),
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not (workspace / "checkpoint.safetensors").exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate()[1]
+    assert not out.exists()
+    updates = read_checkpoint(workspace)[0]["step"] + 50
+    resumed = bt.train(csv, out=out, resume=True, updates=updates, **OPTIONS)
+    assert same_learner(resumed, bt.train(csv, updates=updates, **OPTIONS))
+    assert not workspace.exists()
+
+
+@pytest.mark.parametrize("stop", [7, 16])
+def test_exact_resume_while_streaming_with_priorities(stop, csv, tmp_path):
+    options = OPTIONS | {
+        "updates": 40,
+        "sampler": "prioritised",
+        "set": {"block_rows": 1100, "held_out": 0},
+    }
+    with pytest.raises(KeyboardInterrupt):
+        bt.train(csv, out=tmp_path / "p", callbacks=[interrupt_at(stop)], **options)
+    assert same_learner(
+        bt.train(csv, out=tmp_path / "p", resume=True, **options), bt.train(csv, **options)
+    )
+
+
+def test_resuming_with_other_options_is_refused(csv, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        bt.train(csv, out=tmp_path / "p", callbacks=[interrupt_at(5)], **OPTIONS)
+    with pytest.raises(bt.BacktrailError, match="started with seed 0, not 1"):
+        bt.train(csv, out=tmp_path / "p", resume=True, seed=1, **OPTIONS)
+    assert read_checkpoint(tmp_path / "p.training")[0]["step"] == 5
+
+
+def test_same_seed(csv, tmp_path):
+    for hash_seed in "12":
+        arguments = [
+            "train",
+            csv,
+            *FLAGS,
+            "--out",
+            tmp_path / hash_seed,
+            "--updates",
+            50,
+            "--seed",
+            1,
+        ]
+        subprocess.run(
+            command(*arguments), env=os.environ | {"PYTHONHASHSEED": hash_seed}, check=True
+        )
+    first, second = bt.load(tmp_path / "1"), bt.load(tmp_path / "2")
+    assert same_learner(first, second)
+    assert not same_learner(first, bt.train(csv, updates=50, seed=2, **OPTIONS))
+
+
+def test_results_do_not_depend_on_when_python_wakes(csv):
+    assert same_learner(
+        *(bt.train(csv, updates=60, log_every=every, **OPTIONS) for every in (7, 60))
+    )
+
+
+def test_continuing_on_the_same_logs_equals_one_long_run(csv):
+    continued = bt.train(csv, start=bt.train(csv, updates=100, **OPTIONS), updates=100)
+    assert (continued.training["updates"], continued.training["global_step"]) == (100, 200)
+    assert same_learner(continued, bt.train(csv, updates=200, **OPTIONS))
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(csv, tmp_path):
+    def spoil(episodes, policy):
+        late = policy.training["global_step"] >= 20
+        return {"reward": episodes.reward + 1e30 * late}
+
+    options = OPTIONS | {"set": {"refresh_every": 10, "held_out": 0}}
+    with pytest.raises(
+        RunError, match=r"NaN or infinite between updates 20 and 30.*last good checkpoint"
+    ):
+        bt.train(csv, out=tmp_path / "p", transforms=[spoil], **options)
+    info, arrays = read_checkpoint(tmp_path / "p.training")
+    assert info["step"] == 20
+    assert all(np.isfinite(array).all() for array in arrays.values())
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "iql"])
+def test_warm_start(algorithm, tmp_path):
+    first = bt.train(bandit(UNIT, lambda x: "hi"), out=tmp_path / "first", updates=50, **OPTIONS)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    later = bandit(UNIT + 100, lambda x: "lo")
+    second = bt.train(later, start=tmp_path / "first", algorithm=algorithm, updates=0)
+    assert scores(second, x=[0.1, 0.9]) == pytest.approx(scores(first, x=[0.1, 0.9]), abs=1e-5)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("more", [{}, {"duelling": True}, {"activation": "tanh"}])
+def test_new_action_and_category_disturb_nothing(more):
+    def logs(labels, plans):
+        return bandit(UNIT, lambda x: "push", labels) | {"plan": np.resize(plans, len(UNIT))}
+
+    rows = {"x": [0.1, 0.5, 0.9], "plan": ["free", "paid", "trial"]}
+    first = bt.train(
+        logs(["email", "push"], ["free", "paid"]),
+        updates=200,
+        **OPTIONS | {"set": more | {"held_out": 0}},
+    )
+    grown = bt.train(logs(["call", "push"], ["trial", "free"]), start=first, updates=0)
+    assert grown.decider_for().coding.actions.labels == ("email", "push", "call")
+    assert scores(grown, **rows)[:, :2] == pytest.approx(scores(first, **rows), abs=1e-5)
+    assert (scores(grown, **rows).argmin(axis=1) == 2).all()
+
+
+def test_a_new_action_that_pays_more_is_learned():
+    options = OPTIONS | {"hidden": [32, 32], "updates": 1500}
+    first = bt.train(bandit(UNIT, lambda x: "push", ["email", "push"]), **options)
+    second = bt.train(bandit(UNIT, lambda x: "call", ["call", "push"]), start=first, **options)
+    assert set(second.act({"x": UNIT})["action"]) == {"call"}
+
+
+def test_a_continued_policy_cannot_change_its_shape(csv):
+    with pytest.raises(bt.BacktrailError, match="hidden cannot change"):
+        bt.train(csv, start=bt.train(csv, updates=0, **OPTIONS), hidden=[16])
