@@ -246,6 +246,20 @@ def test_allowed_actions_as_lists_or_masks(allowed):
         bt.read(table(action=["a", "a"], allowed=allowed), actions="a,b,c")
 
 
+def test_allowed_actions_match_labels_however_they_are_spelled(tmp_path):
+    logs = bt.read(write(tmp_path, "action,allowed,reward\nTRUE,True|False,1\nfalse,FALSE,0\n"))
+    assert logs.load().allowed.tolist() == [[True, True], [True, False]]
+
+
+def test_a_broken_vector_in_a_csv_file_is_named_and_a_missing_one_is_missing(tmp_path):
+    def read(cell):
+        return bt.read(write(tmp_path, f'v,action,reward\n"[1, 2]",a,1\n{cell},b,1\n'))
+
+    assert np.isnan(read("NA").load().features["v"][1]).all()
+    with pytest.raises(LogError, match=r"column 'v', row 2: .* is not a list"):
+        read('"[1,"')
+
+
 def test_an_action_that_was_only_ever_allowed_is_a_label():
     assert bt.read(table(action=[0, 5], allowed=[[0, 2], [5]])).spec.actions.labels == (0, 2, 5)
     assert bt.read(table(action=[0, 0], allowed=[[1, 0, 1]] * 2)).spec.actions.labels == (0, 1, 2)

@@ -155,7 +155,10 @@ def label_places(entries: Sequence[pa.Array], labels: Sequence[Any]) -> Column:
         action = pc.binary_join_element_wise(*map(spelled, entries), "|")
     encoded = action.dictionary_encode()
     place_of = {spell(label): place for place, label in enumerate(labels)}
-    places = [place_of.get(spell(value), -1) for value in encoded.dictionary.to_pylist()]
+    values = encoded.dictionary.to_pylist()
+    if not any(isinstance(label, str | tuple) for label in labels):
+        values = [typed_label(value, pa.float64()) for value in values]  # As in "True|False".
+    places = [place_of.get(spell(value), -1) for value in values]
     return np.asarray(np.array([*places, -1], np.int32)[to_numpy(encoded.indices, -1)])
 
 

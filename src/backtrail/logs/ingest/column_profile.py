@@ -18,6 +18,7 @@ Kind = Literal["empty", "number", "boolean", "time", "text", "list", "other"]
 Locate = Callable[[int], str]
 """From a position in the batch to words such as `may.csv: column 'x', row 7`."""
 
+_NUMBERS_LISTED = r"^(\[+ *-?[\d.]+([eE][-+]?\d+)?)([\[\], ]+-?[\d.]+([eE][-+]?\d+)?)* *\]+$"
 _SURE_POINT = r"\.(\d\d?|\d{4,})([eE]|$)|^-?(0|\d{4,})\."
 
 
@@ -75,7 +76,9 @@ class ColumnProfile:
     def is_integer(self) -> bool:
         """Whether each value is a 64-bit integer, and its text nothing but that integer's."""
         seen = self.seen
-        plain = seen["number"] == seen["text"] and not (seen["padded"] or seen["not_digits"])
+        plain = seen["number"] == seen["text"] and not any(
+            seen[habit] for habit in ("padded", "not_digits", "decorated")
+        )
         loose = seen["untyped"] or "whole" in self.types or "byte" in self.types
         return bool(
             self.types <= {"whole", "byte", "text"} and plain and loose and not seen["huge"]
@@ -167,7 +170,7 @@ class ColumnProfile:
                 cells, np.where(np.isnan(point), comma, point)[numeric], counts[numeric]
             )
             seen["decorated"] += bool(
-                pc.any(pc.match_substring_regex(cells, r"[^-\d.,eE+]")).as_py()
+                pc.any(pc.match_substring_regex(cells, r"[^-\d.,eE+]|-$")).as_py()
             )
             for mark, other in ((".", comma), (",", point)):
                 if (numeric & np.isnan(other)).any():
@@ -181,6 +184,9 @@ class ColumnProfile:
                 for order, found in orders:
                     if (marked := to_numpy(found, False)).any():
                         self.examples.setdefault(order, example(marked))
+        listed = to_numpy(pc.match_substring_regex(distinct, _NUMBERS_LISTED))
+        if seen["untyped"] and 2 * counts[listed].sum() >= counts.sum():
+            self.examples.setdefault("no_list", example(~(listed | classes["marker"])))
         classes["prose"] = ~np.any(list(classes.values()), axis=0)
         for name, marked in classes.items():
             seen[name] += int(counts[marked].sum())

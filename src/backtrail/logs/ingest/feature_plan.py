@@ -145,6 +145,11 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
                 "which count as missing."
             )
         return Feature(name=column, kind="number")
+    if "no_list" in found.examples:
+        raise LogError(
+            f"{found.examples['no_list']} is not a list like the column's others. Write it like "
+            f"[1.5, 2], or give --categories {column} to read the column as text."
+        )
     numbers = found.present - seen["text"] + seen["number"]
     mixed = seen["untyped"] or found.types != {"text"}
     if (

@@ -21,6 +21,7 @@ from backtrail.logs.arrays import (
     with_lengths,
 )
 from backtrail.logs.formats.jsonl import parse_objects
+from backtrail.logs.ingest.numbers import is_marker
 from backtrail.logs.limits import MAX_NESTING
 from backtrail.spec import LogError
 
@@ -119,13 +120,14 @@ def _flat_lists(name: str, lists: pa.Array, shapes: Shapes) -> pa.Array:
 
 def _parsed(text: pa.Array) -> pa.Array:
     """Cells such as `[1, 2]` and `{"a": 1}` as lists and dicts, if all of them are."""
-    first = text.drop_null().slice(0, 1).to_pylist()
-    if not first or first[0][:1] not in ("[", "{"):
+    head = text.drop_null().slice(0, 16).to_pylist()
+    if (first := next((cell for cell in head if cell[:1] in ("[", "{")), None)) is None:
         return text
-    parsed = _from_json(text)
-    if parsed is None and _from_json(pa.array([_as_json(first[0])])) is not None:
+    present = pc.if_else(is_marker(text), None, text)
+    parsed = _from_json(present)
+    if parsed is None and _from_json(pa.array([_as_json(first)])) is not None:
         parsed = _from_json(
-            by_distinct(text, lambda cells: pa.array([*map(_as_json, cells.to_pylist())]))
+            by_distinct(present, lambda cells: pa.array([*map(_as_json, cells.to_pylist())]))
         )
     return text if parsed is None else parsed
 

@@ -15,7 +15,7 @@ from backtrail.logs.ingest.action_plan import Part
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.feature_plan import FeaturePlan
 from backtrail.logs.ingest.fingerprints import hash_rows
-from backtrail.logs.ingest.inputs import Batch
+from backtrail.logs.ingest.inputs import Batch, named_errors
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 
 FEATURE, NEXT, ACTION, EXTRA = "feature/", "next/", "action/", "extra/"
@@ -32,7 +32,8 @@ def typed_tables(batches: Iterable[Batch], plan: Plan) -> Iterator[pa.Table]:
     files: dict[int, int] = {}
     taken: set[int] = set()
     for batch in batches:
-        table = pa.table(typed_columns(Cells(batch, plan.profile, plan.settings), plan))
+        with named_errors(plan.profile.sources[batch.source]):
+            table = pa.table(typed_columns(Cells(batch, plan.profile, plan.settings), plan))
         if not plan.keyed:
             if batch.source not in files:
                 # Its first rows stand for a file, so that it is still the same after it has grown.
