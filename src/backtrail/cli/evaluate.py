@@ -56,7 +56,7 @@ def evaluate(
 ) -> None:
     """Say from logs alone whether a policy is better than the one that wrote them."""
     from backtrail import cluster, evaluation
-    from backtrail.logs import files, read_for
+    from backtrail.logs import files
 
     storage = reading.storage_option or None
     if report is not None and not report.lower().endswith((".html", ".htm")):
@@ -68,7 +68,9 @@ def evaluate(
     reading = _reading_for(sides, reading)
     with cluster.optional(ray, workers) as machines:
         if policies:
-            source = read_for(logs, policies[0].read_options, policies[0].spec, reading, memory)
+            source = machines.read_for(
+                logs, policies[0].read_options, policies[0].spec, reading, memory
+            )
         else:
             source = machines.read(logs, memory=memory, **reading.given())
         found = evaluation.evaluate(

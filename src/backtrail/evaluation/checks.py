@@ -53,7 +53,13 @@ def logged_actions(side: Side) -> Check:
 
 
 def overlap(side: Side, estimator: str) -> Check:
-    size = effective_rows(side, estimator)
+    size, weights = effective_rows(side, estimator), np.sort(np.abs(side.row_weights(estimator)))
+    # Easy steps can lift the effective size while another step hangs on a handful of rows.
+    if size >= ENOUGH and (share := weights[-5:].sum() / weights.sum()) > 5.01 / ENOUGH:
+        detail = (
+            f"Little overlap: five logged decisions carry {share:.0%} of the weight of {side.name}."
+        )
+        return Check("overlap", False, detail)
     return _check(
         "overlap",
         size >= ENOUGH,

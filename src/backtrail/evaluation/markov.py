@@ -55,7 +55,7 @@ def memory_of(
     Taking it out keeps a slightly wrong Q from looking like hidden state.
     """
     steps, rows = values.steps, values.steps.fit_rows
-    if np.count_nonzero(steps.episodes.step[rows]) < 30 or not values.residual.any():
+    if np.count_nonzero(steps.episodes.step[rows]) < 30 or _exact(values):
         return Memory()
     tamed = np.minimum(ratio, max(np.quantile(ratio[rows], 0.98), 2.0))
     weight = (weight + tamed * steps.balance)[rows] / 2
@@ -96,7 +96,7 @@ def step_matters(values: Values) -> bool:
     """Whether the residuals of a model that ignores the step depend on it."""
     steps, rows = values.steps, values.steps.fit_rows
     step = steps.episodes.step[rows]
-    if len(rows) < 30 or not step.any():
+    if len(rows) < 30 or not step.any() or _exact(values):
         return False
     ending = steps.discount[rows] == 0
     busiest = np.bincount(step, ending).argmax()
@@ -105,6 +105,12 @@ def step_matters(values: Values) -> bool:
     residual = values.residual[rows]
     chance, explained = _joint_test(shapes * (residual - residual.mean())[:, None])
     return chance < 1e-3 and explained > 0.002
+
+
+def _exact(values: Values) -> bool:
+    """Whether the residuals are only what penalties and rounding leave, which follows patterns too."""
+    reward, residual = (x[values.steps.known] for x in (values.steps.reward, values.residual))
+    return bool(residual.std() <= 0.01 * reward.std() + 1e-7 * np.abs(values.v).max())
 
 
 def _pushes(steps: Steps, basis: StateBasis, actions: Column, ratio: Column) -> Column:

@@ -51,10 +51,10 @@ def weights_last(side: Side) -> bool:
 
 
 def effective_rows(side: Side, estimator: str) -> float:
-    """The effective number of decisions behind an estimator, and at most one per step and user."""
+    """The effective number of decisions behind an estimator. A few users cannot supply many."""
     steps, weights = side.values.steps, np.abs(side.row_weights(estimator))
     by_user = effective_size(np.bincount(steps.unit, steps.by_episode(weights)))
-    return min(effective_size(weights), by_user * float(steps.episodes.lengths.mean()))
+    return min(effective_size(weights), by_user * len(steps) / steps.units)
 
 
 def step_table(side: Side) -> list[dict[str, Any]]:
