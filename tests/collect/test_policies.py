@@ -1,11 +1,14 @@
 """Policies from other logs in environments."""
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
+import backtrail as bt
 from backtrail.collect import rollout
-from backtrail.collect.matching import match_features
+from backtrail.collect.actions import ActionLayout
+from backtrail.collect.matching import ActionMatch, match_features
 from backtrail.collect.observations import ObservationLayout
 from backtrail.spec import (
     BacktrailWarning,
@@ -99,3 +102,23 @@ def test_an_environment_names_its_actions():
     policy = fixed_policy([0, 1], DiscreteActions(labels=("discount", "tips")), (plan,))
     episodes = rollout(policy, "backtrail.demo:Shop-v0", episodes=3).logs().load()
     assert {episodes.spec.actions.labels[action] for action in episodes.action} == {"tips"}
+
+
+@pytest.mark.parametrize(
+    ("log", "env"),
+    [
+        ("rllib/json/cartpole-small.json", "CartPole-v1"),
+        ("rllib/json/pendulum-large.json", "Pendulum-v1"),
+        ("d3rlpy/cartpole_v1.1.0.h5", "CartPole-v1"),
+        ("peer-written/d3rlpy-continuous.h5", "Pendulum-v1"),
+        ("peer-written/minari-hdf5", "CartPole-v1"),
+        ("reagent/cartpole_pre_timeline.json.gz", "CartPole-v1"),
+    ],
+)
+def test_the_logs_of_other_libraries_fit_their_environments(data, log, env):
+    spec, environment = bt.read(data / log).spec, gymnasium.make(env)
+    observation, _ = environment.reset(seed=0)
+    found = matched(spec.features, environment.observation_space, observation)
+    assert np.hstack([found[feature.name] for feature in spec.features]).tolist() == observation.tolist()
+    match = ActionMatch(spec.actions, ActionLayout(environment.action_space), rescale=False)
+    assert match.entries(np.array([1])).tolist() == [[1]]

@@ -137,6 +137,7 @@ def test_agents_with_unlike_spaces_join_and_leave(tmp_path):
     lengths = dict(zip(episodes.agent, episodes.lengths, strict=True))
     assert lengths == {"cook": 4, "waiter": 4, "guest": 2}
     assert (len(episodes), result.episodes, result.steps) == (15, 5, 20)
+    assert result.logs().options.agent == "agent"
     assert episodes.returns().mean() == pytest.approx(result.mean_return)
     is_cook = episodes.agent[episodes.episode_of_row] == "cook"
     assert (np.isnan(episodes.features["obs"][:, 2]) == ~is_cook).all()

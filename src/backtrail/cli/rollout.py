@@ -35,7 +35,7 @@ def rollout(
     ] = False,
     sample: Annotated[
         bool | None,
-        _option("Acting", "Draw from the network's distribution, or not.", "--sample/--no-sample"),
+        _option("Acting", "Draw from the network's distribution, or take its best.", "--sample/--greedy"),
     ] = None,
     explore: Annotated[
         float | None, _option("Acting", "Share of uniform choice, or size of the noise.")

@@ -17,7 +17,7 @@ def serve(
     options: ServeOptions,
     sample: Annotated[
         bool | None,
-        typer.Option("--sample/--no-sample", help="Draw from the network's distribution, or not."),
+        typer.Option("--sample/--greedy", help="Draw from the network's distribution, or take its best."),
     ] = None,
 ) -> None:
     """Answer decisions over HTTP, and log them for the next run."""

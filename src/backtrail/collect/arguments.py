@@ -35,7 +35,7 @@ def _id_column(ids: Any, count: int) -> Column:
         return ids.astype(np.int64, copy=False)
     plain = ids.tolist() if isinstance(ids, np.ndarray | np.generic) else ids
     each = plain if _is_many(plain) else [plain]
-    whole = all(isinstance(one, int | np.signedinteger) and abs(one) < 2**63 for one in each)
+    whole = all(isinstance(one, int | np.signedinteger) and abs(int(one)) < 2**63 for one in each)
     column = np.fromiter(each, np.int64 if whole else object, len(each))
     return column if len(column) == count else column.repeat(count)
 

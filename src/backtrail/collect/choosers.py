@@ -152,6 +152,8 @@ class _Dealer:
     def __init__(self, chance: Column) -> None:
         self._left = chance
 
-    def random(self, shape: tuple[int, int]) -> Column:
-        dealt, self._left = self._left[:, : shape[1]], self._left[:, shape[1] :]
-        return dealt
+    def random(self, shape: tuple[int, int] | None = None) -> Column | float:
+        """Without a shape, the next number of a single row."""
+        count = 1 if shape is None else shape[1]
+        dealt, self._left = self._left[:, :count], self._left[:, count:]
+        return float(dealt.item()) if shape is None else dealt

@@ -164,4 +164,5 @@ class Chunks:
             self._times[view.shift] = self.buffers.places(0, times)
         places: Places = self._times[view.shift].take(steps, axis=0)
         starts = self.buffers.places(slots, 0)
-        return np.add(places, starts if places.ndim == steps.ndim else starts[..., None])
+        places = places + (starts if places.ndim == steps.ndim else starts[..., None])
+        return places

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from backtrail.collect.blocks import join_blocks
+from backtrail.collect.recording import roles_of
 from backtrail.collect.runner import Outcome
 from backtrail.collect.worlds import SOLE
 from backtrail.episodes import Column, Episodes
@@ -68,7 +69,7 @@ class Rollout:
             return read(self.record)
         if not self._blocks:
             raise OptionError("This rollout kept no steps. Run it with keep=True, or record it.")
-        return Logs.from_episodes(join_blocks(self._blocks))
+        return Logs.from_episodes(join_blocks(self._blocks), roles_of(bool(self.agents)))
 
     def to_dict(self) -> dict[str, Any]:
         finished = [outcome.total for outcome in self._outcomes if outcome.finished]

@@ -187,7 +187,8 @@ class Vector:
         environment, space = self._environment, self._environment.single_action_space
         # Copies that are restarting or no longer wanted must be given something too.
         chosen = [actions.get(copy, {}).get(SOLE, self._filler) for copy in range(self.copies)]
-        batch = concatenate(space, chosen, create_empty_array(space, self.copies))
+        empty: Any = create_empty_array(space, self.copies)
+        batch = concatenate(space, chosen, empty)
         observations, rewards, terminated, truncated, infos = environment.step(batch)
         seen, done = self._seen(observations, infos), terminated | truncated
         self._first, turns = {}, {}

@@ -23,7 +23,7 @@ _GRACE_SECONDS = 10
 
 
 def create_app(source: "Source", **options: Any) -> "FastAPI":
-    """The server as an ASGI app, to run or mount yourself. Options are those of `serve`."""
+    """The server as an ASGI app, for a server of your own. Options are those of `serve`."""
     return _app(source, ServeOptions.parse(options), _to_standard_error)
 
 

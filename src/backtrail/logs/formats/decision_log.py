@@ -68,7 +68,8 @@ def read_decisions(
     sources: Any, since: datetime | None = None, until: datetime | None = None
 ) -> tuple[pa.Table, dict[str, Any]]:
     """The decisions made from `since` up to `until`, with every reward so far, and their roles."""
-    tables, roles = [], {}
+    tables: list[pa.Table] = []
+    roles: dict[str, Any] = {}
     for file in _choose(find_files(sources)):
         content = _content(file, _microseconds(since, 0), _microseconds(until, _NEVER))
         tables += [pa.table(batch) for batch in content.batches]
@@ -140,7 +141,7 @@ def _content(file: LogFile, since: int, until: int) -> Content:
     with _snapshot(file) as database:
         described = descriptions(database, file.name)
         wait = described[max(described)].reward_wait if described else 0
-        # Pinned, so that the rows are the same each time that they are gone through.
+        # The rows are fetched later, and must be those that are described here.
         newest = database.execute("SELECT coalesce(max(time), 0) + 1 FROM decisions").fetchone()[0]
         stop = min(until, int((time.time() - wait) * 1e6) if wait else newest)
         young = "SELECT count(*) FROM decisions WHERE time >= ? AND time < ?"
@@ -175,6 +176,8 @@ def _describe(
     features = {feature.name: feature for one in used for feature in one.spec.features}
     roles = latest.names.model_dump(exclude={"policy_version", "allowed", "agent"})
     roles |= {"features": tuple(features), "ignore": (latest.names.policy_version,)}
+    if categories := tuple(name for name, one in features.items() if one.kind == "category"):
+        roles["categories"] = categories
     if not has_propensity:
         roles["propensity"] = "none"
     if not latest.options.keys() & {"ends", "idle"}:
@@ -196,7 +199,7 @@ def _tables(
         given = {role: _was_given(database, role, since, until) for role in ("agent", "allowed")}
         roles = {role: getattr(names, role) for role, found in given.items() if found}
         content.roles = {**content.roles, **roles}
-        for rows in _runs(database.execute(_ROWS, (since, until))):
+        for rows in _runs(row for row in database.execute(_ROWS, (since, until)) if row[2] in used):
             times, ids, numbers, propensities, texts, rewards, ended, cut, counts = zip(
                 *rows, strict=True
             )
