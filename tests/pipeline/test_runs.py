@@ -150,6 +150,17 @@ def test_a_faulty_file_is_named_and_holds_up_only_its_own_run(tmp_path, cli):
     assert column(cli("run", tmp_path, "--until", end_of(2), "--json").json, "rows") == [40, 80]
 
 
+def test_a_mistyped_column_and_one_that_turns_to_text_are_named(tmp_path):
+    deliver_days(tmp_path, [1])
+    deliver(tmp_path, "day-2", bandit_day(2, x=["high"] * 40))
+    with pytest.raises(BacktrailError, match=r"'xx' in ignore.*Did you mean 'x'"):
+        configure(tmp_path, logs={"ignore": ["xx"]}).run(end_of(2))
+    with pytest.raises(BacktrailError, match=r"logs/day-2\.csv.*'x'"):
+        configure(tmp_path).run(end_of(2))
+    deliver_days(tmp_path, [2])
+    assert column(configure(tmp_path).run(end_of(2)), "rows") == [40, 80]
+
+
 def test_new_action(tmp_path):
     project = configure(
         tmp_path,

@@ -79,14 +79,14 @@ class Process:
 
     def _by_offer(self, discount: Any, reminder: Any, tips: Any) -> Floats:
         columns = (discount, reminder, tips) if self.effect else (reminder,) * 3
-        return np.stack([np.broadcast_to(column, _STATES.shape) for column in columns], 1) * 1.0
+        return np.stack([np.full(_STATES.size, column, float) for column in columns], axis=1)
 
     @cached_property
     def logging(self) -> Floats:
         """The shop's present rule: often discounts, tips for newcomers, reminders for the keenest."""
         group = np.select([_VISIT >= 6, _ENGAGEMENT == 4, _VISIT < 4], [0, 1, 2], default=3)
         chances = [[0.6, 0.2, 0.2], [0.35, 0.45, 0.2], [0.35, 0.15, 0.5], [0.45, 0.25, 0.3]]
-        return np.array(chances)[group]
+        return np.take(chances, group, axis=0)
 
     @cached_property
     def short_sighted(self) -> Floats:

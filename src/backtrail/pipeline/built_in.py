@@ -15,7 +15,7 @@ from backtrail.pipeline.ingest import Fetch, Ingest
 from backtrail.pipeline.layout import CONFIG, RUNS, work_folder
 from backtrail.pipeline.promotion import evaluate_step, promote_step
 from backtrail.pipeline.rows import PERIOD, rows_folder
-from backtrail.pipeline.sources import recent_outcomes
+from backtrail.pipeline.sources import absent_columns, recent_outcomes
 from backtrail.pipeline.steps import Need, Skip, Step, StepContext
 from backtrail.policy import Policy, load
 from backtrail.spec import (
@@ -27,7 +27,7 @@ from backtrail.spec import (
     suggest,
 )
 
-_LINEAGE = {
+_LINEAGE: dict[str, Any] = {
     "latest": None,  # The latest trained run,
     "first": None,  # and the one at which its line of weights began.
     "design": {},
@@ -68,6 +68,10 @@ class BuiltInSteps:
         state, periods = context.state, self.config.schedule.window_of(context.run)
         ingested = _result(context, "ingest")
         notes = self._check_periods(periods, ingested["parts"])
+        columns = window.columns_of(rows_folder(self.project), ingested["parts"], periods)
+        notes += (absent := absent_columns(self.config.read, columns))
+        if absent and not state["latest"]:  # At first it is a typing error, and later a change.
+            raise OptionError(f"{self.project / CONFIG}: {absent[0]}")
         design = learning.design_of(self.config, self.options)
         if state["latest"] and (
             changed := [k for k in design if design[k] != state["design"].get(k)]

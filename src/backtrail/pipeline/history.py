@@ -75,7 +75,7 @@ def planned(schedule: Schedule, run: int) -> Record:
 def begin_run(project: Path, run: int, config: Config, before: Record | None) -> Record:
     """Make the run's folder, or take up what an interrupted attempt left in it."""
     folder, settings = run_folder(project, run), config.to_dict()
-    record = planned(config.schedule, run) | {
+    record: Record = planned(config.schedule, run) | {
         "state": "unfinished",
         "reason": None,
         "rows": 0,

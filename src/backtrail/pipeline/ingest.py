@@ -53,7 +53,7 @@ class Ingest:
         """Refuse, before any run begins, a project that has no logs or cannot tell their ends."""
         if self.fetch or self.config.simulation:
             return
-        files, served = self._listing
+        served = self._listing[1]
         if not self.config.source.paths and not served:
             raise OptionError(
                 f"{self.project / CONFIG}: say where the logs come from. Give path or function under "
@@ -93,6 +93,7 @@ class Ingest:
     def _from_files(self, run: int, oldest: int) -> Iterator[str]:
         files, self._waiting = self._changed_files() if self._waiting is None else self._waiting, []
         names = {digest: name for name, (*_, digest) in self.store.files.items()}
+        early = 0
         for file in files:
             name = self._name(file)
             digest = hashlib.sha256(f"{file.digest()}{file.partitions}".encode()).hexdigest()[:24]
@@ -110,8 +111,11 @@ class Ingest:
                     continue
                 yield from self.store.add(name, table, times, periods, roles, oldest)
                 names[digest] = name
+                early += int((periods < 1).sum())
             self.store.files[name] = [file.size, file.modified, digest]
             file.release()
+        if early:
+            yield f"{early:,} rows are dated before the project's start, and are not trained on."
 
     def _changed_files(self) -> list[LogFile]:
         def is_changed(file: LogFile) -> bool:

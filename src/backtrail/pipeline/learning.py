@@ -67,6 +67,7 @@ def learn(
             return policy
         from backtrail.evaluation import choose
 
+        machines.check(logs, workspace)
         choice = choose(
             logs, options, start=ancestors or None, test=False, executor=machines.executor, **shared
         )

@@ -97,11 +97,8 @@ class Project:
             built_in, steps = self._prepare(config, progress)
             plan = self._plan(config, until, steps)
             history.mark_folder(self.path)
-            if plan and not config.training.explore and not config.training.sample:
-                warn(
-                    "With explore = 0 the live policy tries nothing else, so that later policies "
-                    "cannot be judged from its logs. Set explore under [training] to 0.1 or so."
-                )
+            if plan:
+                _warn_of_risks(config, plan[-1]["id"])
             for planned in plan:
                 record = self._carry_out(planned["id"], config, steps)
                 if progress:
@@ -117,14 +114,19 @@ class Project:
         """The `runs` that were started, the `current` policy and its `live_run`, and `next_due`."""
         schedule = load_config(self.path).schedule
         history.check_folder(self.path)
+        last = history.last_finished(self.path)
+        return self._standing() | {
+            "next_due": schedule.end(last["id"] + 1 if last else 1).isoformat()
+        }
+
+    def _standing(self) -> dict[str, Any]:
+        """The status less what needs the config, since a mistake there must not stop a rollback."""
         runs, current = history.history(self.path), self.current
-        finished = [run["id"] for run in runs if run["state"] in history.FINISHED]
         return {
             "project": self.path.name,
             "runs": runs,
             "current": current and str(current),
             "live_run": live.read_promotions(self.path).live,
-            "next_due": schedule.end(max(finished, default=0) + 1).isoformat(),
         }
 
     def report(self, path: str | os.PathLike[str]) -> None:
@@ -137,13 +139,13 @@ class Project:
         """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""
         history.check_folder(self.path)
         promotion.promote_by_hand(self.path, run)
-        return self.status()
+        return self._standing()
 
     def rollback(self, *, clear: bool = False) -> dict[str, Any]:
         """Go back to the policy that was live before, or with `clear` to none."""
         history.check_folder(self.path)
         promotion.roll_back(self.path, clear)
-        return self.status()
+        return self._standing()
 
     def _prepare(self, config: Config, progress: bool) -> tuple["BuiltInSteps", list[Step]]:
         from backtrail.pipeline.built_in import BuiltInSteps
@@ -219,3 +221,15 @@ class Project:
         with live.holding_switch(self.path):
             history.sweep(self.path / RUNS, self.path / RUNS / "rows")
             live.refresh_link(self.path)
+
+
+def _warn_of_risks(config: Config, last_run: int) -> None:
+    if not config.training.explore and not config.training.sample:
+        warn(
+            "With explore = 0 the live policy does no exploration, so later policies cannot be "
+            "judged from its logs. Set explore under [training] to 0.1 or so."
+        )
+    if not config.simulation and config.schedule.end(last_run) > datetime.now(UTC):
+        warn(
+            f"Period {last_run} has not ended yet, and its run will not be done again when it has."
+        )

@@ -14,7 +14,7 @@ from backtrail.logs.ingest.names import match_group
 from backtrail.pipeline.config import Config, locate
 from backtrail.pipeline.layout import CONFIG, RUNS
 from backtrail.pipeline.live import decision_log
-from backtrail.spec import LogError, OptionError, ReadOptions
+from backtrail.spec import LogError, OptionError, ReadOptions, suggest
 
 COLUMN_LISTS = ("features", "ignore", "categories", "extras")
 COLUMN_ROLES = (
@@ -92,6 +92,17 @@ def fitting(options: ReadOptions, columns: Collection[str], roles: Sequence[str]
         elif not isinstance(given[role], str):
             given[role] = present
     return ReadOptions.parse(given)
+
+
+def absent_columns(options: ReadOptions, columns: Collection[str]) -> list[str]:
+    """A message for each listed column that is not there."""
+    return [
+        f"[logs] has {name!r} in {role}, but the window has no such column. "
+        + suggest(name, columns, "columns")
+        for role in COLUMN_LISTS
+        for name in getattr(options, role)
+        if columns and name != "none" and not match_group(name, columns)
+    ]
 
 
 def check_ends(roles: ReadOptions, columns: Collection[str], project: Path) -> None:

@@ -15,9 +15,10 @@ from backtrail.episodes import Column, End, Episodes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.logs import Logs, read
 from backtrail.logs.arrays import to_numpy
+from backtrail.logs.formats.base import KEY_HASH
 from backtrail.pipeline.rows import KEY, PERIOD, WHEN, Part
 from backtrail.pipeline.sources import COLUMN_LISTS, COLUMN_ROLES, fitting
-from backtrail.spec import BacktrailWarning, LogSpec, ReadOptions
+from backtrail.spec import BacktrailWarning, LogError, LogSpec, ReadOptions
 
 _HELD_OUT_SEED = 81_907_879
 """Never changes, and is unlike the seeds by which training splits its own share further."""
@@ -44,7 +45,7 @@ def open_window(
     inside = [folder / part["file"] for part in parts if part["period"] in periods]
     if inside[0].is_dir():  # Whole episodes, played in an environment.
         return read(inside, memory=memory)
-    columns = {name for path in inside for name in pq.read_schema(path).names}
+    columns = columns_of(folder, parts, periods)
     own = fitting(options, columns, (*COLUMN_LISTS, *COLUMN_ROLES)).given()
     options = fitting(served, columns, COLUMN_ROLES).replace(**own)
     if options.terminated is None and "terminated" in columns:
@@ -56,8 +57,25 @@ def open_window(
         if options.ends in ("terminated", "truncated") and not (options.terminated or options.idle):
             later_keys = _keys([folder / p["file"] for p in parts if p["period"] >= periods.stop])
     carrying = options.replace(extras=(*options.extras, PERIOD, KEY), format=None)
-    logs = read([*history, *inside], spec=spec, memory=memory, now=now, **carrying.given())
+    try:
+        logs = read([*history, *inside], spec=spec, memory=memory, now=now, **carrying.given())
+    except LogError as error:
+        raise LogError(_in_users_terms(str(error), folder, parts)) from None
+    logs.warnings[:] = [_in_users_terms(text, folder, parts) for text in logs.warnings]
     return logs.map(partial(_cut_to_window, periods.start, later_keys))
+
+
+def columns_of(folder: Path, parts: Sequence[Part], periods: range) -> list[str]:
+    paths = [folder / part["file"] for part in parts if part["period"] in periods]
+    names = (name for path in paths if path.is_file() for name in pq.read_schema(path).names)
+    return [name for name in dict.fromkeys(names) if name not in (PERIOD, KEY, WHEN, KEY_HASH)]
+
+
+def _in_users_terms(message: str, folder: Path, parts: Sequence[Part]) -> str:
+    for part in parts:
+        source = f"{part['source'].splitlines()[0]} (period {part['period']} of it)"
+        message = message.replace(str(folder / part["file"]), source)
+    return message
 
 
 def _keys(paths: Sequence[Path]) -> Column:

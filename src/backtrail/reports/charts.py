@@ -37,8 +37,8 @@ class Axis:
 
     @property
     def ticks(self) -> list[float]:
-        """Two to five round values."""
-        rough = (self.high - self.low) / 4.5
+        """Two to six round values."""
+        rough = (self.high - self.low) / 5.5
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
         step = max(step, 1) if self.whole else step
