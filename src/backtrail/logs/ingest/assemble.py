@@ -26,7 +26,7 @@ from backtrail.spec import DiscreteActions, Feature, spell
 
 def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
     """The rows may be in any order. What was left out or changed is counted in `tally`."""
-    plan, spec = facts.plan, facts.spec
+    plan = facts.plan
     table = in_file_order(table, tally)
     order = order_rows(table, plan, facts.by_time, tally)
     marks = mark_rows(table, order, plan.is_bandit, plan.keyed)
@@ -35,7 +35,24 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
         rewards, decisions = np.zeros(table.num_rows), order.rows[~marks.only]
         rewards[decisions] = credit(facts.outcomes, table, decisions, facts.window, plan, tally)
     cut = cut_episodes(table, order, marks, facts, tally)
-    rows, names = cut.rows, table.column_names
+
+    def gather(feature: Feature) -> tuple[str, Column]:
+        values = feature_values(table[FEATURE + feature.name], feature)
+        return feature.name, values.take(cut.rows, axis=0)
+
+    # NumPy lets go of the interpreter while it gathers, so columns move side by side.
+    with ThreadPoolExecutor(pa.cpu_count() if table.num_rows > 2**16 else 1) as pool:
+        gathered = pool.map(gather, facts.spec.features)
+        episodes = _without_features(table, cut, rewards, facts, tally)
+        features = dict(gathered)
+    episodes = episodes.replace(features=features, **_after(table, cut, features, facts, tally))
+    return _each_once(episodes, tally) if plan.profile.repeats_episodes else episodes
+
+
+def _without_features(
+    table: pa.Table, cut: Cut, rewards: Column | None, facts: Facts, tally: Counter[str]
+) -> Episodes:
+    rows, names, spec = cut.rows, table.column_names, facts.spec
 
     def column(name: str, at: Column = rows) -> Any:
         return to_numpy(table[name]).take(at, axis=0) if name in names else None
@@ -43,20 +60,14 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
     def origins(marked: Column) -> Any:
         return column("origin", rows[marked])
 
-    def gather(feature: Feature) -> Column:
-        return feature_values(table[FEATURE + feature.name], feature).take(rows, axis=0)
-
-    # NumPy lets go of the interpreter while it gathers, so columns move side by side.
-    with ThreadPoolExecutor(pa.cpu_count() if len(rows) > 2**16 else 1) as pool:
-        features = dict(
-            zip((f.name for f in spec.features), pool.map(gather, spec.features), strict=True)
-        )
     every_action = action_values(table, spec.actions)
-    action = checked_actions(every_action.take(rows, axis=0), origins, spec.actions, plan, tally)
+    action = every_action.take(rows, axis=0)
+    action = checked_actions(action, origins, spec.actions, facts.plan, tally)
     # In a table of timesteps, what a decision brought is in the row after it.
     paid = cut.following() if "step_type" in names else rows
     reward = column("reward", paid) if rewards is None else rewards[rows]
     reward = np.zeros(len(rows)) if reward is None else reward
+    propensity = column("propensity") if facts.has_propensity else None
     extras = {x.removeprefix(EXTRA): _extra(table, x, facts) for x in names if x.startswith(EXTRA)}
     carried = {name: values[rows] for name, values in extras.items()}
     if "step_type" in names:
@@ -64,25 +75,21 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
         later |= {STEP_TYPE: to_numpy(table["step_type"]), "action": every_action}
         carried[STEP_TYPE] = column("step_type")
         carried |= {NEXT_STEP + name: values[paid] for name, values in later.items()}
-    episodes = Episodes(
+    return Episodes(
         spec=spec,
         offsets=cut.offsets,
         ends=cut.ends,
-        features=features,
+        features={},
         action=action,
         reward=reward - column("cost") if "cost" in names else reward,
         time=column("time"),
-        propensity=_propensities(column("propensity"), origins, facts)
-        if facts.has_propensity
-        else None,
+        propensity=None if propensity is None else _propensities(propensity, origins, facts),
         allowed=_allowed(table, rows, action, origins, facts) if "allowed" in names else None,
         discount=column("discount", paid),
         elapsed=_elapsed(table, cut, facts.gamma_per) if facts.gamma_per else None,
         extras=carried,
         **_names(table, rows[cut.offsets[:-1]], facts),
-        **_after(table, cut, features, facts, tally),
     )
-    return _each_once(episodes, tally) if plan.profile.repeats_episodes else episodes
 
 
 def feature_values(column: pa.Array | pa.ChunkedArray, feature: Feature) -> Column:

@@ -1,6 +1,7 @@
 """Writing episode stores: all at once, or one finished file after another."""
 
 import json
+import os
 import re
 import uuid
 from collections import Counter
@@ -72,6 +73,7 @@ def _open(path: Path, schema: pa.Schema, header: Header, compression: str | None
         use_dictionary=[x.name for x in schema if x.type in (pa.string(), pa.int32())],
         write_statistics=[name for name in ("episode", "key", "time") if name in schema.names],
         write_page_checksum=True,
+        write_batch_size=2**14,
     )
 
 
@@ -102,8 +104,11 @@ def write_store(
             blocks = map(source.block, range(start, min(start + _BLOCKS_PER_PART, count)))
             name = f"part-{start // _BLOCKS_PER_PART:05}.parquet"
             write_part(draft / name, blocks, header, sum(source.block_rows[:start]))
+            # The disk takes this file now, while others are encoded, instead of all at the end.
+            with (draft / name).open("r+b") as written:
+                os.fsync(written.fileno())
 
-        with ThreadPoolExecutor(min(pa.cpu_count(), 4)) as pool:
+        with ThreadPoolExecutor(min(pa.cpu_count() + 1, 4)) as pool:
             list(pool.map(write, starts))
 
 
