@@ -74,14 +74,15 @@ def main(job):
     space = d3rlpy.ActionSpace.DISCRETE if discrete else d3rlpy.ActionSpace.CONTINUOUS
     dataset = d3rlpy.dataset.MDPDataset(**arrays, action_space=space)
     learner = build(job, dataset, discrete)
-    if job.get("warm_up"):
-        fit(learner, dataset, job["warm_up"])
-    began, processor = time.perf_counter(), time.process_time()
-    fit(learner, dataset, job["updates"])
-    result = {
-        "seconds": time.perf_counter() - began,
-        "cpu_seconds": time.process_time() - processor,
-    }
+    timings = []
+    for threads in np.atleast_1d(job["threads"]):
+        torch.set_num_threads(int(threads))
+        if job.get("warm_up"):
+            fit(learner, dataset, job["warm_up"])
+        began, processor = time.perf_counter(), time.process_time()
+        fit(learner, dataset, job["updates"])
+        timings.append((time.perf_counter() - began, time.process_time() - processor))
+    result = dict(zip(["seconds", "cpu_seconds"], min(timings), strict=True))
     if "save" in job:
         learner.save(job["save"])
     if "env" in job:

@@ -1,32 +1,83 @@
 """Turn logged decisions into a better policy, with honest evidence that it is better."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from backtrail._version import __version__ as __version__
+from backtrail._version import __version__
+
+if TYPE_CHECKING:
+    from backtrail.cluster.entry import read
+    from backtrail.collect import Collector, Decision, Record, Rollout, Router, rollout
+    from backtrail.episodes import Episodes, View, returns_to_go
+    from backtrail.evaluation import Evaluation
+    from backtrail.jobs import evaluate, train
+    from backtrail.logs import Content, Format, Logs, register_format, write_table
+    from backtrail.pipeline import Project
+    from backtrail.policy import Policy, load
+    from backtrail.replay.batches import batches
+    from backtrail.replay.buffer import ReplayBuffer
+    from backtrail.replay.samplers import Prioritised, Sampler, Uniform
+    from backtrail.spec import BacktrailError, BacktrailWarning, RunError
+    from backtrail.training import Progress
+
+__all__ = [
+    "BacktrailError",
+    "BacktrailWarning",
+    "Collector",
+    "Content",
+    "Decision",
+    "Episodes",
+    "Evaluation",
+    "Format",
+    "Logs",
+    "Policy",
+    "Prioritised",
+    "Progress",
+    "Project",
+    "Record",
+    "ReplayBuffer",
+    "Rollout",
+    "Router",
+    "RunError",
+    "Sampler",
+    "Uniform",
+    "View",
+    "__version__",
+    "batches",
+    "evaluate",
+    "load",
+    "read",
+    "register_format",
+    "returns_to_go",
+    "rollout",
+    "train",
+    "write_table",
+]
 
 # Names load on first use, so that reading logs never waits for JAX.
 _HOMES = {
-    "BacktrailError": "spec",
-    "BacktrailWarning": "spec",
-    "Episodes": "episodes",
-    "View": "episodes",
-    "Logs": "logs",
-    "read": "cluster.entry",
-    "register_format": "logs",
-    "batches": "replay.batches",
-    "Policy": "policy",
-    "load": "policy",
-    "Collector": "collect",
-    "rollout": "collect",
-    "Evaluation": "evaluation",
-    "evaluate": "jobs",
-    "train": "jobs",
-    "Project": "pipeline",
+    "cluster.entry": ("read",),
+    "collect": ("Collector", "Decision", "Record", "Rollout", "Router", "rollout"),
+    "episodes": ("Episodes", "View", "returns_to_go"),
+    "evaluation": ("Evaluation",),
+    "jobs": ("evaluate", "train"),
+    "logs": ("Content", "Format", "Logs", "register_format", "write_table"),
+    "pipeline": ("Project",),
+    "policy": ("Policy", "load"),
+    "replay.batches": ("batches",),
+    "replay.buffer": ("ReplayBuffer",),
+    "replay.samplers": ("Prioritised", "Sampler", "Uniform"),
+    "spec": ("BacktrailError", "BacktrailWarning", "RunError"),
+    "training": ("Progress",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'backtrail' has no attribute {name!r}")
-    return getattr(import_module(f"backtrail.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"backtrail.{home}"), name)
+    raise AttributeError(f"module 'backtrail' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -104,6 +104,7 @@ def train_from(
                 warn(f"There is no checkpoint for {files.redact(out)}, so training starts afresh.")
             more = {"workspace": workspace, "progress": progress, **objects}
             if options.algorithm == "auto":
+                machines.check(logs, workspace)
                 policy = _choose(
                     logs, options, earlier, resume=resume, executor=machines.executor, **more
                 )
