@@ -168,7 +168,7 @@ def tail(study: Study, side: Side, estimator: str) -> Check:
     share = steps.uncovered_share
     covered = share <= MOST_UNCOVERED
     if not covered and estimator == MARGINALISED and not study.timed:
-        covered = _strange_cuts(study, side) <= 0.05 and not side.memory.doubtful
+        covered = _strange_cuts(study, side) <= 0.05 and side.memory.changing < 0.01
     return _check(
         "tail",
         covered,

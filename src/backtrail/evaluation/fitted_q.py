@@ -171,13 +171,8 @@ class ValueFitter:
 
 def feasible(values: Values) -> bool:
     """Whether nearly all fitted values are ones that the logged rewards could add up to."""
-    steps = values.steps
-    if not steps.known.any():
+    if not values.steps.known.any():
         return False
-    discount = float(steps.discount.max())
-    length = float(steps.horizon or np.inf) if steps.cut else float(steps.episodes.lengths.max())
-    length = min(length, 1 / (1 - discount)) if discount < 1 else min(length, 1e6)
-    low, high = steps.reward[steps.known].min(), steps.reward[steps.known].max()
-    low, high = min(low, low * length), max(high, high * length)
+    low, high = values.steps.value_range
     margin = 0.25 * (high - low) + 1e-6 * max(abs(low), abs(high)) + 1e-300
     return bool(((values.v >= low - margin) & (values.v <= high + margin)).mean() > 0.98)

@@ -22,22 +22,18 @@ class Memory:
     bias: float = 0.0
     """What that link would add to the policy's value."""
     error: float = 0.0
-    chance: float = 1.0
-    """Of earlier rows predicting so well by luck."""
     explained: float = 0.0
-    """Their share of the residuals' variance."""
+    """The share of the residuals' variance that earlier rows predict, if beyond doubt."""
+    changing: float = 0.0
+    """The same, less what a level that stays put for the whole episode accounts for."""
 
     @property
     def fails(self) -> bool:
-        return self.surprise > 3.3 or (self.chance < 1e-3 and self.explained > 0.05)
+        return self.surprise > (2.5 if self.explained > 0.05 else 3.3) or self.changing > 0.05
 
     @property
     def suspect(self) -> bool:
-        return self.surprise > 2.0 or self.doubtful
-
-    @property
-    def doubtful(self) -> bool:
-        return self.surprise > 2.8 or (self.chance < 1e-3 and self.explained > 0.005)
+        return self.surprise > 2.0 or self.explained > 0.005
 
 
 def memory_of(
@@ -72,11 +68,21 @@ def memory_of(
     past = (past - past[rows].mean(axis=0)) / np.maximum(past[rows].std(axis=0), 1e-300)
     others = np.hstack([steps.earlier(past, decay)[: len(steps)] for decay in (0.0, 0.8)])
     history = unexplained(np.hstack([traces, others]))
-    scores = history * (weight * unexplained(values.residual[:, None])[:, 0])[:, None]
-    chance, explained = _joint_test(scores)
+    residual = unexplained(values.residual[:, None])
+    scores = history * weight[:, None] * residual
+    # Users differ in lasting ways that no action changes, and so do a model's errors about them.
+    total, step = steps.earlier(past[:, :1], 1.0)[: len(steps)], steps.episodes.step[:, None]
+    level = unexplained(total / (step + np.array([0.5, 5])))
+    both, root = np.hstack([residual, history]), np.sqrt(weight)[:, None]
+    both -= level @ np.linalg.lstsq(level * root, both * root)[0]
+    explained = _explained(scores)
+    changing = _explained(both[:, 1:] * weight[:, None] * both[:, :1])
 
     count = traces.shape[1]
-    errors = np.sqrt((scores[:, :count] ** 2).sum(axis=0)) + 1e-300
+    # A lasting level makes the scores of one episode alike, so they count as one where that is worse.
+    starts = np.flatnonzero(np.diff(steps.episodes.episode_of_row[rows], prepend=-1))
+    terms = (scores[:, :count], np.add.reduceat(scores[:, :count], starts))
+    errors = np.sqrt(np.max([(part**2).sum(axis=0) for part in terms], axis=0)) + 1e-300
     surprises = scores[:, :count].sum(axis=0) / errors
     # How far the policy moves each trace, times the share of it that the state does not hold.
     moved = (occupancy * (ratio - 1))[:, None] * pushes
@@ -85,11 +91,11 @@ def memory_of(
     effects = errors * shifts / len(steps.episodes) / np.maximum(whole, 1e-300)
     # A trace that the state holds, or that the policy does not move, can do no harm.
     matters = (weight @ history[:, :count] ** 2 > 0.02 * whole) & (whole > 1e-6 * len(rows))
-    worst = int(np.argmax(np.abs(surprises) * matters))
-    if not matters[worst]:
-        return Memory(chance=chance, explained=explained)
-    surprise, effect = float(surprises[worst]), float(effects[worst])
-    return Memory(abs(surprise), surprise * effect, abs(effect), chance, explained)
+    sizes = np.abs(surprises) * matters
+    telling = sizes > 2 if sizes.max() > 2 else matters
+    worst = int(np.argmax((sizes + 2) * np.abs(effects) * telling))
+    effect = float(effects[worst] * matters[worst])
+    return Memory(float(sizes.max()), surprises[worst] * effect, abs(effect), explained, changing)
 
 
 def step_matters(values: Values) -> bool:
@@ -103,8 +109,7 @@ def step_matters(values: Values) -> bool:
     shapes = np.stack([step, step == 0, step == step.max(), step == busiest], axis=1).astype(float)
     shapes -= shapes.mean(axis=0)
     residual = values.residual[rows]
-    chance, explained = _joint_test(shapes * (residual - residual.mean())[:, None])
-    return chance < 1e-3 and explained > 0.002
+    return _explained(shapes * (residual - residual.mean())[:, None]) > 0.002
 
 
 def _exact(values: Values) -> bool:
@@ -134,13 +139,14 @@ def _afterlife(steps: Steps, occupancy: Column, decay: float, timed: bool) -> Co
     return np.full(len(steps), going_on / (1 - decay * going_on))
 
 
-def _joint_test(scores: Column) -> tuple[float, float]:
-    """The chance of such column sums if their means are zero, and the share that they explain."""
+def _explained(scores: Column) -> float:
+    """From products of predictors and residuals: the share of variance, or 0 if it may be luck."""
     sizes = np.sqrt((scores**2).sum(axis=0))
     scores = scores[:, sizes > 0] / sizes[sizes > 0]
     if not scores.size:
-        return 1.0, 0.0
+        return 0.0
     variances, directions = np.linalg.eigh(scores.T @ scores)
     kept = variances > 1e-4
     statistic = float(((scores.sum(axis=0) @ directions[:, kept]) ** 2 / variances[kept]).sum())
-    return float(chdtrc(kept.sum(), statistic)), max(statistic - int(kept.sum()), 0) / len(scores)
+    lucky = chdtrc(kept.sum(), statistic) > 1e-3
+    return 0.0 if lucky else (statistic - int(kept.sum())) / len(scores)

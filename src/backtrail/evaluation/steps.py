@@ -170,6 +170,16 @@ class Steps:
         return float(beyond / (beyond + mass.sum()))
 
     @cached_property
+    def value_range(self) -> tuple[float, float]:
+        """The least and the most that rewards like the logged ones can add up to."""
+        discount = float(self.discount.max())
+        length = (self.horizon or 1e6) if self.cut else float(self.episodes.lengths.max())
+        length = min(length, 1 / (1 - discount)) if discount < 1 else length
+        rewards = self.episodes.reward[self.known] if self.known.any() else np.zeros(1)
+        low, high = float(rewards.min()), float(rewards.max())
+        return min(low, low * length), max(high, high * length)
+
+    @cached_property
     def unit(self) -> Column:
         """For each episode, the number of its user: what is resampled as a whole."""
         return np.unique(self.episodes.key_hash, return_inverse=True)[1]

@@ -1,5 +1,6 @@
 """A comparison as the plain values that are printed, stored and reported."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,20 @@ def summarise(comparison: Comparison, left_out: dict[str, int]) -> dict[str, Any
     tail_in_doubt = steps.uncovered_share > 0.1 and withheld
     base_withheld = tail_in_doubt if comparison.baseline.is_logger else withheld
     notes = wording.left_out_notes(left_out, len(steps.episodes))
+    value, base, gain = comparison.value, comparison.base, comparison.difference
+    if withheld:  # A guess must at least be possible.
+        low, high = steps.value_range
+        value, base = (replace(s, value=min(max(s.value, low), high)) for s in (value, base))
+        gain = replace(gain, value=value.value - base.value)
     result = {
         "quantity": wording.quantity(steps.gamma, steps.horizon, steps.sequential, steps.cut),
         "verdict": comparison.verdict,
         "reasons": wording.reasons(comparison) + notes,
         "policy": comparison.side.name,
         "against": comparison.baseline.name,
-        "value": shown(comparison.value, withheld),
-        "baseline": shown(comparison.base, base_withheld),
-        "difference": shown(comparison.difference, withheld),
+        "value": shown(value, withheld),
+        "baseline": shown(base, base_withheld),
+        "difference": shown(gain, withheld),
         "estimators": _estimators(comparison),
         "assumptions": wording.assumptions(comparison),
         "would_settle": wording.would_settle(comparison),

@@ -69,6 +69,9 @@ class Comparison:
             if sound and self._sequential_is_as_tight():
                 reason = "It is as precise here as the marginalised estimate, and assumes less."
                 return Headline(SEQUENTIAL, reason, running, marginal)
+            if sound and any(side.memory.explained > 0.05 for side in sides):
+                reason = "Users differ in ways that the features miss, which this estimate allows."
+                return Headline(SEQUENTIAL, reason, running, marginal)
             reason = "The features pass as a full account of the state, so it may pool episodes."
             return Headline(MARGINALISED, reason, marginal, running)
         failed = next(check for check in marginal if not check.passed)
