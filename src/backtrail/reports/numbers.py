@@ -25,6 +25,11 @@ def number(value: Any, signed: bool = False) -> str:
     return text.replace("-", "−", 1) if value < 0 else text
 
 
+def round_number(value: float, signed: bool = False) -> str:
+    """An axis label, with just the digits that it has."""
+    return f"{value:{'+' if signed and value else ''},.12g}".replace("-", "−")
+
+
 def percent(share: Any, signed: bool = False) -> str:
     if not known(share):
         return MISSING

@@ -8,7 +8,7 @@ import jinja2
 
 from backtrail._version import __version__
 from backtrail.reports.charts import Axis, Lines, interval_axis
-from backtrail.reports.numbers import known, number, percent, span
+from backtrail.reports.numbers import known, number, percent, round_number, span
 from backtrail.spec import spell
 from backtrail.spec.plain import plain
 
@@ -91,7 +91,9 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, percent=percent, span=span, column=_column)
+    environment.filters.update(
+        number=number, round_number=round_number, percent=percent, span=span, column=_column
+    )
     environment.tests.update(known=known)
     environment.globals.update(
         version=__version__, Axis=Axis, Lines=Lines, interval_axis=interval_axis, zip=zip
