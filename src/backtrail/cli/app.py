@@ -4,7 +4,6 @@ import os
 import sys
 import warnings
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -52,7 +51,7 @@ def build_app(only: str | None = None) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name, module in COMMANDS.items():
-        if (only not in COMMANDS or name == only) and find_spec(f"backtrail.cli.{module}"):
+        if only not in COMMANDS or name == only:
             app.command(name)(getattr(import_module(f"backtrail.cli.{module}"), name))
     return app
 
@@ -61,8 +60,17 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}")
 
 
+def _skip_pandas(arguments: list[str]) -> None:
+    """PyArrow imports pandas wherever it is installed, which can double a short command's time."""
+    runs_only_our_code = arguments[:1] not in (["run"], ["rollout"])
+    if runs_only_our_code and not any(argument.startswith("--ray") for argument in arguments):
+        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+
+
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _skip_pandas(arguments)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", BacktrailWarning)

@@ -14,6 +14,7 @@ from backtrail.logs.blocks import Blocks, Changed, Held, on_side, selected
 from backtrail.logs.files.locations import Location, StorageOptions
 from backtrail.logs.store import Header, write_store
 from backtrail.spec import LogSpec, OptionError, ReadOptions, warn
+from backtrail.spec.plain import fact_table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +38,16 @@ class Logs:
         return (
             f"<Logs: {self.rows:,} rows in {self.episodes:,} episodes, from {self.format}, {where}>"
         )
+
+    def _repr_html_(self) -> str:
+        features = ", ".join(f"{feature.name} ({feature.kind})" for feature in self.spec.features)
+        facts = {
+            "rows": f"{self.rows:,}, from {self.format}",
+            "episodes": f"{self.episodes:,}",
+            "features": features,
+            "actions": f"{self.spec.actions.size}, {self.spec.actions.kind}",
+        }
+        return fact_table([*facts.items(), *(("warning", text) for text in self.warnings)])
 
     @property
     def spec(self) -> LogSpec:

@@ -1,11 +1,11 @@
 """A policy described for people, in a terminal or a notebook."""
 
-from html import escape
 from typing import TYPE_CHECKING
 
 from backtrail.models import weights_of
 from backtrail.policy.decider import Decider
 from backtrail.spec import Actions, ContinuousActions, DiscreteActions, spell
+from backtrail.spec.plain import fact_table
 
 if TYPE_CHECKING:
     from backtrail.policy.policy import Policy
@@ -18,12 +18,7 @@ def as_text(policy: "Policy") -> str:
 
 
 def as_html(policy: "Policy") -> str:
-    left = 'style="text-align:left"'
-    rows = "".join(
-        f"<tr><th {left}>{escape(title)}</th><td {left}>{escape(text)}</td></tr>"
-        for title, text in _lines(policy)
-    )
-    return f"<table><caption {left}><b>Policy {policy.version}</b></caption>{rows}</table>"
+    return fact_table([("policy", policy.version), *_lines(policy)])
 
 
 def _lines(policy: "Policy") -> list[tuple[str, str]]:
