@@ -12,7 +12,6 @@ from backtrail.cluster.connection import check_size, connected
 from backtrail.spec import LogSpec, OptionError, ReadOptions, TrainOptions
 
 if TYPE_CHECKING:
-    from backtrail.cluster.tasks import Executor
     from backtrail.logs import Logs
     from backtrail.policy import Policy
 
@@ -67,7 +66,7 @@ class Cluster:
         """How many train together: by default one for each GPU, or else for each node."""
         self._gpus = int(gpus >= self.workers)
         self._tasks = workers or processors
-        self.executor: Executor = Executor(self._tasks, self._gpus)
+        self.executor = Executor(self._tasks, self._gpus)
         self._cleanup = cleanup
 
     @cached_property

@@ -1,6 +1,7 @@
 """One worker's part in data-parallel training."""
 
 import io
+import logging
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr
@@ -51,6 +52,7 @@ def work(stored: Any, foreman: Any) -> None:
 
 def _train(job: Job, team: Team, foreman: Any) -> Policy:
     enter_folder(job.folder)
+    logging.disable(logging.INFO)  # Ray Train turns these on, and they would reach the user.
     leads, transforms = team.rank == 0, job.transforms
     if leads:
         ray.get(foreman.tell.remote("start"))
