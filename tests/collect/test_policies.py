@@ -119,6 +119,9 @@ def test_the_logs_of_other_libraries_fit_their_environments(data, log, env):
     spec, environment = bt.read(data / log).spec, gymnasium.make(env)
     observation, _ = environment.reset(seed=0)
     found = matched(spec.features, environment.observation_space, observation)
-    assert np.hstack([found[feature.name] for feature in spec.features]).tolist() == observation.tolist()
+    assert (
+        np.hstack([found[feature.name] for feature in spec.features]).tolist()
+        == observation.tolist()
+    )
     match = ActionMatch(spec.actions, ActionLayout(environment.action_space), rescale=False)
     assert match.entries(np.array([1])).tolist() == [[1]]

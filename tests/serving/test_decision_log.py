@@ -18,6 +18,7 @@ from backtrail.episodes import End
 from backtrail.logs.formats.decision_log import is_decision_log, read_decisions
 from backtrail.serving import create_app
 from backtrail.spec import (
+    BacktrailWarning,
     CompositeActions,
     ContinuousActions,
     DiscreteActions,
@@ -136,8 +137,12 @@ def test_ends_and_waiting_follow_the_policy_and_the_options(serve, tmp_path):
 
     client = serve(fixed_policy([2, 1, 0]), log=tmp_path / "waiting", reward_wait="1h")
     client.act({"x": 1}, {"x": 2})
+    with pytest.warns(BacktrailWarning, match="may still come"), pytest.raises(LogError):
+        bt.read(tmp_path / "waiting")
     with closing(sqlite3.connect(tmp_path / "waiting" / "decisions.sqlite")) as database, database:
-        database.execute("UPDATE decisions SET time = time - 7200000000 WHERE content LIKE '%2.0%'")
+        database.execute(
+            "UPDATE decisions SET time = time - 7200000000 WHERE content LIKE '%\":2%'"
+        )
     logs = bt.read(tmp_path / "waiting")
     assert logs.load().features["x"].tolist() == [2]
     assert any("1 decisions of the last 3600 seconds" in warning for warning in logs.warnings)

@@ -1,6 +1,7 @@
 """`backtrail rollout`."""
 
 import contextlib
+import os
 import sys
 from typing import Annotated, Any
 
@@ -35,7 +36,9 @@ def rollout(
     ] = False,
     sample: Annotated[
         bool | None,
-        _option("Acting", "Draw from the network's distribution, or take its best.", "--sample/--greedy"),
+        _option(
+            "Acting", "Draw from the network's distribution, or take its best.", "--sample/--greedy"
+        ),
     ] = None,
     explore: Annotated[
         float | None, _option("Acting", "Share of uniform choice, or size of the noise.")
@@ -76,6 +79,8 @@ def rollout(
         options = parse_options(split_pairs(env_option or []))
     except OptionError as error:
         raise OptionError(f"--env-option: {error}") from None
+    if video:  # Frames need no display, and pygame would complain where there is none.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     # Whatever an environment prints must not get into the result.
     with contextlib.redirect_stdout(sys.stderr), cluster.optional(ray, workers) as machines:
         result = collect.rollout(

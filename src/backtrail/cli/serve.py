@@ -17,7 +17,9 @@ def serve(
     options: ServeOptions,
     sample: Annotated[
         bool | None,
-        typer.Option("--sample/--greedy", help="Draw from the network's distribution, or take its best."),
+        typer.Option(
+            "--sample/--greedy", help="Draw from the network's distribution, or take its best."
+        ),
     ] = None,
 ) -> None:
     """Answer decisions over HTTP, and log them for the next run."""

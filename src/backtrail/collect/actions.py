@@ -105,7 +105,9 @@ class ActionLayout:
         places = np.where(self.discrete, entries - np.where(self.discrete, self.low, 0), entries)
         if self.table is not None:
             rows = self.table.astype(np.int64).tolist()
-            labels: tuple[Any, ...] = self.labels or tuple(row[0] if self.size == 1 else tuple(row) for row in rows)
+            labels: tuple[Any, ...] = self.labels or tuple(
+                row[0] if self.size == 1 else tuple(row) for row in rows
+            )
             column = np.ravel_multi_index(tuple(places.astype(np.intp).T), tuple(self.counts))
             return DiscreteActions(labels=labels, parts=parts, declared=True), column.astype(
                 np.int32

@@ -51,7 +51,7 @@ class Chooser(Protocol):
 
 
 class AtRandom:
-    """Uniform among the allowed actions, or between the bounds; logistic where a bound is missing."""
+    """Uniform among the allowed actions, or between the bounds; see `_unbounded` for no bounds."""
 
     def __init__(self, spaces: Spaces) -> None:
         self._layout = spaces.actions

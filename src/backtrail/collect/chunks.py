@@ -162,7 +162,6 @@ class Chunks:
             own = self._timeline[self.origin :]
             times = gather(self._timeline, view.shift, own, 1, own[-1])
             self._times[view.shift] = self.buffers.places(0, times)
-        places: Places = self._times[view.shift].take(steps, axis=0)
+        times = self._times[view.shift].take(steps, axis=0)
         starts = self.buffers.places(slots, 0)
-        places = places + (starts if places.ndim == steps.ndim else starts[..., None])
-        return places
+        return np.asarray(times + (starts if times.ndim == steps.ndim else starts[..., None]))

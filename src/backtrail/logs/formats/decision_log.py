@@ -35,6 +35,7 @@ from backtrail.spec import (
     LogError,
     ReadOptions,
     spell,
+    warn,
 )
 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -134,7 +135,11 @@ def _snapshot(file: LogFile) -> Iterator[sqlite3.Connection]:
 
 
 def _read(file: LogFile, options: ReadOptions) -> Content:
-    return _content(file, 0, _NEVER)
+    content = _content(file, 0, _NEVER)
+    # If this is the only log, the read ends at "no rows", and the reason must be out by then.
+    while not content.roles and content.warnings:
+        warn(content.warnings.pop())
+    return content
 
 
 def _content(file: LogFile, since: int, until: int) -> Content:
