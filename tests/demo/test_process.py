@@ -65,3 +65,7 @@ def test_the_environment_pays_the_exact_value():
             _, spend, terminated, _, _ = environment.step("tips")
             total += spend
     assert total / 600 == pytest.approx(SHOP.value(always("tips"), gamma=1), abs=5)
+
+
+def test_taking_the_logging_policys_favourite_is_no_gain():
+    assert SHOP.share_of_gain(np.eye(3)[SHOP.logging.argmax(axis=1)]) < 0

@@ -36,3 +36,7 @@ def test_the_demo_overwrites_nothing(tmp_path, cli, monkeypatch):
     refused = cli("demo", "--out", tmp_path)
     assert (refused.status, "overwrites nothing" in refused.err) == (2, True)
     assert (tmp_path / "decisions.csv").read_text() == "mine"
+
+
+def test_inspect_finds_nothing_wrong_with_the_demos_log():
+    assert bt.read(simulate(300), **ROLES).summary()["warnings"] == []

@@ -83,9 +83,9 @@ class Process:
 
     @cached_property
     def logging(self) -> Floats:
-        """The shop's present rule: often discounts, tips for newcomers, reminders for the keenest."""
+        """The shop's present rule. Its favourite is always the discount, so copying it gains nothing."""
         group = np.select([_VISIT >= 6, _ENGAGEMENT == 4, _VISIT < 4], [0, 1, 2], default=3)
-        chances = [[0.6, 0.2, 0.2], [0.35, 0.45, 0.2], [0.35, 0.15, 0.5], [0.45, 0.25, 0.3]]
+        chances = [[0.6, 0.2, 0.2], [0.42, 0.38, 0.2], [0.44, 0.14, 0.42], [0.45, 0.25, 0.3]]
         return np.take(chances, group, axis=0)
 
     @cached_property

@@ -18,12 +18,16 @@ _ID_NAME = re.compile(r"(?i:(^|[_. -])(id|uuid|guid|key|index))$|[a-z]I[dD]$")
 
 
 def of_ends(
-    options: ReadOptions, summary: Mapping[str, Any], terminated_at: Counter[int], stranded: float
+    options: ReadOptions,
+    summary: Mapping[str, Any],
+    terminated_at: Counter[int],
+    stranded: float,
+    sample: Episodes,
 ) -> Iterator[str]:
     longest = summary["lengths"]["max"]
     count = terminated_at[longest]
     piles_up = count >= max(3, summary["episodes"] / 20, 3 * terminated_at[longest - 1])
-    if piles_up and longest >= 5 and not options.time_limit:
+    if piles_up and longest >= 5 and not options.time_limit and not _counts_steps(sample):
         yield (
             f"{count:,} of {summary['episodes']:,} episodes terminate after exactly {longest:,} steps, "
             f"and none is longer. If a clock cut them off, give --time-limit {longest}."
@@ -34,6 +38,12 @@ def of_ends(
             "have no next observation and so no target: only cloning learns from them. If those "
             "episodes are over, give --ends terminated or --idle."
         )
+
+
+def _counts_steps(sample: Episodes) -> bool:
+    """Where a feature does, the horizon is part of the state, and reaching it is a true end."""
+    numbers = [sample.features[f.name] for f in sample.spec.features if f.kind == "number"]
+    return any(np.ptp(column + way * sample.step) == 0 for column in numbers for way in (-1, 1))
 
 
 def of_totals(summary: Mapping[str, Any]) -> Iterator[str]:

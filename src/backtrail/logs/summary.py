@@ -155,9 +155,10 @@ def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
     warnings = list(logs.warnings)
     if samples:
         stranded = totals.sums["stranded_reward"] / (totals.sums["reward"] or 1)
-        warnings += diagnosis.of_ends(logs.options, summary, totals.terminated_at, stranded)
+        sample = concatenate(samples)
+        warnings += diagnosis.of_ends(logs.options, summary, totals.terminated_at, stranded, sample)
         warnings += diagnosis.of_totals(summary)
-        warnings += diagnosis.of_sample(concatenate(samples))
+        warnings += diagnosis.of_sample(sample)
     return dict(plain(summary | {"warnings": warnings}))
 
 
