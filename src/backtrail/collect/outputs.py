@@ -87,13 +87,18 @@ def batch_of(
         grid, steps, mask = slots[None, :], steps[:, None], steps[:, None] < lengths
     else:
         grid, steps, mask = slots[:, None], steps[None, :], steps < lengths[:, None]
-    # Place 0 is the start of a timeline in either layout, so padding reads zeros.
-    plain = chunks.locate(View(""), grid, steps) * mask
+    padding = np.flatnonzero(~mask)
+
+    def places_of(view: View) -> Places:
+        places = np.ascontiguousarray(chunks.locate(view, grid, steps))
+        # Place 0 is the start of a timeline in either layout, so padding reads zeros.
+        places.reshape(mask.size, len(view.shifts))[padding] = 0
+        return places
+
+    plain = places_of(View(""))
     columns = {name: chunks.buffers.read(name, plain) for name in _stored(chunks)}
     for name, view in views.items() if chunks.observed else ():
-        places = chunks.locate(view, grid, steps)
-        real = mask if isinstance(view.shift, int) else mask[..., None]
-        columns[name] = chunks.buffers.read(view.column, np.multiply(places, real, out=places))
+        columns[name] = chunks.buffers.read(view.column, places_of(view))
     return TrainingBatch(
         columns=columns,
         lengths=lengths,
