@@ -166,7 +166,7 @@ class ActionBasis:
     def __call__(self, action: Column) -> Column:
         """(rows, columns) for actions as an `Episodes` column holds them."""
         if isinstance(self.actions, DiscreteActions):
-            return (action[:, None] == np.arange(self.actions.size)).astype(np.float32)
+            return np.asarray(action[:, None] == np.arange(self.actions.size), np.float32)
         scaled = (action[:, self.layout.numbers] - self.centre) / self.scale
         u = np.clip(np.nan_to_num(scaled), -4, 4)
         columns = [u, (u**2 - 1) / 2]

@@ -18,7 +18,7 @@ from backtrail.evaluation.fitted_q import Executor
 from backtrail.evaluation.ranking import GREEDY_CLONE, Entry, greedy_is_safer, rank
 from backtrail.evaluation.result import Evaluation, with_notes
 from backtrail.evaluation.sample import sample_of
-from backtrail.evaluation.study import Study
+from backtrail.evaluation.study import Study, one_thread
 from backtrail.logs import Logs
 from backtrail.policy import Policy
 from backtrail.spec import TrainOptions, parse_duration, warn
@@ -167,7 +167,8 @@ def _pick(
         return [only], only
     say(f"Choosing on {len(episodes):,} episodes.")
     steps = steps_of(episodes, choosing, options.gamma, None, options.seed)
-    return rank(Study(steps, clone.has_memory), trained, options.sample, deadline)
+    with one_thread():
+        return rank(Study(steps, clone.has_memory), trained, options.sample, deadline)
 
 
 def _record(

@@ -12,7 +12,7 @@ from backtrail.evaluation.fitted_q import Executor
 from backtrail.evaluation.result import Evaluation
 from backtrail.evaluation.sample import sample_of
 from backtrail.evaluation.steps import Steps
-from backtrail.evaluation.study import LOGGER, Study
+from backtrail.evaluation.study import LOGGER, Study, one_thread
 from backtrail.evaluation.summary import summarise, summarise_nothing
 from backtrail.evaluation.verdict import Comparison
 from backtrail.spec import Frozen, warn
@@ -60,13 +60,14 @@ def evaluate(
         result = summarise_nothing(names, gamma, options.horizon, sample.left_out)
         return Evaluation(result, None, partial(_details, first, None, options.seed))
     steps = steps_of(sample.episodes, logs, gamma, options.horizon, options.seed)
-    study = Study(steps, any(policy.has_memory for policy in policies), executor)
-    comparison = Comparison(
-        study, study.side(first), study.side(second) if second else study.logger
-    )
+    with one_thread():
+        study = Study(steps, any(policy.has_memory for policy in policies), executor)
+        sides = study.side(first), study.side(second) if second else study.logger
+        comparison = Comparison(study, *sides)
+        result = summarise(comparison, sample.left_out)
     # Only an excerpt outlives the call, for a report that may never be asked for.
     details = partial(_details, first, excerpt(sample.episodes, 20_000, options.seed), options.seed)
-    return Evaluation(summarise(comparison, sample.left_out), comparison.difference, details)
+    return Evaluation(result, comparison.difference, details)
 
 
 def steps_of(

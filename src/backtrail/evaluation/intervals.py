@@ -31,7 +31,7 @@ class Interval:
             return "no estimate"
         if self.low is None or self.high is None:
             return f"{figure(self.estimate)} (no interval)"
-        width = self.high - self.low
+        width = (self.high - self.low) / 2
         estimate, low, high = (figure(x, width) for x in (self.estimate, self.low, self.high))
         return f"{estimate} ({low} to {high})"
 
@@ -137,6 +137,10 @@ class Resampler:
         Every draw has its own normalisers. A column with no weight adds nothing, and a draw in
         which the first has none is left out.
         """
+        # Late steps of long episodes are discounted to nothing.
+        sizes = np.abs(above).sum(axis=0) / np.maximum(below.sum(axis=0), 1e-300)
+        width = 1 + int(np.flatnonzero(sizes > 1e-15 * sizes.max()).max(initial=0))
+        above, below = above[:, :width], below[:, :width]
 
         def total(counts: Column) -> Column:
             top, bottom = counts @ above, counts @ below

@@ -127,7 +127,7 @@ def _pushes(steps: Steps, basis: StateBasis, actions: Column, ratio: Column) -> 
     favoured, states = actions @ favour, basis.values[rows].astype(float)
     usual = np.linalg.solve(states.T @ states + np.eye(states.shape[1]), states.T @ favoured[rows])
     favoured -= basis.values[: len(steps)] @ usual.astype(np.float32)
-    return np.stack([lean, favoured], axis=1) * steps.known[:, None]
+    return np.asarray(np.stack([lean, favoured], axis=1) * steps.known[:, None])
 
 
 def _afterlife(steps: Steps, occupancy: Column, decay: float, timed: bool) -> Column:

@@ -22,7 +22,7 @@ class OccupancyFitter:
         self.mass = steps.reach * steps.stand_in if timed else steps.balance
         self.grams = np.array([self._sums(rows, self.mass, rows) for rows in steps.fold_rows])
         first = steps.episodes.first_rows
-        share = len(steps.fit_rows) / max(np.count_nonzero(steps.known), 1)
+        share = len(steps.fit_rows) / max(int(steps.known.sum()), 1)
         starts = [basis.values[first[steps.fold[first] == fold]] for fold in range(FOLDS)]
         self.starts = share * np.array([part.sum(axis=0, dtype=float) for part in starts])
 

@@ -105,7 +105,7 @@ class Steps:
         """Whether the log is cut right after the row, with the final observation known."""
         leaves = np.zeros(len(self), bool)
         leaves[self.episodes.last_rows] = True
-        return leaves & (self.discount > 0)
+        return np.asarray(leaves & (self.discount > 0))
 
     @cached_property
     def cut(self) -> bool:

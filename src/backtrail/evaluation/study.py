@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from backtrail.episodes import Column
 from backtrail.evaluation import estimators
@@ -28,6 +30,11 @@ from backtrail.evaluation.steps import Steps
 LOGGER = "the logging policy"
 
 
+def one_thread() -> Any:
+    """A context for the many small solves, which threads slow severalfold on a busy machine."""
+    return threadpool_limits(1, "blas")
+
+
 @dataclass(frozen=True, eq=False)
 class Side:
     """A policy as the log shows it. Without usable propensities it has only fitted values."""
@@ -48,9 +55,8 @@ class Side:
         steps = self.values.steps
         if estimator == SEQUENTIAL:
             with np.errstate(invalid="ignore"):
-                return np.nan_to_num(
-                    self.weights.running * steps.reach * steps.stand_in, posinf=1e100
-                )
+                weights = self.weights.running * steps.reach * steps.stand_in
+            return np.asarray(np.nan_to_num(weights, posinf=1e100))
         return np.asarray(self.occupancy * self.weights.ratio)
 
 

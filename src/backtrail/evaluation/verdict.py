@@ -177,12 +177,7 @@ class Comparison:
         weights = np.sum([sign * side.row_weights(name) for sign, side in signed], axis=0) / count
         residuals = signed[0][1].values.residual[known]
         spread = cautious(estimate, weights[known], residuals)
-        # Actions that were never logged are valued by the model alone, and rounding is no gain.
-        guessed = sum(s.unlogged * np.abs(s.occupancy).sum() / count for _, s in signed)
-        rounding = 1e-6 * abs(signed[0][1].estimates[name].value) * steps.sequential
-        rounding += 1e-9 * float(np.abs(steps.reward).max())
-        slack = guessed * (residuals.std() + steps.reward[known].std()) if known.any() else 0.0
-        spread = replace(spread, slack=float(slack + rounding))
+        spread = replace(spread, slack=max(self._slack(side) for _, side in signed))
         suspects = [(sign, side.memory) for sign, side in signed if side.memory.suspect]
         if name != MARGINALISED or not suspects:
             return spread
@@ -192,6 +187,17 @@ class Comparison:
             error=math.hypot(spread.error, *(memory.error for _, memory in suspects)),
         )
         return replace(spread, rival=rival)
+
+    def _slack(self, side: Side) -> float:
+        """Room for actions that only the model values, for smoothing, and for rounding."""
+        steps = self.study.steps
+        if not steps.known.any():
+            return 0.0
+        reward, residual = steps.reward[steps.known], side.values.residual[steps.known]
+        decisions = np.abs(side.occupancy).sum() / len(steps.episodes)
+        guessed = side.unlogged + 0.002 * side.smoothed
+        rounding = 1e-9 * np.abs(reward).max() + 1e-6 * steps.sequential * abs(reward.mean())
+        return float(decisions * (guessed * (reward.std() + residual.std()) + rounding))
 
     @property
     def problems(self) -> list[Check]:

@@ -42,7 +42,7 @@ def reasons(comparison: Comparison) -> list[str]:
         where = {"better": "lies above", "worse": "lies below", "unclear": "includes"}
         found.append(
             f"The difference from {against} is {gain}. Its 95% interval "
-            f"{where[comparison.verdict]} zero, and the evidence passes every check."
+            f"{where[comparison.verdict]} zero, and the evidence is sound."
         )
         if comparison.difference.rival is not None:
             found.append(
