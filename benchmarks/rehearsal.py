@@ -169,7 +169,7 @@ def main() -> None:
     parts = [*CONTROL, "shop", "no-effect"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all.")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--projects", type=int, default=20)
     parser.add_argument("--days", type=int, default=30, help="Runs of each shop project.")
     parser.add_argument("--runs", type=int, default=8, help="Runs in each environment.")
