@@ -67,7 +67,7 @@ def test_the_winner_remembers_what_it_was_trained_and_chosen_on(choice):
     assert again.diagnostics["episodes"] == 1000 - len(remembered)
     assert again.difference == choice.evaluation.difference
     assert evaluate("uniform", rooms(), against=choice.policy).diagnostics["episodes"] < 300
-    assert evaluate(choice.policy, rooms(seed=1)).diagnostics["episodes"] == 1000
+    assert evaluate(choice.policy, two_rooms(1000, seed=1)).diagnostics["episodes"] == 1000
 
 
 def test_resuming_takes_up_the_finished_candidates(choice, workspace):
@@ -87,6 +87,11 @@ def test_each_candidate_continues_its_own_kind(choice):
     held_out = rooms().select(lambda e: ~np.isin(e.identity, later.candidates["clone"].trained_on))
     logged = evaluate("uniform", held_out, gamma=0.5).baseline.estimate
     assert best == pytest.approx(0.9 * 5 - logged, abs=0.02)
+
+
+def test_warm_start_with_no_updates_keeps_the_earlier_policy(choice):
+    kept = choose(bt.read(two_rooms(40, seed=1)), options(updates=0), start=choice.policy).policy
+    assert kept.version == choice.policy.version
 
 
 def test_a_budget_skips_candidates_but_never_the_clone():
@@ -186,7 +191,7 @@ def test_a_policy_with_memory_is_judged_with_its_history():
 
 
 def test_each_agent_is_judged_by_its_own_policy(choice):
-    """q is paid for the opposite of what p is, and its policy does not explore."""
+    """q is paid the opposite of what p is, and only p's policy explores."""
     decider = choice.policy.deciders["default"]
     policy = choice.policy.replace(
         deciders={"one": decider.with_rule(explore=0.5), "other": decider},

@@ -58,6 +58,16 @@ def test_hidden_state_with_little_overlap_withholds_the_interval():
     )
 
 
+def test_users_who_always_spend_more_widen_the_interval_but_keep_the_verdict():
+    rng = np.random.default_rng(0)
+    log = sequences(500, 30, lambda step, a: 0.3 * a + rng.normal(size=len(step)))
+    log["reward"] += rng.normal(0, 0.4, 500).repeat(30)
+    found = evaluate("always:a", bt.read(log), gamma=1)
+    assert found.difference.low <= 0.15 * 30 <= found.difference.high
+    assert found.verdict == "better"
+    assert "widened" in found.reasons[1]
+
+
 def test_too_few_users_are_unclear_however_many_rows():
     log = bandit(2000, lambda x, a, _: a) | {"episode": np.arange(2000) % 20}
     found = evaluate("always:a", bt.read(log | {"terminated": np.ones(2000, bool)}))

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -130,7 +130,9 @@ def train_one(job: Job, interrupted: threading.Event | None = None) -> Policy | 
     return policy
 
 
-def train_all(jobs: Sequence[Job], executor: Executor | None, say: Any) -> list[Policy | str]:
+def train_all(
+    jobs: Sequence[Job], executor: Executor | None, say: Callable[[str], None]
+) -> list[Policy | str]:
     """On the executor, or else in threads, since a small network keeps only one core busy."""
     if executor is not None:
         return executor(train_one, jobs)

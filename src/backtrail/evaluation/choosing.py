@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -91,7 +91,12 @@ def choose(
         for recipe in planned
         if recipe.name not in trained
     ]
-    if choosing is not None and not winner.proven:
+    if options.updates == 0 and isinstance(start, Policy):
+        # With no updates, the "clone" is only the earlier network under another acting rule.
+        earlier = start.with_rule(explore=options.given().get("explore"))
+        winner = Entry("earlier policy", start.training.get("algorithm", ""), earlier)
+        entries.append(winner)
+    elif choosing is not None and not winner.proven:
         notes.append("No candidate was shown to beat the logging policy, so its clone was chosen.")
     assert winner.policy is not None
     seen = [] if choosing is None else [block.identity for block in choosing.blocks()]
@@ -151,7 +156,7 @@ def _pick(
     trained: dict[str, Policy],
     options: TrainOptions,
     deadline: float | None,
-    say: Any,
+    say: Callable[[str], None],
 ) -> tuple[list[Entry], Entry]:
     clone, episodes = trained[CLONE], None
     if choosing is not None:
@@ -176,12 +181,13 @@ def _record(
 ) -> dict[str, Any]:
     assert winner.policy is not None
     return {
-        **winner.policy.training,
+        **{k: v for k, v in winner.policy.training.items() if k != "evaluation"},
         "algorithm": "auto",
         "chosen": winner.name,
         "chosen_algorithm": winner.algorithm,
         "rows": logs.rows,
-        "training_rows": winner.policy.training["rows"],
+        "updates": 0 if options.updates == 0 else winner.policy.training["updates"],
+        "training_rows": trained[CLONE].training["rows"],
         # The furthest of all, so that the count never falls when another kind wins.
         "global_step": max(policy.training["global_step"] for policy in trained.values()),
         "options": options.model_dump(mode="json", exclude_unset=True) | {"algorithm": "auto"},

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from backtrail.episodes import Episodes, EpisodeSource
+from backtrail.episodes import Episodes
 from backtrail.evaluation.contenders import Contender, PolicyLike, contender
 from backtrail.evaluation.explain import excerpt, explain
 from backtrail.evaluation.fitted_q import Executor
@@ -15,6 +15,8 @@ from backtrail.evaluation.steps import Steps
 from backtrail.evaluation.study import LOGGER, Study, one_thread
 from backtrail.evaluation.summary import summarise, summarise_nothing
 from backtrail.evaluation.verdict import Comparison
+from backtrail.logs import Logs, read, read_for
+from backtrail.policy import Policy
 from backtrail.spec import Frozen, warn
 from backtrail.spec.option_types import Size
 
@@ -30,7 +32,7 @@ class _Options(Frozen):
 
 def evaluate(
     policy: PolicyLike | Contender,
-    logs: EpisodeSource | Episodes,
+    logs: Any,
     *,
     against: PolicyLike | Contender | None = None,
     horizon: int | None = None,
@@ -44,6 +46,7 @@ def evaluate(
     Either may be a policy, its path, `"uniform"`, `"always:LABEL"`, `"column:NAME"`, or a function
     from a dict of feature columns to an action for each row (or to a dict of probabilities by
     label). Episodes that either was trained on are left out. `gamma` defaults to the policy's.
+    Logs that have not been read yet are read with the roles that the policy remembers.
     """
     options = _Options.parse({"horizon": horizon, "gamma": gamma, "seed": seed, "memory": memory})
     first = contender(policy)
@@ -54,6 +57,8 @@ def evaluate(
     gamma = options.gamma
     if gamma is None:
         gamma = policies[0].gamma if policies else DEFAULT_GAMMA
+    if not isinstance(logs, Logs | Episodes):
+        logs = _read(logs, policies, options.memory)
     sample = sample_of(logs, policies, options.seed, options.memory)
     if sample.episodes is None:
         names = (first.name, second.name if second else LOGGER)
@@ -68,6 +73,12 @@ def evaluate(
     # Only an excerpt outlives the call, for a report that may never be asked for.
     details = partial(_details, first, excerpt(sample.episodes, 20_000, options.seed), options.seed)
     return Evaluation(result, comparison.difference, details)
+
+
+def _read(source: Any, policies: list[Policy], memory: str | None) -> Logs:
+    if not policies:
+        return read(source, memory=memory)
+    return read_for(source, policies[0].read_options, policies[0].spec, memory=memory)
 
 
 def steps_of(
