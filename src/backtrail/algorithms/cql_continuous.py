@@ -21,6 +21,8 @@ from backtrail.replay.batch import Batch, PerRow
 from backtrail.replay.devices import own_rows
 
 PerDraw = Float[Array, "rows draws"]
+_TEMPERATURE_RATE = 0.01
+"""Faster than the networks', or the entropy bonus drowns small differences for thousands of updates."""
 
 
 def squash(mean: Array, log_std: Array, noise: Array) -> tuple[Array, Array]:
@@ -57,7 +59,8 @@ class ContinuousCQL(Algorithm):
     traced: ClassVar = ("learning_rate", "target_rate", "conservatism")
 
     target_rate: float = Field(0.01, gt=0, le=1)
-    conservatism: float = Field(5.0, ge=0)
+    conservatism: float = Field(0.3, ge=0)
+    """Per unit of the values' spread, since the errors that it guards against grow with that."""
     cloning_updates: NonNegativeInt = 2000
     """The actor is also drawn to the logged action at first, while values are still meaningless."""
     draws: PositiveInt = 2
@@ -105,7 +108,7 @@ class ContinuousCQL(Algorithm):
             td_loss = batch.mean(errors[0] ** 2 + errors[1] ** 2, batch.has_target)
             gaps = [sampled_gap(q[:, 1:], log_density, q[:, 0]) for q in values]
             gap = batch.mean(gaps[0] + gaps[1])
-            loss = td_loss + self.conservatism * gap
+            loss = td_loss + self.conservatism * critic.gain * gap
             metrics = {"loss": loss, "td_loss": td_loss, "conservative_gap": gap}
             return loss, Report(metrics | {"q": batch.mean(values[0][:, 0])}, jnp.abs(errors[0]))
 
@@ -121,7 +124,7 @@ class ContinuousCQL(Algorithm):
         critic, report = state.critic.descend(critic_loss, self.learning_rate)
         player, entropy = state.player.descend(actor_loss, self.learning_rate)
         log_temperature, _ = state.log_temperature.descend(
-            lambda value: (value * (entropy + size), None), self.learning_rate
+            lambda value: (value * (entropy + size), None), _TEMPERATURE_RATE
         )
         slow = move_towards(state.target, critic.network, warmed_rate(self.target_rate, step))
         return CQLState(player, critic, slow, log_temperature), report

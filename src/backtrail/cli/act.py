@@ -9,14 +9,8 @@ from backtrail.cli.flags import with_flags
 from backtrail.cli.output import JsonFlag, show, show_json
 from backtrail.spec import ReadOptions, warn
 
-_ROLES = (
-    "episode", "time", "action", "reward", "terminated", "truncated", "propensity", "features",
-    "ignore", "allowed", "agent", "format", "ends", "idle", "action_kind", "read_option",
-    "storage_option",
-)  # fmt: skip
 
-
-@with_flags("options", ReadOptions, "Roles (default: those the policy remembers)", only=_ROLES)
+@with_flags("options", ReadOptions, "Roles (default: those the policy remembers)")
 def act(
     policy: Annotated[str, typer.Argument(help="The policy's folder.")],
     rows: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs with the rows.")],

@@ -60,17 +60,21 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}")
 
 
-def _skip_pandas(arguments: list[str]) -> None:
+class _WithoutPandas:
     """PyArrow imports pandas wherever it is installed, which can double a short command's time."""
-    runs_only_our_code = arguments[:1] not in (["run"], ["rollout"])
-    if runs_only_our_code and not any(argument.startswith("--ray") for argument in arguments):
-        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+
+    @staticmethod
+    def find_spec(name: str, *_: Any, **__: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("This command does not use pandas.", name=name)
 
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
-        _skip_pandas(arguments)
+        on_ray = any(argument.startswith("--ray") for argument in arguments)
+        if arguments[:1] in (["inspect"], ["convert"], ["train"], ["act"]) and not on_ray:
+            sys.meta_path.insert(0, _WithoutPandas())
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", BacktrailWarning)
