@@ -262,6 +262,16 @@ def test_a_changed_schedule_or_a_newer_format_is_refused(tmp_path, cli):
         assert (refused.status, "Upgrade backtrail" in refused.err) == (2, True)
 
 
+def test_a_passing_mistake_in_the_config_loses_no_rows_and_blocks_no_rollback(tmp_path):
+    deliver_days(tmp_path, [1, 2])
+    configure(tmp_path).run(end_of(2))
+    (tmp_path / "logs" / "day-1.csv").unlink()
+    configure(tmp_path, logs={"time": "mistyped"}).run(end_of(2))
+    assert configure(tmp_path, schedule={"mistyped": 1}).rollback()["live_run"] == 1
+    deliver_days(tmp_path, [3])
+    assert column(configure(tmp_path).run(end_of(3)), "rows") == [40, 80, 120]
+
+
 def test_a_project_can_be_moved(tmp_path):
     deliver_days(tmp_path / "here", [1, 2])
     configure(tmp_path / "here").run(end_of(1))

@@ -14,7 +14,7 @@ from backtrail.pipeline.config import Config
 from backtrail.pipeline.ingest import Fetch, Ingest
 from backtrail.pipeline.layout import CONFIG, RUNS, work_folder
 from backtrail.pipeline.promotion import evaluate_step, promote_step
-from backtrail.pipeline.rows import PERIOD, rows_folder
+from backtrail.pipeline.rows import PERIOD, Part, rows_folder
 from backtrail.pipeline.sources import absent_columns, recent_outcomes
 from backtrail.pipeline.steps import Need, Skip, Step, StepContext
 from backtrail.policy import Policy, load
@@ -68,19 +68,14 @@ class BuiltInSteps:
         state, periods = context.state, self.config.schedule.window_of(context.run)
         ingested = _result(context, "ingest")
         notes = self._check_periods(periods, ingested["parts"])
-        columns = window.columns_of(rows_folder(self.project), ingested["parts"], periods)
-        notes += (absent := absent_columns(self.config.read, columns))
-        if absent and not state["latest"]:  # At first it is a typing error, and later a change.
-            raise OptionError(f"{self.project / CONFIG}: {absent[0]}")
+        notes += self._check_columns(periods, ingested["parts"], at_first=not state["latest"])
         design = learning.design_of(self.config, self.options)
-        if state["latest"] and (
-            changed := [k for k in design if design[k] != state["design"].get(k)]
-        ):
+        changed = [key for key, value in state["design"].items() if design.get(key) != value]
+        ancestors = {}
+        if changed:
             notes.append(f"{', '.join(changed)} changed in the config, so training starts afresh.")
-            state["latest"] = None
-        ancestors = (
-            learning.load_ancestors(self.project, state["latest"]) if state["latest"] else {}
-        )
+        elif state["latest"]:
+            ancestors = learning.load_ancestors(self.project, state["latest"])
         spec = _spec_of(next(iter(ancestors.values()))) if ancestors else None
         logs = self._window(context, spec)
         by_period = profiles(logs.blocks(), PERIOD)
@@ -95,9 +90,8 @@ class BuiltInSteps:
         policy = policy.replace(read_options=self._as_delivered(logs, ingested))
         policy.save(context.out / "policy")
         first = state["first"] if ancestors else context.run
-        learning.collect_events(
-            workspace, self.project / RUNS / "tensorboard" / f"from-run-{first}"
-        )
+        events = self.project / RUNS / "tensorboard" / f"from-run-{first}"
+        learning.collect_events(workspace, events)
 
         changes = self._changes(by_period, state["profile"], logs.options)
         newest = max(by_period)
@@ -140,7 +134,7 @@ class BuiltInSteps:
         unseen = window.held_out(logs, share, trained.result["shares"])
         return evaluate_step(context, self.config, policy, unseen)
 
-    def _check_periods(self, periods: range, parts: list[dict[str, Any]]) -> list[str]:
+    def _check_periods(self, periods: range, parts: list[Part]) -> list[str]:
         """Skip a run whose newest period is empty, and name the older ones that are."""
         if not periods:
             raise Skip("With its lag, this run's window lies before the start.")
@@ -153,6 +147,14 @@ class BuiltInSteps:
             )
         missing = ", ".join(str(period) for period in periods if period not in filled)
         return [f"Periods without rows are left out of the window: {missing}."] if missing else []
+
+    def _check_columns(self, periods: range, parts: list[Part], at_first: bool) -> list[str]:
+        """A listed column that is not there is at first a typing error, and later a change."""
+        columns = window.columns_of(rows_folder(self.project), parts, periods)
+        absent = absent_columns(self.config.read, columns)
+        if absent and at_first:
+            raise OptionError(f"{self.project / CONFIG}: {absent[0]}")
+        return absent
 
     def _check_size(self, logs: Logs, trained_on: Logs, spec: LogSpec | None) -> None:
         present = {feature.name for feature in logs.spec.features}
@@ -169,11 +171,8 @@ class BuiltInSteps:
 
     def _window(self, context: StepContext, spec: LogSpec | None) -> Logs:
         if context.run not in self._opened:
-            schedule, options, ingested = (
-                self.config.schedule,
-                self.options,
-                _result(context, "ingest"),
-            )
+            schedule, options = self.config.schedule, self.options
+            ingested = _result(context, "ingest")
             periods, reading = schedule.window_of(context.run), self.ingest.options
             recurrent = options.encoder != "mlp" or "encoder" in self.objects
             with window.silenced():

@@ -119,6 +119,8 @@ class RowStore:
 
     def tidy(self, oldest: int | None) -> None:
         """Delete the periods before `oldest`, and parts that were superseded or never listed."""
+        if self._saved is None:  # The parts are another config's, which the user may yet restore.
+            return
         if oldest is not None:
             self._parts = {key: part for key, part in self._parts.items() if key[0] >= oldest}
             self.save()
