@@ -64,13 +64,9 @@ def test_exact_resume_after_a_signal(stop, csv, tmp_path):
         "--checkpoint-every",
         "0.05s",
     ]
-    # A shell's background jobs inherit an ignored SIGINT.
-    with subprocess.Popen(
-        command(*arguments),
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    # The command would inherit an ignored SIGINT, which a shell's background jobs have.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True) as process:
         while not (workspace / "checkpoint.safetensors").exists():
             assert process.poll() is None
             time.sleep(0.02)
