@@ -90,6 +90,11 @@ class Scenarios:
         self.ray  # noqa: B018
         return cluster.connect(ADDRESS, workers)
 
+    def _wait_until_idle(self):
+        actors = ("RayTrain", "TrainController", "PlacementGroup", "Foreman", "Transformer")
+        eventually(lambda: not processes(tuple(f"ray::{name}" for name in actors)))
+        eventually(lambda: self.ray.available_resources().get("CPU") == 4)
+
     def an_unreachable_or_foreign_address_is_refused(self):
         with pytest.raises(OptionError, match=r"No Ray cluster answers at 127\.0\.0\.1:9 "):
             cluster.connect("127.0.0.1:9").__enter__()
@@ -205,8 +210,7 @@ class Scenarios:
         assert (output, running.returncode) == ("", 1)
         assert "--resume" in errors
         assert "Traceback" not in errors
-        eventually(lambda: not processes(WORKER) and not processes("ray::TrainController"))
-        eventually(lambda: self.ray.available_resources().get("CPU") == 4)
+        self._wait_until_idle()
         assert checkpoint.exists()
 
     def pooled_transforms_get_fresh_weights_and_their_errors_end_the_run(self):
@@ -228,7 +232,7 @@ class Scenarios:
         calls = sorted(note.name.split() for note in notes.iterdir())
         assert [step for step, _ in calls] == ["0", "0", "10", "10"]
         assert len({process for _, process in calls}) == 2
-        eventually(lambda: not processes(WORKER) and not processes("ray::Transformer"))
+        self._wait_until_idle()
 
     def two_workers_match_one_on_joined_batches_though_a_worker_and_a_node_are_lost(self):
         from backtrail.training import fit

@@ -1,11 +1,13 @@
 """The actor that runs Ray Train for one job, and passes messages between workers and driver.
 
-It owns all that Ray Train starts, so ending it ends them, even in the middle of a collective.
+Ray Train blocks its caller and takes over Ctrl-C, so it runs here and the driver stays free.
 """
 
 import queue
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Literal
@@ -36,6 +38,9 @@ class Foreman:
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._answers: dict[int, Future[Any]] = {}
         self._questions = count()
+        self._controller: Future[Any] = Future()
+        self._undecided = threading.Lock()
+        """Taken by whichever comes first: the start of training, or `abort`."""
 
     def train(self, work: bytes, job: list[Any], workers: int, gpus: int, storage: str) -> None:
         """Call the serialised function on every worker, with the job and this actor as arguments.
@@ -48,17 +53,30 @@ class Foreman:
 
             me = ray.get_runtime_context().current_actor
             failures = FailureConfig(max_failures=RESTARTS, controller_failure_limit=RESTARTS)
-            JaxTrainer(
-                _calling(work, *job, me),
-                scaling_config=ScalingConfig(
-                    num_workers=workers, use_gpu=bool(gpus), placement_strategy="SPREAD"
-                ),
-                run_config=RunConfig(name="run", storage_path=storage, failure_config=failures),
-            ).fit()
+            run = RunConfig(
+                name="run", storage_path=storage, failure_config=failures, callbacks=[_reporter(me)]
+            )
+            scale = ScalingConfig(
+                num_workers=workers, use_gpu=bool(gpus), placement_strategy="SPREAD"
+            )
+            trainer = JaxTrainer(_calling(work, *job, me), scaling_config=scale, run_config=run)
+            if self._undecided.acquire(blocking=False):
+                trainer.fit()
         except Exception as error:
             self.tell("end", str(error))
         else:
             self.tell("end")
+
+    def meet(self, controller: Any) -> None:
+        self._controller.set_result(controller)
+
+    def abort(self) -> None:
+        """Ray Train frees its CPUs and helpers if asked. If killed, it needs the dashboard for that."""
+        if not self._undecided.acquire(blocking=False):
+            with suppress(
+                ray.exceptions.RayActorError
+            ):  # The controller exits instead of answering.
+                ray.get(self._controller.result().abort.remote())
 
     def tell(self, kind: Any, value: Any = None) -> None:
         self._messages.put(Message(kind, value))
@@ -84,3 +102,13 @@ def _calling(work: bytes, *arguments: Any) -> Callable[[], None]:
         ray.cloudpickle.loads(work)(*arguments)
 
     return call
+
+
+def _reporter(foreman: Any) -> Any:
+    from ray.train.v2._internal.execution.callback import ControllerCallback
+
+    class Reporter(ControllerCallback):  # type: ignore[misc]
+        def after_controller_start(self, train_run_context: Any) -> None:
+            foreman.meet.remote(ray.get_runtime_context().current_actor)
+
+    return Reporter()

@@ -23,6 +23,7 @@ from backtrail.training.driver import Callback
 from backtrail.training.settings import resolve_settings
 
 _SECONDS_FOR_A_NEW_NODE = 30
+_SECONDS_TO_ABORT = 20
 
 
 def fit(
@@ -73,6 +74,9 @@ def fit(
         try:
             foreman.train.remote(dumps(work), [stored_job], workers, gpus, str(scratch))
             policy = _supervise(foreman, workers, callbacks, workspace)
+        except BaseException:
+            ray.wait([foreman.abort.remote()], timeout=_SECONDS_TO_ABORT)
+            raise
         finally:
             ray.kill(foreman)
     return policy.replace(training={**policy.training, "seconds": time.perf_counter() - began})

@@ -38,7 +38,7 @@ class Job:
 
 
 def work(stored: Any, foreman: Any) -> None:
-    """An error that leaves here makes Ray Train restart all workers, unless the driver has it."""
+    """An error that leaves here makes Ray Train restart all workers."""
     try:
         with joined_team() as team:
             outcome = Outcome.of(_train, ray.get(stored), team, foreman)
@@ -46,7 +46,8 @@ def work(stored: Any, foreman: Any) -> None:
                 ray.get(foreman.tell.remote("result", dumps(outcome)))
     except Exception as error:
         if not _may_pass(error):
-            ray.get(foreman.tell.remote("error", _serialised(error)))
+            # No answer comes: the driver ends the run, which Ray Train would start again.
+            ray.get(foreman.ask.remote("error", _serialised(error)))
         raise
 
 
