@@ -31,7 +31,7 @@ class Interval:
             return "no estimate"
         if self.low is None or self.high is None:
             return f"{figure(self.estimate)} (no interval)"
-        width = (self.high - self.low) / 2
+        width = max((self.high - self.low) / 2, abs(self.estimate) * 5e-5)
         estimate, low, high = (figure(x, width) for x in (self.estimate, self.low, self.high))
         return f"{estimate} ({low} to {high})"
 
