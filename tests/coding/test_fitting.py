@@ -26,6 +26,11 @@ def test_bad_number_does_not_flatten_the_other_values():
     assert coded[99] - coded[0] > 0.5
 
 
+def test_a_feature_that_grows_along_equal_episodes_is_not_taken_for_outliers():
+    x = np.tile([0, 1000, 2000, 3000, 4000], 10_000) + np.linspace(0, 1, 50_000)
+    assert fitted(make_episodes([5] * 10_000, x=x)).scale == pytest.approx([x.std()])
+
+
 def test_statistics_of_parts_merge_to_those_of_the_whole():
     rng = np.random.default_rng(0)
     x = rng.normal(5, 2, (90, 2))
@@ -40,11 +45,10 @@ def test_statistics_of_parts_merge_to_those_of_the_whole():
     assert merged.reward_scale == pytest.approx((episodes.reward - offset * ending).std())
 
 
-def test_action_bounds_scale_to_the_unit_range_and_back():
+def test_action_bounds_scale_to_the_unit_range():
     prices = np.array([[300.0], [400], [450], [500]])
     coding = fitted(make_episodes([4], action=prices))
     assert coding.scale_actions(prices).ravel().tolist() == [-1, 0, 0.5, 1]
-    assert coding.unscale_actions(np.array([[-1], [0], [0.5], [7]])).tolist() == prices.tolist()
 
 
 def test_unseen_category_has_a_code_of_its_own():

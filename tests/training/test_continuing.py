@@ -186,3 +186,40 @@ def test_a_new_action_that_pays_more_is_learned():
 def test_a_continued_policy_cannot_change_its_shape(csv):
     with pytest.raises(bt.BacktrailError, match="hidden cannot change"):
         bt.train(csv, start=bt.train(csv, updates=0, **OPTIONS), hidden=[16])
+
+
+def test_a_refused_command_keeps_the_checkpoint_and_a_new_rate_can_resume_it(csv, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        bt.train(csv, out=tmp_path / "p", callbacks=[interrupt_at(5)], **OPTIONS)
+    with pytest.raises(bt.BacktrailError, match="no algorithm"):
+        bt.train(csv, out=tmp_path / "p", algorithm="dqnn")
+    assert read_checkpoint(tmp_path / "p.training")[0]["step"] == 5
+    slower = OPTIONS | {"set": OPTIONS["set"] | {"learning_rate": 1e-4}}
+    with pytest.warns(bt.BacktrailWarning, match="from 0.001 to 0.0001"):
+        bt.train(csv, out=tmp_path / "p", resume=True, updates=6, **slower)
+
+
+def test_resuming_on_corrected_logs_is_refused(tmp_path):
+    rows = {"episode": [1, 1], "x": [1.0, 2.0], "action": ["a", "b"], "reward": [0, 1]}
+    bt.train(rows, out=tmp_path / "p", updates=0, **OPTIONS)
+    with pytest.raises(bt.BacktrailError, match="other logs"):
+        bt.train(rows | {"x": [1.0, 2000.0]}, out=tmp_path / "p", resume=True, **OPTIONS)
+
+
+def test_continuing_says_what_cannot_change():
+    rows = {"x": [1.0, 2.0], "action": [10.5, 20.5], "reward": [0, 1]}
+    first = bt.train(rows, algorithm="bc", updates=0)
+    with pytest.warns(bt.BacktrailWarning, match="clipped to 10.5..20.5"):
+        bt.train(rows | {"action": [30.5, 40.5]}, start=first, updates=0)
+    with pytest.warns(bt.BacktrailWarning, match="keeps its dropout"):
+        bt.train(rows, start=first, updates=0, set={"dropout": 0.5})
+
+
+@pytest.mark.parametrize("present", ["p", "q"])
+def test_continuing_keeps_the_networks_of_absent_agents(present):
+    rows = {"agent": ["p", "q"], "x": [1.0, 2.0], "action": ["a", "b"], "reward": [0, 1]}
+    first = bt.train(rows, policy_of={"p": "one"}, updates=0, **OPTIONS)
+    own = {name: [column[present == "q"]] for name, column in rows.items()}
+    second = bt.train(own, start=first, updates=0)
+    assert list(second.act(rows)["action"]) == ["a", "b"]
+    assert same_learner(bt.train(rows, start=second, updates=0), first)

@@ -169,7 +169,7 @@ class Given(Sampler):
 
 for name in ("td3bc", "marwil"):
     logs = bt.read(delayed_reward(continuous=True, episodes=100))
-    options = dict(algorithm=name, hidden=[4], updates=20, batch_size=16, sampler=Given(), set={"held_out": 0})
+    options = dict(algorithm=name, hidden=4, updates=20, batch_size=16, sampler=Given(), set={"held_out": 0})
     two, one = (bt.train(logs, devices=devices, **options).learner.arrays for devices in (2, 1))
     for key in one:
         np.testing.assert_allclose(two[key], one[key], atol=1e-4, err_msg=key)

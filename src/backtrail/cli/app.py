@@ -86,6 +86,11 @@ def main(arguments: list[str] | None = None) -> None:
     except (BacktrailError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         say(f"error: {error}")
         sys.exit(2)
+    except MemoryError:
+        say(
+            "error: out of memory. Try --memory to stream the logs, or a smaller --hidden or --batch-size."
+        )
+        sys.exit(1)
     except (RunError, OSError) as error:
         say(f"error: {error}")
         sys.exit(1)

@@ -1,7 +1,7 @@
 """Raw features and actions to model inputs and back: vocabularies and scalers."""
 
 from backtrail.coding.coding import ACTION, CATEGORIES, IMAGE, NUMBERS, REWARD, Coding
-from backtrail.coding.fitting import Statistics, fit_coding, gather_statistics
+from backtrail.coding.fitting import Statistics, fit_coding
 
 __all__ = [
     "ACTION",
@@ -12,5 +12,4 @@ __all__ = [
     "Coding",
     "Statistics",
     "fit_coding",
-    "gather_statistics",
 ]

@@ -177,14 +177,6 @@ class Coding(Frozen):
         scaled = (action - middle) / np.where(half > 0, half, 1)
         return np.where(continuous, np.clip(scaled, -1, 1), scaled).astype(np.float32)
 
-    def unscale_actions(self, scaled: Column) -> Column:
-        """The inverse of `scale_actions`, never beyond the bounds."""
-        middle, half, continuous = self._action_range
-        action = middle + half * np.where(continuous, np.clip(scaled, -1, 1), scaled)
-        if isinstance(self.actions, ContinuousActions):  # Rounding could step over a bound.
-            action = np.minimum(np.maximum(action, self.actions.low), self.actions.high)
-        return np.asarray(action)
-
 
 def _entries(column: Column, feature: Feature, logged: Feature | None) -> Column:
     """A numeric feature as (rows, size)."""

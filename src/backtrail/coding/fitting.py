@@ -61,9 +61,7 @@ class Statistics:
     @classmethod
     def of(cls, episodes: Episodes, spec: LogSpec, gamma: float) -> "Statistics":
         """For the features in `spec`, which may be fewer or narrower than the episodes' own."""
-        sample = np.arange(episodes.rows)
-        if episodes.rows > _SAMPLE_ROWS:
-            sample = np.sort(np.random.default_rng(0).choice(sample, _SAMPLE_ROWS, replace=False))
+        sample = _sample(episodes.rows, _SAMPLE_ROWS)
         logged = {feature.name: feature for feature in episodes.spec.features}
         sampled, missing, categories = [np.zeros((len(sample), 0))], [np.zeros(0, bool)], {}
         for feature in spec.features:
@@ -132,11 +130,14 @@ class Statistics:
 
 
 def fit_coding(blocks: Iterable[Episodes], spec: LogSpec, gamma: float) -> Coding:
-    return gather_statistics(blocks, spec, gamma).coding(spec)
+    parts = (Statistics.of(block, spec, gamma) for block in blocks)
+    return reduce(Statistics.__add__, parts).coding(spec)
 
 
-def gather_statistics(blocks: Iterable[Episodes], spec: LogSpec, gamma: float) -> Statistics:
-    return reduce(Statistics.__add__, (Statistics.of(block, spec, gamma) for block in blocks))
+def _sample(rows: int, most: int) -> Column:
+    if rows <= most:
+        return np.arange(rows)
+    return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
 
 
 def _count(codes: Column, feature: Feature) -> Counter[str]:
@@ -148,7 +149,8 @@ def _without_outliers(values: Column) -> Column:
     """Pull values far outside the bulk in to a fence, so that they do not flatten all the others."""
     if not values.size:
         return values
-    ordered = np.sort(values[:: max(1, len(values) // 10_000)], axis=0)
+    # A stride would see only one step of episodes that all have the same length.
+    ordered = np.sort(values[_sample(len(values), 10_000)], axis=0)
     top = np.maximum((~np.isnan(ordered)).sum(axis=0) - 1, 0)
     tail = np.minimum(np.ceil(top * 0.01).astype(int), top // 2)
     entries = np.arange(values.shape[1])

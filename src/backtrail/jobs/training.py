@@ -1,23 +1,20 @@
 """`train`: one algorithm or `auto`, here or on a cluster, with its checkpoints beside the result."""
 
-import hashlib
-import os
 import shutil
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+import numpy as np
 
 from backtrail import cluster
+from backtrail.jobs.workspace import has_checkpoint, workspace_for
 from backtrail.logs import Logs, files
+from backtrail.logs.files.locations import Location
 from backtrail.policy import Policy, check_writable, is_policy, load
-from backtrail.spec import OptionError, PolicyError, ReadOptions, TrainOptions, warn
+from backtrail.spec import OptionError, ReadOptions, TrainOptions, warn
 from backtrail.training.monitor import EVENTS
-
-Location = str | os.PathLike[str]
 
 _OBJECTS = ("algorithm", "encoder", "sampler")
 _INHERITED = (
@@ -31,7 +28,6 @@ _INHERITED = (
     "explore",
     "policy_of",
 )
-_MARKER = ".backtrail-training"
 
 
 def train(
@@ -52,6 +48,7 @@ def train(
     policy is saved there, checkpoints are kept meanwhile, and `resume` continues from them.
     `start` is an earlier policy to continue, whose options stand where none are given.
     """
+    options = {name: value for name, value in options.items() if value is not None}
     objects = {k: options.pop(k) for k in _OBJECTS if not isinstance(options.get(k, ""), str)}
     if "algorithm" in objects:
         options["algorithm"] = objects["algorithm"].name
@@ -84,6 +81,8 @@ def train_from(
     )
     if earlier is not None:
         options = _inherit(options, earlier)
+    if options.budget and options.algorithm != "auto":
+        warn(f"--budget bounds only auto; {options.algorithm} makes all of its --updates.")
 
     with cluster.optional(options.ray, options.workers) as machines:
         if isinstance(source, Logs):
@@ -96,11 +95,12 @@ def train_from(
         else:
             logs = machines.read(source, memory=options.memory, **reading.given())
 
-        with nullcontext() if out is None else _workspace(out, resume) as workspace:
+        with nullcontext() if out is None else workspace_for(out, resume) as workspace:
             finished = None
             if resume and out is not None and is_policy(out, storage):
                 finished = load(out, storage_options=storage)
-            elif resume and out and workspace and not any(workspace.rglob("*.safetensors")):
+            nothing_kept = finished is None or finished.learner is None
+            if resume and out and workspace and nothing_kept and not has_checkpoint(workspace):
                 warn(f"There is no checkpoint for {files.redact(out)}, so training starts afresh.")
             more = {"workspace": workspace, "progress": progress, **objects}
             if options.algorithm == "auto":
@@ -129,46 +129,12 @@ def _inherit(options: TrainOptions, earlier: Policy) -> TrainOptions:
 def _choose(logs: Logs, options: TrainOptions, earlier: Policy | None, **more: Any) -> Policy:
     from backtrail.evaluation import choose
 
-    began = time.perf_counter()
-    policy = choose(logs, options, start=earlier, **more).policy
-    return policy.replace(training={**policy.training, "seconds": time.perf_counter() - began})
-
-
-@contextmanager
-def _workspace(out: Location, resume: bool) -> Iterator[Path]:
-    """`OUT.training`, which outlives only a run that did not finish."""
-    if (local := files.local_path(out)) is None:
-        name = hashlib.sha256(files.redact(out).encode()).hexdigest()[:16]
-        local = Path.cwd() / f"backtrail-{name}"
-    folder = local.resolve().with_name(f"{local.resolve().name}.training")
-    if (
-        folder.exists()
-        and not (folder / _MARKER).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise PolicyError(
-            f"{folder} is needed for checkpoints, but holds other files. Move it, or change --out."
+    if earlier is not None and np.isin(logs.block(0).identity, earlier.trained_on).mean() > 0.9:
+        warn(
+            "The earlier policy has learned from nearly all of these episodes, so few are left to "
+            "judge its successors by. Give newer logs, or name an --algorithm."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
-    try:
-        lock = FileLock(folder / ".lock", timeout=0).acquire()
-    except Timeout:
-        raise PolicyError(
-            f"Another run is training {files.redact(out)}. Wait, or change --out."
-        ) from None
-    with lock:
-        if not resume:
-            for entry in folder.iterdir():
-                if not entry.name.startswith("."):
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        try:
-            yield folder
-        except BaseException:
-            if not any(folder.rglob("*.safetensors")):
-                shutil.rmtree(folder, ignore_errors=True)
-            raise
-        shutil.rmtree(folder, ignore_errors=True)
+    return choose(logs, options, start=earlier, **more).policy
 
 
 def _save(policy: Policy, out: Location, storage: Any, workspace: Path, keep_events: bool) -> None:

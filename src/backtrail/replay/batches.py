@@ -14,7 +14,7 @@ from backtrail.replay.batch_options import BatchOptions
 from backtrail.replay.feed import Blocks, Feed, LatestPolicy, no_rows
 from backtrail.replay.gathering import Recipe, usable_rows
 from backtrail.replay.groups import DEFAULT, Group, find_groups
-from backtrail.replay.observations import Layout
+from backtrail.replay.observations import ObservationLayout
 from backtrail.replay.stream import BlockPlan, check_shard
 from backtrail.replay.transforms import Transform, Transforms
 from backtrail.spec import LogError, LogSpec, OptionError, warn
@@ -101,7 +101,7 @@ class Batches(Iterator[dict[str, Any]]):
         for place, (name, group) in enumerate(groups.items()):
             if options.observations == "scaled":
                 self.codings[name] = fit_coding(group.blocks(source), group.spec, options.gamma)
-            layout = Layout(
+            layout = ObservationLayout(
                 group.spec.features,
                 joined=options.observations != "named",
                 missing=options.missing,

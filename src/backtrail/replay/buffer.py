@@ -8,7 +8,7 @@ import numpy as np
 from backtrail.episodes import Column, Episodes, EpisodeSource, View, with_actions
 from backtrail.replay.batch_options import BatchOptions
 from backtrail.replay.gathering import Batch, Gatherer, Recipe
-from backtrail.replay.observations import Layout
+from backtrail.replay.observations import ObservationLayout
 from backtrail.spec import LogError, LogSpec, OptionError
 
 
@@ -78,7 +78,7 @@ class ReplayBuffer:
                 )
         if self._recipe is None:
             options = self._options
-            layout = Layout(spec.features, missing=options.missing)
+            layout = ObservationLayout(spec.features, missing=options.missing)
             every_row = options.rows == "all"
             self._recipe = Recipe(layout, options.gamma, options.n_step, every_row, self._views)
         return Gatherer(with_actions(episodes, spec.actions), self._recipe)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column, Episodes, View, gather, transitions
-from backtrail.replay.observations import Layout
+from backtrail.replay.observations import ObservationLayout
 from backtrail.spec import DiscreteActions, OptionError, suggest
 
 Batch = dict[str, Any]
@@ -22,7 +22,7 @@ KEYS = (
 class Recipe:
     """What a batch holds."""
 
-    layout: Layout
+    layout: ObservationLayout
     gamma: float
     n_step: int
     every_row: bool

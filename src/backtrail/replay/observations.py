@@ -45,7 +45,7 @@ class Observations:
         return np.concatenate([np.zeros((*index.shape, 0), np.float32), *flat], axis=-1)
 
 
-class Layout:
+class ObservationLayout:
     """How `features` become `obs`: in the log's units, or else as `coding` scales them."""
 
     def __init__(

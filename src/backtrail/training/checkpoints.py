@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from backtrail.episodes import Column
-from backtrail.spec import PolicyError, check_version
+from backtrail.spec import PolicyError, check_version, warn
 from backtrail.spec.atomic import write_atomically
 from backtrail.spec.plain import plain
 
@@ -43,8 +43,10 @@ def read_checkpoint(workspace: Path) -> tuple[dict[str, Any], dict[str, Column]]
 def check_same_run(saved: Mapping[str, Any], now: Mapping[str, Any], where: object) -> None:
     """Resuming is exact only with the logs and options that the run began with."""
     now = json.loads(json.dumps(plain(now)))
-    for name, value in saved.items():
-        if now.get(name) != value:
+    for name, value in sorted(saved.items(), key=lambda entry: entry[0] == "logs"):
+        if name == "learning_rate" and now.get(name) != value:
+            warn(f"The learning rate changes from {value:g} to {now[name]:g}.")
+        elif now.get(name) != value:
             change = "other logs" if name == "logs" else f"{name} {value!r}, not {now.get(name)!r}"
             raise PolicyError(
                 f"The run in {where} was started with {change}. Resume it as it was started, "

@@ -179,7 +179,7 @@ class Driver:
         run = self._run
         kept = ""
         if self._workspace and (self._good or (self._workspace / CHECKPOINT).exists()):
-            kept = f" The last good checkpoint is in {self._workspace}."
+            kept = f" The last good checkpoint is in {self._workspace}; --resume takes a new learning rate."
         return (
             f"The loss became NaN or infinite between updates {run.step:,} and {run.step + count:,}, "
             "so training has stopped. Try a lower learning rate (--set learning_rate=1e-4), a "

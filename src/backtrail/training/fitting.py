@@ -18,6 +18,7 @@ from backtrail.replay.samplers import Sampler
 from backtrail.replay.transforms import Transforms
 from backtrail.spec import OptionError, TrainOptions, spell, warn
 from backtrail.training.checkpoints import check_same_run, read_checkpoint
+from backtrail.training.continuing import with_absent_parts
 from backtrail.training.description import describe
 from backtrail.training.driver import Callback, Driver
 from backtrail.training.loop import Learning
@@ -57,9 +58,7 @@ def fit(
         raise OptionError(
             f"The batch size must be a multiple of the {team.devices} devices or workers."
         )
-    groups = find_groups(
-        logs, {spell(agent): str(name) for agent, name in options.policy_of.items()}
-    )
+    groups = find_groups(logs, _policy_of(options, logs, start))
     settings = {
         n: resolve_settings(options, g.spec.actions, algorithm, sampler) for n, g in groups.items()
     }
@@ -82,7 +81,8 @@ def fit(
         team=team,
         rows=logs.rows,
         trained_on=np.union1d(identities, start.trained_on) if start else identities,
-        identity=_identity(pupils, options, identities, logs.rows, start),
+        identity=_identity(pupils, options, identities, logs.rows, start)
+        | {"updates per block": supply.updates_per_block},
         first_step=first_step,
         last_step=first_step + _updates(options, pupils, surveys),
         step=first_step,
@@ -104,7 +104,15 @@ def fit(
         Driver(run, supply, slots, monitor, workspace, callbacks).train()
     _warn_of_runaway_values(run)
     run.seconds = time.perf_counter() - began
-    return run.policy(with_learner=True)
+    policy = run.policy(with_learner=True)
+    return with_absent_parts(policy, start) if start else policy
+
+
+def _policy_of(options: TrainOptions, logs: Logs, start: Policy | None) -> dict[str, str]:
+    """An agent that the earlier policy knew may be absent; any other is a typing mistake."""
+    absent = start.policy_of.keys() - set(logs.agents) if start else set()
+    asked = {spell(agent): str(name) for agent, name in options.policy_of.items()}
+    return {agent: name for agent, name in asked.items() if agent not in absent}
 
 
 def _updates(
@@ -129,17 +137,26 @@ def _identity(
     rows: int,
     start: Policy | None,
 ) -> dict[str, Any]:
+    """Flat, so that a later release can add entries and still resume this one's checkpoints."""
     first = next(iter(pupils.values()))
-    settings, model = first.settings, first.blueprint.model_dump_json()
+    settings, codings = first.settings, [pupil.coding for pupil in pupils.values()]
+    # Rounded, since the last digits of a sum differ from machine to machine.
+    scalers = [f"{x:.4g}" for c in codings for x in (c.value_offset, c.reward_scale, *c.scale)]
     return {
-        "logs": [rows, hashlib.sha256(episodes.tobytes()).hexdigest()],
+        "logs": [rows, hashlib.sha256(episodes.tobytes() + " ".join(scalers).encode()).hexdigest()],
         "algorithm": settings.algorithm.name,
         "earlier policy": start.version if start else None,
         **{name: getattr(options, name) for name in _DECIDING_OPTIONS},
         **settings.algorithm.model_dump(mode="json"),
-        "sampler": settings.sampler.model_dump(mode="json"),
-        "hidden": first.task.layers.hidden,
-        "model": hashlib.sha256(model.encode()).hexdigest()[:12],
+        "sampler": type(settings.sampler).__name__,
+        **{
+            f"sampler.{key}": value
+            for key, value in settings.sampler.model_dump(mode="json").items()
+        },
+        **settings.common.model_dump(mode="json"),
+        **first.task.layers.model_dump(mode="json"),
+        **first.task.encoder.inputs.model_dump(mode="json"),
+        "encoder": first.task.encoder.kind,
     }
 
 

@@ -37,6 +37,8 @@ class Program:
     items: int
     """Rows or sequences per update, on each device."""
     averaging: int
+    born: int = 0
+    """The step at which this algorithm's state was made; its warm-ups count from there."""
 
 
 class Learning(NamedTuple):
@@ -125,7 +127,7 @@ def _update(
     )
     weights = jnp.where(table.valid > 0, weights, 0.0)  # A filter can leave a block empty.
     batch = gather_batch(table, program.layout, items, weights)
-    state, report = algorithm.update(learning.state, batch, step, key)
+    state, report = algorithm.update(learning.state, batch, step - program.born, key)
     sampling = _as_share(sampler.observe(sampling, items, batch.per_item(report.errors)))
     rate = warmed_rate(1 / program.averaging, step)
     average = move_towards(learning.average, algorithm.actor(state), rate)
@@ -152,4 +154,4 @@ def held_out_loss(
     """The loss of an update on these items. The update itself is unused, so it is never computed."""
     batch = gather_batch(table, program.layout, items, jnp.ones(len(items)))
     algorithm = program.algorithm.model_copy(update=settings)
-    return algorithm.update(state, batch, step, jax.random.key(0))[1].metrics["loss"]
+    return algorithm.update(state, batch, step - program.born, jax.random.key(0))[1].metrics["loss"]

@@ -14,8 +14,9 @@ from backtrail.policy import Component, Decider, Learner, Policy
 from backtrail.spec import ReadOptions, TrainOptions
 from backtrail.spec.plain import plain
 from backtrail.training.checkpoints import write_checkpoint
+from backtrail.training.continuing import LEARNER_VERSION, part_of
 from backtrail.training.loop import Learning
-from backtrail.training.pupil import LEARNER_VERSION, Pupil, part_of
+from backtrail.training.pupil import Pupil
 from backtrail.training.team import Team
 
 _MOST_CURVE_POINTS = 200

@@ -1,19 +1,18 @@
 """Which episodes training holds at each step: all of them, or one shuffled block after another."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import Any
 
 import numpy as np
 
 from backtrail.episodes import Episodes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.logs import Logs
+from backtrail.logs.memory import memory_budget
 from backtrail.replay.groups import Group
 from backtrail.replay.stream import BlockPlan
-from backtrail.replay.transforms import Transforms
-from backtrail.spec import LogError, TrainOptions, parse_size, warn
+from backtrail.replay.transforms import PolicyGetter, Transforms
+from backtrail.spec import LogError, TrainOptions, warn
 from backtrail.training.settings import CommonSettings
 from backtrail.training.survey import Survey
 from backtrail.training.team import Team
@@ -27,8 +26,6 @@ _PASSES_PER_BLOCK = 2
 _HELD_OUT_SEED = 0x4E1D
 _MOST_HELD_OUT_ROWS = 10_000
 
-PolicyGetter = Callable[[], Any]
-
 
 class Supply:
     def __init__(
@@ -40,7 +37,7 @@ class Supply:
         team: Team,
     ) -> None:
         self._logs, self._transforms, self._team = logs, transforms, team
-        budget = parse_size(options.memory) if options.memory else _physical_memory() // 2
+        budget = memory_budget(options.memory)
         fits = logs.nbytes * _COPIES_HELD_WHOLE <= budget * team.size
         hold = options.hold
         if hold == "auto":
@@ -143,10 +140,3 @@ class Supply:
         return episodes.replace(
             trainable=kept if episodes.trainable is None else kept & episodes.trainable
         )
-
-
-def _physical_memory() -> int:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):
-        return 8 * 10**9
