@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import backtrail as bt
+from backtrail.policy.cells import number
 from tests.policy.examples import PLAN, PRICES, X, example_policy, fixed_policy
 
 QUICK = {"updates": 400, "hidden": (32,), "set": {"learning_rate": 3e-3}}
@@ -117,6 +118,7 @@ def test_a_deterministic_continuous_action_has_a_null_propensity(act, cli):
         ("xx\n1\n", (), "Did you mean 'xx'"),
         ("x,allowed\n1,a\n1,z\n", (), "none of the policy's actions"),
         ("x\n1\n", ("--explore", 2), "0..1"),
+        ("1.5,2\n", (), "no rows"),
     ],
 )
 def test_bad_input_gets_a_message_and_no_file(act, tmp_path, text, flags, message):
@@ -124,6 +126,46 @@ def test_bad_input_gets_a_message_and_no_file(act, tmp_path, text, flags, messag
     assert outcome.status == 2
     assert message in outcome.err
     assert not (tmp_path / "out.csv").exists()
+
+
+def test_one_absent_feature_among_several_is_an_error(act):
+    outcome, _ = act(fixed_policy([0, 1, 0], features=(X, PLAN)), "x,plans\n1,basic\n")
+    assert outcome.status == 2
+    assert "needs the feature 'plan'" in outcome.err
+
+
+def test_a_row_with_an_ambiguous_comma_is_refused():
+    assert [number(text) for text in ("12,5", "1.250,00 €", "1,250.5")] == [12.5, 1250, 1250.5]
+    with pytest.raises(bt.BacktrailError, match=r"'x'.*decimal comma or a thousands comma"):
+        fixed_policy([0, 1, 0], features=(X,)).act({"x": "1,250"})
+
+
+def test_a_header_without_rows_gives_a_header_without_rows(act, cli, tmp_path):
+    outcome, _ = act(fixed_policy([0, 1, 0], features=(X,)), "note;x\n", "--json")
+    assert outcome.json["rows"] == 0
+    assert (tmp_path / "out.csv").read_text() == "note,x,offer,propensity\n"
+    for source, out in [
+        ("rows.csv", "a.xlsx"),
+        ("a.xlsx", "b.parquet"),
+        ("b.parquet", "c.parquet"),
+    ]:
+        assert cli("act", "policy", source, "--out", out, "--probabilities").status == 0
+    written = pq.read_table("c.parquet")
+    assert written.num_rows == 0
+    assert written.column_names[-5:] == ["offer", "propensity", "p_a", "p_b", "p_c"]
+
+
+def test_decisions_replace_earlier_ones_but_not_their_input_or_a_log(act, cli, tmp_path):
+    log, policy = "x,offer,spend,propensity\n1,a,5,0.5\n", fixed_policy([0, 1, 0], features=(X,))
+    roles = policy.read_options.replace(reward="spend")
+    for flags in [("--probabilities",), (), ()]:
+        assert act(policy.replace(read_options=roles), log, *flags)[0].status == 0
+    (tmp_path / "log.csv").write_text(log)
+    for name, reason in [("rows.csv", "being read"), ("log.csv", "actions and rewards")]:
+        outcome = cli("act", "policy", "rows.csv", "--out", name)
+        assert outcome.status == 2
+        assert reason in outcome.err
+        assert (tmp_path / name).read_text() == log
 
 
 def test_export_writes_a_file_and_replaces_nothing_else(cli):

@@ -44,11 +44,12 @@ def act(
     from backtrail.policy import load
     from backtrail.policy.acting import generator
     from backtrail.policy.decisions import OutputColumns
-    from backtrail.policy.tables import act_on_table, with_columns
+    from backtrail.policy.tables import act_on_table, check_output, with_columns
 
     started, format, storage = time.perf_counter(), table_format(out), options.storage_option
     loaded = load(policy, storage_options=storage).with_rule(sample, explore)
     OutputColumns(loaded.spec.actions, loaded.read_options, options).check(probabilities)
+    check_output(loaded, rows, out, options)
     acted = act_on_table(loaded, rows, options, generator(seed))
     given = acted.rows.spelled if format in ("csv", "tsv") else acted.rows.table
     table = with_columns(given, acted.output, acted.decisions, probabilities)

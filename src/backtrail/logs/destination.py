@@ -1,4 +1,4 @@
-"""Whether converted logs may go where the user says. Checked before the long read, not after."""
+"""Whether a result may go where the user says. Checked before the long read, not after."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,10 +26,7 @@ def checked_target(
     present = files.entries(out, storage)
     if present == []:
         return to
-    target = Path(files.resolve(out, storage)[1]).resolve()
-    read = files.find_files([*sources, *options.rewards], storage)
-    if any(Path(file.path).resolve().is_relative_to(target) for file in read):
-        raise OptionError(f"{shown} holds logs that are being read. Choose another --out.")
+    check_not_read([*sources, *options.rewards], out, options)
     if to == "store":
         check_writable(out, storage)
     elif present is None and not overwrite and not _was_converted(out, options):
@@ -40,15 +37,30 @@ def checked_target(
     return to
 
 
-def _was_converted(path: str, options: ReadOptions) -> bool:
-    """A table cannot be signed, but ours all have a truncated flag after action and reward."""
+def check_not_read(sources: Sequence[str], out: str, options: ReadOptions) -> None:
+    storage = options.storage_option
+    target = Path(files.resolve(out, storage)[1]).resolve()
+    read = files.find_files(sources, storage)
+    if any(Path(file.path).resolve().is_relative_to(target) for file in read):
+        raise OptionError(
+            f"{files.redact(out)} holds logs that are being read. Choose another --out."
+        )
+
+
+def column_names(path: str, options: ReadOptions) -> list[str]:
+    """Those of a table's first rows; none if it has no rows or cannot be read."""
     request = ingest.Request(options=ReadOptions.parse({"storage_option": options.storage_option}))
     try:
-        if not files.find_files(path, options.storage_option)[0].size:
-            return True
         batch = next(ingest.Profile().scan(ingest.list_inputs(path, request).inputs, request), None)
     except BacktrailError:
-        return False
-    names = [fold(name) for name in batch.table.column_names] if batch else []
+        return []
+    return list(batch.table.column_names) if batch else []
+
+
+def _was_converted(path: str, options: ReadOptions) -> bool:
+    """A table cannot be signed, but ours all have a truncated flag after action and reward."""
+    if not any(file.size for file in files.find_files(path, options.storage_option)):
+        return True
+    names = [fold(name) for name in column_names(path, options)]
     truncated = {"truncated", "truncateds", "timeouts", fold(options.truncated or "truncated")}
     return bool(truncated.intersection(names[3:]))

@@ -1,6 +1,7 @@
 """Things in a log that are valid, and probably not what its owner meant."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -90,7 +91,7 @@ def _of_spelling(feature: Feature) -> Iterator[str]:
 
 
 def _of_feature(feature: Feature, values: Column, episodes: Episodes) -> Iterator[str]:
-    name, fix = feature.name, f"leave it out with --ignore {feature.name}."
+    name, fix = feature.name, f"leave it out with --ignore {shlex.quote(feature.name)}."
     if _is_id(feature, values, episodes):
         advice = f"Name it in --episode, or {fix}" if episodes.key is None else f"If it is, {fix}"
         yield f"The feature {name!r} looks like an id, which a policy can only learn by heart. {advice}"

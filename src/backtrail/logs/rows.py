@@ -21,7 +21,7 @@ from backtrail.logs.ingest.assemble import feature_values
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.inputs import joined_batches, with_partitions
-from backtrail.logs.ingest.names import match
+from backtrail.logs.ingest.names import match, match_group
 from backtrail.logs.ingest.numbers import quick_cast
 from backtrail.logs.ingest.ordering import order_rows
 from backtrail.logs.ingest.survey import time_numbers
@@ -38,17 +38,17 @@ class Rows:
     profile: Profile = field(repr=False)
     options: ReadOptions
     """The roles that it has, under its own spellings."""
-    columns: dict[str, Column]
-    features: tuple[Feature, ...]
-    allowed: Column | None
+    columns: dict[str, Column] = field(default_factory=dict)
+    features: tuple[Feature, ...] = ()
+    allowed: Column | None = None
     """A mask over the policy's labels."""
-    agent: Column | None
-    action: Column | None
+    agent: Column | None = None
+    action: Column | None = None
     """As `Episodes` would hold it under the policy's spec: -1 or NaN where missing or unknown."""
-    reward: Column | None
-    order: Column | None
+    reward: Column | None = None
+    order: Column | None = None
     """The rows in episode order, if the table says which belong together."""
-    offsets: Column | None
+    offsets: Column | None = None
     """Where in `order` each episode starts, and then the number of rows."""
 
     @property
@@ -87,6 +87,8 @@ def read_rows(
     )
     originals: list[pa.Table] = []
     profile, batches = _scan(source, request, originals)
+    if not profile.rows and (empty := _header_only(originals, profile, request, spec)):
+        return empty
     plan = ingest.make_plan(request, profile, only_features=True)
     table = pa.concat_tables(
         _typed(Cells(batch, profile, plan.settings), plan) for batch in batches
@@ -144,22 +146,41 @@ def raw_rows(
 
 
 def _scan(source: Any, request: Request, originals: list[pa.Table]) -> tuple[Profile, list[Batch]]:
+    """`originals` gains the tables as they came or, if none has a row, their headers."""
     listing = ingest.list_inputs(source, request)
+    headers: list[pa.Table] = []
 
     def keeping(input: ingest.Input) -> ingest.Input:
         def read(options: ReadOptions) -> Content:
             content = input.read(options)
-            content.batches = tables = list(joined_batches(content.batches))
+            batches = list(content.batches)
+            content.batches = tables = list(joined_batches(batches))
             originals.extend(with_partitions(table, input) for table in tables)
+            headers.extend(pa.table(batch) for batch in batches[:1] if not tables)
             return content
 
         return replace(input, read=read)
 
     profile = Profile()
     batches = list(profile.scan(map(keeping, listing.inputs), request))
+    if not originals:
+        originals += headers
     for warning in listing.warnings + profile.warnings:
         warn(warning)
     return profile, batches
+
+
+def _header_only(
+    headers: list[pa.Table], profile: Profile, request: Request, spec: LogSpec
+) -> Rows | None:
+    """A day without rows is no error. A lone line is a header only if it names a feature."""
+    wanted = request.options.features or [
+        feature.name.partition(".")[0] for feature in spec.features
+    ]
+    names = [name for header in headers for name in header.column_names]
+    if not names or (wanted and not any(match_group(name, names) for name in wanted)):
+        return None
+    return Rows(spelled=_joined(headers), profile=profile, options=request.options)
 
 
 def _typed(cells: Cells, plan: Plan) -> pa.Table:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from backtrail.episodes import Column
 from backtrail.logs.ingest.names import match
-from backtrail.logs.ingest.numbers import is_marker, parse_flags, parse_numbers
+from backtrail.logs.ingest.numbers import both_readings, is_marker, parse_flags
 from backtrail.spec import Feature, LogError
 
 ABSENT = object()
@@ -66,6 +66,8 @@ def number(value: Any, boolean: bool = False) -> float:
             result = _seconds(value)
         else:
             result = math.inf if isinstance(value, SEQUENCES) else float(value)
+    except LogError:
+        raise
     except (TypeError, ValueError, OverflowError):
         result = math.inf
     if math.isinf(result) or (boolean and result == result and result not in (0, 1)):
@@ -87,9 +89,14 @@ def _from_text(text: str) -> float:
     cell = pa.array([text])
     if is_marker(cell)[0].as_py():
         return math.nan
-    parsed = parse_flags(cell)[0].as_py()
-    parsed = parse_numbers(cell, ".")[0].as_py() if parsed is None else parsed
-    return _seconds(datetime.fromisoformat(text)) if parsed is None else float(parsed)
+    if (flag := parse_flags(cell)[0].as_py()) is not None:
+        return float(flag)
+    readings = [float(x[0].as_py()) for x in both_readings(cell) if x[0].is_valid]
+    if "," in text and len(set(readings)) > 1:
+        raise LogError(
+            f"{shown(text)} could have a decimal comma or a thousands comma. Give it as a number."
+        )
+    return readings[0] if readings else _seconds(datetime.fromisoformat(text))
 
 
 def _seconds(time: date) -> float:

@@ -133,6 +133,13 @@ class OutputColumns:
                 "action. Leave out probabilities; the propensity is a density where one exists."
             )
 
+    def wrote(self, names: Sequence[str]) -> bool:
+        """Whether a table ends as `act` leaves it: action, propensity and any probabilities."""
+        own = [name for name in names if not name.startswith("p_")]
+        return own[-1:] == [self.propensity] and any(
+            name.startswith(self._parts[-1].name) for name in own[-2:-1]
+        )
+
     def renames(self, given: Container[str], added: Iterable[str]) -> dict[str, str]:
         """`logged_<name>` for each input column that an output would hide, and so on for that name."""
         moved = {}

@@ -1,7 +1,7 @@
 """Deciding every row of a table or file."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,9 @@ import pyarrow as pa
 
 from backtrail.coding import REWARD
 from backtrail.episodes import Column
+from backtrail.logs import files
+from backtrail.logs.destination import check_not_read, column_names
+from backtrail.logs.ingest.names import match_group
 from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.rows import Rows, read_rows
 from backtrail.policy.decider import Decider
@@ -23,7 +26,7 @@ from backtrail.policy.decisions import (
     own_places,
 )
 from backtrail.policy.history import decide
-from backtrail.spec import Actions, DiscreteActions, LogError, ReadOptions, spell, warn
+from backtrail.spec import Actions, DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
 
 if TYPE_CHECKING:
     from backtrail.policy.policy import Policy
@@ -84,6 +87,9 @@ def act_on_table(
     """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers."""
     spec, notes = policy.spec, Notes()
     rows = read_rows(source, policy.read_options, spec, _for_reading(policy, given))
+    output = OutputColumns(spec.actions, policy.read_options, given)
+    if not rows.rows:
+        return Acted(rows, merge(spec.actions, 0, []), output, notes)
     if policy.has_memory:
         _check_history(policy, given, rows)
     if is_set(policy.read_options.allowed) and rows.allowed is None and not given.allowed:
@@ -101,7 +107,23 @@ def act_on_table(
     else:
         decisions = merge(spec.actions, rows.rows, parts)
     notes.warn()
-    return Acted(rows, decisions, OutputColumns(spec.actions, policy.read_options, given), notes)
+    return Acted(rows, decisions, output, notes)
+
+
+def check_output(policy: "Policy", sources: Sequence[str], out: str, given: ReadOptions) -> None:
+    """Decisions may replace earlier decisions, but neither their own input nor a log."""
+    storage, remembered = given.storage_option, policy.read_options
+    if files.entries(out, storage) is not None:
+        return
+    check_not_read(sources, out, given)
+    names = column_names(out, given)
+    roles = (*remembered.action, remembered.reward or NONE)
+    is_log = all(match_group(role, names) for role in roles)
+    if is_log and not OutputColumns(policy.spec.actions, remembered, given).wrote(names):
+        raise OptionError(
+            f"{files.redact(out)} holds logged actions and rewards, so it is left as it is. "
+            "Choose another --out."
+        )
 
 
 def _for_reading(policy: "Policy", given: ReadOptions) -> ReadOptions:

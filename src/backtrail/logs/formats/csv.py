@@ -13,7 +13,13 @@ import pyarrow as pa
 from backtrail.logs.files import LogFile
 from backtrail.logs.formats.base import Content, Format
 from backtrail.logs.formats.encodings import find_encoding, head_text, undecodable
-from backtrail.logs.formats.grid import column_names, find_header, note_titles, tidy_rows
+from backtrail.logs.formats.grid import (
+    column_names,
+    find_header,
+    header_only,
+    note_titles,
+    tidy_rows,
+)
 from backtrail.logs.formats.table_options import TableOptions
 from backtrail.logs.limits import MAX_ROW_BYTES
 from backtrail.spec import LogError, ReadOptions
@@ -51,6 +57,7 @@ def _batches(
         if settings.skip_rows is None:
             note_titles(file.name, rows[:at], warnings)
         if not (body := [row for row in rows[at + 1 :] if any(map(str.strip, row))]):
+            yield from header_only(file.name, rows[at : at + 1])
             return
         names = column_names(file.name, _fitted(rows[at], body))
         block = max(_BLOCK, 8 * max(map(len, lines)))

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 
 import pyarrow as pa
@@ -49,6 +50,14 @@ def column_names(name: str, header: Sequence[str]) -> list[str]:
     return names
 
 
+def header_only(name: str, header: Sequence[Sequence[str]]) -> Iterator[pa.RecordBatch]:
+    """A batch without rows. A file's only line may be no header at all, which is no error here."""
+    for row in header:
+        with suppress(LogError):
+            names = column_names(name, row)
+            yield pa.RecordBatch.from_pylist([], pa.schema(map(untyped_field, names)))
+
+
 def tidy_rows(
     name: str, batches: Iterable[pa.RecordBatch], options: TableOptions, warnings: list[str]
 ) -> Iterator[pa.Table]:
@@ -58,10 +67,12 @@ def tidy_rows(
         schema = pa.schema(map(untyped_field, batch.schema.names))
         columns = [_tidy(column, options.missing) for column in batch.columns]
         table = _data_rows(pa.Table.from_arrays(columns, schema=schema))
-        if table.num_rows:
-            if held is not None:
-                yield held
-            held = table
+        if not table.num_rows:
+            yield table
+            continue
+        if held is not None:
+            yield held
+        held = table
     if held is None:
         return
     last = [column[-1].as_py() for column in held.columns]

@@ -64,7 +64,8 @@ def _batches(
     name: str, parquet: "pq.ParquetFile", settings: TableOptions
 ) -> Iterator[pa.RecordBatch]:
     with parquet:
-        if not parquet.num_row_groups:
+        if not parquet.metadata.num_rows:
+            yield pa.RecordBatch.from_pylist([], parquet.schema_arrow)
             return
         group = parquet.metadata.row_group(0)
         values = sum(group.column(i).num_values for i in range(group.num_columns))

@@ -11,7 +11,13 @@ import pyarrow as pa
 
 from backtrail.logs.files import LogFile
 from backtrail.logs.formats.base import Content, Format
-from backtrail.logs.formats.grid import column_names, find_header, note_titles, tidy_rows
+from backtrail.logs.formats.grid import (
+    column_names,
+    find_header,
+    header_only,
+    note_titles,
+    tidy_rows,
+)
 from backtrail.logs.formats.table_options import TableOptions
 from backtrail.logs.limits import check_expansion
 from backtrail.spec import BacktrailError, LogError, ReadOptions, spell, suggest
@@ -103,6 +109,8 @@ def _batches(
     if settings.skip_rows is None:
         note_titles(name, first[:at], warnings)
     names = column_names(name, first[at])
+    if not first[at + 1 :]:
+        yield from header_only(name, [names])
     rows = chain(first[at + 1 :], rows)
     while block := list(islice(rows, 20_000)):
         if stray := next((cell for row in block for cell in row[width:] if cell), None):

@@ -1,6 +1,7 @@
 """What kind of feature each column becomes."""
 
 import math
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.inputs import Request
 from backtrail.logs.ingest.names import leaves_of, match
 from backtrail.logs.ingest.profile import Profile
+from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.ingest.spaces import match_leaves, space_leaves
 from backtrail.spec import Feature, LogError, OptionError, ReadOptions, suggest
 
@@ -57,12 +59,17 @@ def plan_features(
         strict = request.observation_space is not None
         plans.append(plan if space is None else _declared(plan, space, strict, known is not None))
         lacking = sorted(profile.sources.keys() - profile.columns.get(column, found).files)
-        if lacking and not options.agent:
+        if lacking and not _has_agents(request, options):
             warnings.append(
                 f"The feature {column!r} is missing from {len(lacking):,} of "
                 f"{len(profile.sources):,} files, such as {profile.sources[lacking[0]]}."
             )
     return tuple(plans)
+
+
+def _has_agents(request: Request, options: ReadOptions) -> bool:
+    remembered = request.remembered.agent if request.remembered else None
+    return any(agent not in (None, NONE) for agent in (options.agent, remembered))
 
 
 def _float_type(found: ColumnProfile) -> type[np.generic]:
@@ -84,7 +91,7 @@ def _expected(
         others = iter([column for column in columns if column not in found])
         return {next(others) if name in lacking else name: found[name] for name in found}
     # Agents may differ in their features, and some of them may not be in these rows.
-    if lacking and (not options.agent or len(lacking) == len(found)):
+    if lacking and (not _has_agents(request, options) or len(lacking) == len(found)):
         hint = suggest(lacking[0], profile.columns, "columns")
         raise LogError(f"{profile.where}: the policy needs the feature {lacking[0]!r}. {hint}")
     return dict(found)
@@ -148,7 +155,7 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
     if "no_list" in found.examples:
         raise LogError(
             f"{found.examples['no_list']} is not a list like the column's others. Write it like "
-            f"[1.5, 2], or give --categories {column} to read the column as text."
+            f"[1.5, 2], or give --categories {shlex.quote(column)} to read the column as text."
         )
     numbers = found.present - seen["text"] + seen["number"]
     mixed = seen["untyped"] or found.types != {"text"}
@@ -161,7 +168,7 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
         if seen["fraction"] or seen["distinct"] > 100 or found.types & {"float32", "float64"}:
             raise LogError(
                 f"{found.examples['no_number']} is not a number, as most of the column is. Correct "
-                f"or empty the cell, or give --categories {column} to read the column as text."
+                f"or empty the cell, or give --categories {shlex.quote(column)} to read the column as text."
             )
         warnings.append(
             f"{found.examples['no_number']} is not a number, so the whole column is read as categories."
@@ -169,7 +176,8 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
     elif not mixed and numbers == found.present and not (seen["padded"] or seen["long"]):
         warnings.append(
             f"The feature {column!r} holds whole numbers stored as text, which are read as "
-            f"categories. Say which they are with --numbers {column} or --categories {column}."
+            f"categories. Say which they are with --numbers {shlex.quote(column)} "
+            f"or --categories {shlex.quote(column)}."
         )
     return Feature(name=column, kind="category")
 

@@ -1,5 +1,6 @@
 """What the typed rows hold: categories, labels, ranges and the latest time."""
 
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -129,7 +130,7 @@ class Survey:
             if len(categories) > MAX_CATEGORIES:
                 raise LogError(
                     f"{where}: the feature {name!r} has more than the limit of {MAX_CATEGORIES:,} "
-                    f"different values. It looks like an id: leave it out with --ignore {name}."
+                    f"different values. It looks like an id: leave it out with --ignore {shlex.quote(name)}."
                 )
         for place, found in self.entries.items():
             count, part = len(found.values or ()), parts[place]
