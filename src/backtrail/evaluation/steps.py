@@ -138,7 +138,7 @@ class Steps:
     def _observed(self) -> Column:
         """By step: the chance that the log holds the outcome of an episode that gets there."""
         followed, lost = self.censoring
-        return np.append(1.0, followed[:-1]) * (1 - lost)
+        return np.asarray(np.append(1.0, followed[:-1]) * (1 - lost))
 
     @cached_property
     def stand_in(self) -> Column:

@@ -25,6 +25,9 @@ from backtrail.evaluation.study import Side, Study
 
 Verdict = Literal["better", "worse", "unclear"]
 
+_MODEL_ALLOWANCE = 1.1
+"""On the marginalised estimate's error: resampling cannot see the product of Q's and the ratio's."""
+
 
 @dataclass(frozen=True)
 class Headline:
@@ -179,7 +182,10 @@ class Comparison:
         spread = cautious(estimate, weights[known], residuals)
         spread = replace(spread, slack=max(self._slack(side) for _, side in signed))
         suspects = [(sign, side.memory) for sign, side in signed if side.memory.suspect]
-        if name != MARGINALISED or not suspects:
+        if name != MARGINALISED:
+            return spread
+        spread = replace(spread, error=_MODEL_ALLOWANCE * spread.error)
+        if not suspects:
             return spread
         rival = replace(
             spread,
