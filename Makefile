@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.core
 	$(BIN)/backtrail demo
 
+# Test processes share the cores, where idle BLAS threads would spin.
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
