@@ -168,6 +168,12 @@ def test_decisions_replace_earlier_ones_but_not_their_input_or_a_log(act, cli, t
         assert (tmp_path / name).read_text() == log
 
 
+def test_a_project_given_as_a_policy_is_pointed_to_its_live_one(cli, tmp_path):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/backtrail.toml").write_text("[logs]")
+    assert "live policy is shop/current" in cli("export", "shop", "--onnx", "shop.onnx").err
+
+
 def test_export_writes_a_file_and_replaces_nothing_else(cli):
     example_policy("gru", "dummy").save("policy")
     described = cli("export", "policy", "--onnx", "policy.onnx", "--mask", "--json").json

@@ -244,6 +244,8 @@ def _why_not(folder: _Folder, exists: bool) -> str:
         return f"There is no policy at {folder.name}: no such folder."
     if folder.open(WEIGHTS) is not None:
         return f"The policy {folder.name} is damaged: {MANIFEST} is missing or cannot be read."
+    if folder.open("backtrail.toml") is not None:
+        return f"{folder.name} is a project. Its live policy is {folder.name.rstrip('/')}/current."
     return f"{folder.name} is not a policy. Give the folder that `backtrail train --out` wrote."
 
 

@@ -343,3 +343,8 @@ def test_raw_rows_read_from_parquet_as_their_source_does(tmp_path):
     for row in range(2):
         pq.write_table(rows.slice(row, 1), tmp_path / f"{row}.parquet")
     assert by_identity(bt.read(tmp_path / "*.parquet")) == by_identity(bt.read(path))
+
+
+def test_a_forgotten_action_flag_lists_the_columns_and_guesses_none():
+    with pytest.raises(LogError, match=r"with --action\. The columns are: region, promo"):
+        bt.read({"region": ["north"], "promo": ["a"]})

@@ -186,7 +186,8 @@ class _Roles:
         listing = suggest("", self.columns, "columns")
         if chosen.get("action", (NONE,)) == (NONE,) and NONE not in self.columns:
             wanted = names_in(remembered.get("action", "action"))[0]
-            hint = suggest(wanted, self.columns, "columns")
+            # Nobody typed the default name, so a column that looks like it is no likely match.
+            hint = suggest(wanted, self.columns, "columns") if "action" in remembered else listing
             raise LogError(f"{where}: no column {wanted!r}. Name the action with --action. {hint}")
         if "reward" not in chosen and not chosen.get("rewards"):
             raise LogError(
