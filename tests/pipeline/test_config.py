@@ -46,6 +46,16 @@ def test_init_says_what_it_could_not_guess(tmp_path, cli):
     assert "need your attention" in cli("init", tmp_path, log).err
 
 
+def test_run_says_where_a_forgotten_role_goes(tmp_path, cli):
+    log = tmp_path / "day.csv"
+    log.write_text("time,promo,reward\n2020-01-01 10:00,a,1\n")
+    cli("init", tmp_path / "shop", log)
+    outcome = cli("run", tmp_path / "shop", "--until", "2020-01-02")
+    assert outcome.status == 2
+    assert "--action" in outcome.err
+    assert "keys under [logs] in backtrail.toml" in outcome.err
+
+
 @pytest.mark.parametrize(
     ("tables", "message"),
     [

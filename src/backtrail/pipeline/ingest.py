@@ -104,9 +104,9 @@ class Ingest:
                 periods = self._periods(name, times)
                 try:
                     roles = self._checked(file, table)
-                except LogError:
+                except LogError as error:
                     if periods.min() <= run:
-                        raise
+                        raise _with_config_hint(error) from None
                     self._waiting.append(file)  # A faulty file holds up no run before its own.
                     continue
                 yield from self.store.add(name, table, times, periods, roles, oldest)
@@ -223,3 +223,10 @@ class Ingest:
         sources.check_ends(roles, table.column_names, self.project)
         self.store.roles = {"format": roles.format, "episode": [*roles.episode]}
         return roles
+
+
+def _with_config_hint(error: LogError) -> LogError:
+    """Reading's messages name flags, which `run` does not take."""
+    if " --" not in str(error):
+        return error
+    return LogError(f"{error} In a project, such flags are keys under [logs] in {CONFIG}.")
