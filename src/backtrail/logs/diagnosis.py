@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,10 +68,12 @@ def of_totals(summary: Mapping[str, Any]) -> Iterator[str]:
 
 def of_sample(episodes: Episodes) -> Iterator[str]:
     for feature in episodes.spec.features:
-        yield from _of_spelling(feature)
+        yield from _of_spelling(f"The feature {feature.name!r}", feature.categories)
         if episodes.rows >= _ENOUGH_ROWS and feature.kind != "image":
             yield from _of_feature(feature, episodes.features[feature.name], episodes)
     actions = episodes.spec.actions
+    if isinstance(actions, DiscreteActions):
+        yield from _of_spelling("The action", [x for x in actions.labels if isinstance(x, str)])
     if isinstance(actions, ContinuousActions) and not actions.declared and episodes.rows >= 100:
         low, high = np.nanquantile(episodes.action[:, 0], [0.1, 0.9])
         if actions.high[0] - actions.low[0] > 50 * (high - low) > 0:
@@ -81,12 +83,12 @@ def of_sample(episodes: Episodes) -> Iterator[str]:
             )
 
 
-def _of_spelling(feature: Feature) -> Iterator[str]:
+def _of_spelling(subject: str, texts: Sequence[str]) -> Iterator[str]:
     plain: dict[str, str] = {}
-    for text in feature.categories if len(feature.categories) <= 1000 else ():
+    for text in texts if len(texts) <= 1000 else ():
         twin = plain.setdefault(fold(text).rstrip("."), text)
         if twin != text and len(text) > 1:
-            yield f"The feature {feature.name!r} has both {twin!r} and {text!r}, which count as different."
+            yield f"{subject} has both {twin!r} and {text!r}, which count as different."
             return
 
 

@@ -106,6 +106,7 @@ def noisy(rows=200, **columns):
     [
         ({"order": [f"o{i}" for i in range(200)]}, "'order' looks like an id"),
         ({"row": np.arange(200)}, "'row' looks like an id"),
+        ({"action": ["mail", "Mail"] * 100}, "The action has both 'Mail' and 'mail'"),
         ({"order no": np.arange(200)}, "--ignore 'order no'."),
         ({"tax": lambda reward: 0.2 * reward}, "'tax' gives the reward away"),
         ({"bought": lambda reward: reward > 0}, "'bought' gives the reward away"),
