@@ -95,6 +95,7 @@ def test_time_limit_cut_episodes_go_on_in_the_model(horizon, gamma, steps_worth)
     assert found.verdict == "better"
     modelled = 0 if horizon in (2, 3) else 1 - (1 + gamma) / steps_worth
     assert found.diagnostics["modelled_share"] == pytest.approx(modelled, abs=0.01)
+    assert any("extrapolated" in reason for reason in found.reasons) == (modelled > 0)
 
 
 def test_endless_episodes_at_gamma_one_get_a_stated_horizon():

@@ -2,7 +2,7 @@
 
 import math
 
-from backtrail.evaluation.checks import FEWEST_USERS
+from backtrail.evaluation.checks import FEWEST_USERS, MOST_UNCOVERED
 from backtrail.evaluation.estimators import MARGINALISED
 from backtrail.evaluation.intervals import figure
 from backtrail.evaluation.verdict import Comparison
@@ -44,6 +44,12 @@ def reasons(comparison: Comparison) -> list[str]:
             f"The difference from {against} is {gain}. Its 95% interval "
             f"{where[comparison.verdict]} zero, and the evidence is sound."
         )
+        if (share := study.steps.uncovered_share) > MOST_UNCOVERED:
+            found.append(
+                f"Its size is partly extrapolated: {share:.0%} of an episode's discounted steps lie "
+                "past those that the log covers. If the episodes are over, give --ends terminated or "
+                f"a shorter --idle; --horizon {max(study.steps.covered_steps, 1)} judges only what was logged."
+            )
         if comparison.difference.rival is not None:
             found.append(
                 "Earlier actions may have effects that the features do not show. The interval "
