@@ -48,7 +48,7 @@ def reasons(comparison: Comparison) -> list[str]:
             found.append(
                 f"Its size is partly extrapolated: {share:.0%} of an episode's discounted steps lie "
                 "past those that the log covers. If the episodes are over, give --ends terminated or "
-                f"a shorter --idle; --horizon {max(study.steps.covered_steps, 1)} judges only what was logged."
+                f"a shorter --idle; --horizon {max(study.steps.covered_steps, 1)} judges only logged steps."
             )
         if comparison.difference.rival is not None:
             found.append(
