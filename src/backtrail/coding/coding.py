@@ -175,7 +175,7 @@ class Coding(Frozen):
             return action.astype(np.int32)
         middle, half, continuous = self._action_range
         scaled = (action - middle) / np.where(half > 0, half, 1)
-        return np.where(continuous, np.clip(scaled, -1, 1), scaled).astype(np.float32)
+        return np.asarray(np.where(continuous, np.clip(scaled, -1, 1), scaled), np.float32)
 
 
 def _entries(column: Column, feature: Feature, logged: Feature | None) -> Column:

@@ -71,7 +71,7 @@ class Statistics:
             elif feature.kind != "image":
                 entries = column.reshape(len(column), logged[feature.name].size)[:, : feature.size]
                 sampled.append(entries[sample])
-                missing.append(np.isnan(entries).any(axis=0))
+                missing.append(np.asarray(np.isnan(entries).any(axis=0)))
         usable = episodes.has_target if episodes.has_target.any() else slice(None)
         reward, loss = episodes.reward[usable], 1 - step_discounts(episodes, gamma)[usable]
         return cls(

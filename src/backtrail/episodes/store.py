@@ -177,7 +177,7 @@ class Episodes:
         rows = np.arange(offsets[-1]) + np.repeat(self.offsets[chosen] - offsets[:-1], lengths)
         following = self.following[rows]
         after_rows = np.flatnonzero(following >= self.rows)
-        picked = {}
+        picked: dict[str, Any] = {}
         for names, index in (
             (_PER_ROW, rows),
             (_PER_EPISODE, chosen),

@@ -50,10 +50,10 @@ class EncoderConfig(ModelConfig):
 
 
 ENCODERS: dict[str, type[EncoderConfig]] = {}
-_Config = TypeVar("_Config", bound=type[EncoderConfig])
+_Config = TypeVar("_Config", bound=EncoderConfig)
 
 
-def register_encoder(config: _Config) -> _Config:
+def register_encoder(config: type[_Config]) -> type[_Config]:
     """Make a class known by its `kind`, to `--encoder` and to policies that are loaded."""
     kind = config.model_fields["kind"].default
     if not isinstance(kind, str):

@@ -157,7 +157,8 @@ class ActorCriticEncoder(Model):
         if self.config.shared:
             latent, state = self.actor(inputs, state, key=key)
             return dict.fromkeys(self.config.roles, latent), state
-        latents, carried = {}, {}
+        latents: dict[str, Array] = {}
+        carried: State = {}
         for place, role in enumerate(self.config.roles):
             names = self.config.encoder.state_specs if state else ()
             own = {name: (state or {})[f"{role}.{name}"] for name in names}

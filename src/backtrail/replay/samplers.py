@@ -77,7 +77,8 @@ class Prioritised(Sampler):
     epsilon: float = Field(1e-3, gt=0)
 
     def init(self, slots: int, count: int) -> Priorities:
-        level, levels = (np.arange(slots) < count).astype(np.float32), []
+        level: Any = (np.arange(slots) < count).astype(np.float32)
+        levels: list[Any] = []
         while not levels or len(level) > 1:
             levels.append(np.pad(level, (0, -len(level) % _BRANCHES)).reshape(-1, _BRANCHES))
             level = levels[-1].sum(axis=1)
