@@ -70,3 +70,12 @@ def test_a_folder_of_other_files_is_left_alone(train, folder, tmp_path):
     (tmp_path / folder / "notes.txt").write_text("mine")
     assert train("--updates", 1).status == 2
     assert [path.name for path in (tmp_path / folder).iterdir()] == ["notes.txt"]
+
+
+def test_train_warns_of_a_feature_that_gives_the_reward_away(cli, tmp_path):
+    rows = [f"{i % 7 * 2},{'ab'[i % 2]},{i % 7}" for i in range(60)]
+    (tmp_path / "log.csv").write_text("\n".join(["invoiced,action,reward", *rows]))
+    done = cli(
+        "train", tmp_path / "log.csv", "--algorithm", "bc", "--updates", 0, "--out", tmp_path / "p"
+    )
+    assert "warning: The feature 'invoiced'" in done.err

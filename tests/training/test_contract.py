@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import jax
 import numpy as np
 import pytest
 
@@ -19,6 +20,14 @@ ENCODERS = {
     "gru": {"encoder": "gru", "previous_action": True, "previous_reward": True},
     "lstm": {"encoder": "lstm", "sequence_length": 4, "set": {"shared": True}},
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    """These runs make six updates each, so compiling is nearly all of their cost."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @cache

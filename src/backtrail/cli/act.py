@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from backtrail.cli.flags import with_flags
+from backtrail.cli.flags import ExploreFlag, SampleFlag, with_flags
 from backtrail.cli.output import JsonFlag, show, show_json
 from backtrail.spec import ReadOptions, warn
 
@@ -22,16 +22,8 @@ def act(
     seed: Annotated[
         int | None, typer.Option(min=0, help="Fixes the draws. Default: new ones each time.")
     ] = None,
-    sample: Annotated[
-        bool | None,
-        typer.Option(
-            "--sample/--greedy",
-            help="Draw from the network's own distribution, or not. Default: as stored.",
-        ),
-    ] = None,
-    explore: Annotated[
-        float | None, typer.Option(help="Share of uniform choice, or noise. Default: as stored.")
-    ] = None,
+    sample: SampleFlag = None,
+    explore: ExploreFlag = None,
     no_escape: Annotated[
         bool,
         typer.Option("--no-escape", help="Leave text that a spreadsheet would run as a formula."),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from backtrail.cli.flags import with_flags
+from backtrail.cli.flags import ExploreFlag, SampleFlag, with_flags
 from backtrail.cli.output import JsonFlag, show, show_json, show_table
 from backtrail.spec import OptionError, PolicyError, ReadOptions
 
@@ -34,17 +34,8 @@ def evaluate(
         typer.Option(min=0, max=1, help="Discount per step. Default: the policy's, or 0.99."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Fixes folds and resamples.")] = 0,
-    sample: Annotated[
-        bool | None,
-        typer.Option(
-            "--sample/--greedy",
-            help="Draw from the network's own distribution, or not. Default: as stored.",
-        ),
-    ] = None,
-    explore: Annotated[
-        float | None,
-        typer.Option(min=0, max=1, help="Share of uniform choice, or noise. Default: as stored."),
-    ] = None,
+    sample: SampleFlag = None,
+    explore: ExploreFlag = None,
     memory: Annotated[
         str | None, typer.Option(help="Cap on the data held in memory, such as 1GB.")
     ] = None,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from backtrail.cli.flags import with_flags
+from backtrail.cli.flags import ExploreFlag, SampleFlag, with_flags
 from backtrail.cli.output import JsonFlag, show, show_json
 from backtrail.spec import ReadOptions
 
@@ -14,16 +14,8 @@ def export(
     policy: Annotated[str, typer.Argument(help="The policy's folder.")],
     onnx: Annotated[str, typer.Option(help="The ONNX file to write.")],
     options: ReadOptions,
-    sample: Annotated[
-        bool | None,
-        typer.Option(
-            "--sample/--greedy",
-            help="Draw from the network's own distribution, or not. Default: as stored.",
-        ),
-    ] = None,
-    explore: Annotated[
-        float | None, typer.Option(help="Share of uniform choice, or noise. Default: as stored.")
-    ] = None,
+    sample: SampleFlag = None,
+    explore: ExploreFlag = None,
     mask: Annotated[
         bool | None,
         typer.Option(

@@ -12,6 +12,17 @@ from backtrail.spec import Frozen
 
 Command = Callable[..., None]
 
+SampleFlag = Annotated[
+    bool | None,
+    typer.Option(
+        "--sample/--greedy",
+        help="Draw from the network's own distribution, or take its best. Default: as stored.",
+    ),
+]
+ExploreFlag = Annotated[
+    float | None, typer.Option(help="Share of uniform choice, or noise. Default: as stored.")
+]
+
 
 def with_flags(
     parameter: str, options: type[Frozen], panel: str, only: Collection[str] | None = None

@@ -95,6 +95,10 @@ def train_from(
         else:
             logs = machines.read(source, memory=options.memory, **reading.given())
 
+        if progress and logs.in_memory:
+            # What `inspect` would say, such as a feature that gives the reward away.
+            for doubt in logs.summary()["warnings"][len(logs.warnings) :]:
+                warn(doubt)
         with nullcontext() if out is None else workspace_for(out, resume) as workspace:
             finished = None
             if resume and out is not None and is_policy(out, storage):

@@ -64,7 +64,7 @@ class DecisionLog:
                 _create(self.path)
             # It is opened before the event loop's thread starts, and then only used there.
             self._database = sqlite3.connect(
-                self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             check_format(self._database, str(self.path))
             self._database.execute("PRAGMA journal_mode = WAL")

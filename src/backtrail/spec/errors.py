@@ -38,7 +38,7 @@ def warn(message: str) -> None:
 def suggest(name: str, known: Iterable[str], noun: str = "choices") -> str:
     """The closest match to a mistyped name, if there is one, and then the list to choose from."""
     by_folded = {choice.casefold(): choice for choice in known}
-    close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.6)
     choices = list(by_folded.values())
     listed = ", ".join(choices[:40]) + (f" and {len(choices) - 40} more" if choices[40:] else "")
     hint = f"Did you mean {by_folded[close[0]]!r}? " if close else ""

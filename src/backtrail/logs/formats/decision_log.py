@@ -125,7 +125,7 @@ def _snapshot(file: LogFile) -> Iterator[sqlite3.Connection]:
                 shutil.copyfile(recent.local(), folder / f"{FILE}-wal")
         # Batches may be drawn on a prefetching thread, though never on two at once.
         database = sqlite3.connect(
-            f"{path.as_uri()}?mode={mode}", BUSY_SECONDS, uri=True, check_same_thread=False
+            f"{path.as_uri()}?mode={mode}", timeout=BUSY_SECONDS, uri=True, check_same_thread=False
         )
         stack.enter_context(closing(database))
         database.execute("PRAGMA trusted_schema = OFF")
