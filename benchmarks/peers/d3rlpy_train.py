@@ -67,7 +67,6 @@ def mean_return(learner, job):
 
 
 def main(job):
-    torch.set_num_threads(job["threads"])
     d3rlpy.seed(job.get("seed", 0))
     arrays = dict(np.load(job["arrays"]))
     discrete = arrays["actions"].dtype.kind == "i"

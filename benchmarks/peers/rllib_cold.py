@@ -30,9 +30,10 @@ def score(module):
 def main(log, out, mark):
     ray.init(num_cpus=8, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
+    game = gym.make("CartPole-v1")
     algorithm = (
         BCConfig()
-        .environment("CartPole-v1")
+        .environment(observation_space=game.observation_space, action_space=game.action_space)
         .env_runners(num_env_runners=0)
         .training(train_batch_size_per_learner=1024, lr=1e-3)
         .offline_data(

@@ -1,5 +1,6 @@
 """The `backtrail` command: its list of subcommands, and how errors leave it."""
 
+import gc
 import os
 import sys
 import warnings
@@ -60,21 +61,27 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}")
 
 
-class _WithoutPandas:
-    """PyArrow imports pandas wherever it is installed, which can double a short command's time."""
+class _WithoutUnusedLibraries:
+    """PyArrow and tensorboardX import these wherever they are installed, which takes seconds."""
 
     @staticmethod
     def find_spec(name: str, *_: Any, **__: Any) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("This command does not use pandas.", name=name)
+        if name in ("pandas", "torch", "boto3"):
+            raise ModuleNotFoundError(f"This command does not use {name}.", name=name)
+
+
+def _start_quickly(arguments: list[str]) -> None:
+    # Importing makes many objects and no garbage, which the default setting searches again and again.
+    gc.set_threshold(50_000)
+    on_ray = any(argument.startswith("--ray") for argument in arguments)
+    if arguments[:1] in (["inspect"], ["convert"], ["train"], ["act"]) and not on_ray:
+        sys.meta_path.insert(0, _WithoutUnusedLibraries())
 
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
-        on_ray = any(argument.startswith("--ray") for argument in arguments)
-        if arguments[:1] in (["inspect"], ["convert"], ["train"], ["act"]) and not on_ray:
-            sys.meta_path.insert(0, _WithoutPandas())
+        _start_quickly(arguments)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", BacktrailWarning)
