@@ -48,7 +48,7 @@ def main(log, out, mark):
     for _ in range(100):
         algorithm.train()
         began = time.perf_counter()
-        mean_return = score(algorithm.get_module())
+        mean_return = score(algorithm.learner_group._learner.module["default_policy"])
         scoring += time.perf_counter() - began
         if mean_return >= mark:
             break
