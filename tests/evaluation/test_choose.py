@@ -95,7 +95,7 @@ def test_warm_start_with_no_updates_keeps_the_earlier_policy(choice):
 
 
 def test_a_budget_skips_candidates_but_never_the_clone():
-    found = choose(rooms(), options(updates=10**7, budget="0.01s"))
+    found = choose(rooms(), options(updates=10**7, budget="0.000001s"))
     assert list(found.candidates) == ["clone"]
     assert found.policy.training["updates"] < 1000
     assert sum("budget" in row["note"] for row in found.table) >= 4
