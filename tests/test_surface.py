@@ -87,9 +87,8 @@ def members(name, thing):
 
 def python_names():
     """Of the members of classes, those that the docs mention are public."""
-    documented = set(
-        re.findall(r"\w+", " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md")))
-    )
+    manual = [page for page in (ROOT / "docs").glob("*.md") if page.name != "benchmarks.md"]
+    documented = set(re.findall(r"\w+", " ".join(page.read_text() for page in manual)))
     for module in map(import_module, MODULES):
         for name in module.__all__:
             prefix = f"{module.__name__}.{name}"
