@@ -19,7 +19,7 @@ PEER_UPDATES = {"bandit, rare clicks": 2000, "5 steps": 3000, "40 steps": 8000, 
 def judge(process: Process, seeds: range) -> list[dict]:
     found = []
     for seed in seeds:
-        logs = bt.read(process.simulate(seed))
+        logs = bt.read(process.simulate(seed), **process.reading)
         result = bt.evaluate(process.rule, logs, gamma=process.gamma).to_dict()
         found.append({key: result[key] for key in ("verdict", "value", "difference")})
     return found

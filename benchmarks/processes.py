@@ -33,6 +33,13 @@ class Process:
     clicks: bool = False
     """Whether the reward is 0 or 1, and not its mean plus noise."""
     logs_propensities: bool = True
+    days: int | None = None
+    """Users arrive over this many days and return within three. No flag says that one has left."""
+
+    @property
+    def reading(self) -> dict[str, int]:
+        """What `backtrail.read` needs beside the log."""
+        return {} if self.days is None else {"idle": 14}
 
     def value(self, chances: np.ndarray) -> float:
         values = np.zeros(len(self.start))
@@ -80,7 +87,18 @@ class Process:
             "reward": reward,
             "terminated": ended,
         }
-        return log | ({"propensity": self.logger[state, action]} if self.logs_propensities else {})
+        log |= {"propensity": self.logger[state, action]} if self.logs_propensities else {}
+        return log if self.days is None else _on_the_calendar(log, self.days, rng)
+
+
+def _on_the_calendar(
+    log: dict[str, np.ndarray], days: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    user, step = log["episode"], log["time"]
+    waits = 3 * rng.beta(2, 4, (user.max() + 1, step.max() + 1))
+    waits[:, 0] = days * rng.random(len(waits))
+    dated = log | {"time": waits.cumsum(axis=1)[user, step]}
+    return {name: dated[name][dated["time"] < days] for name in log if name != "terminated"}
 
 
 def _draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -142,6 +160,20 @@ def _hidden() -> Process:
     )
 
 
+def _driving_away() -> Process:
+    """Calls pay now, and users who are called leave sooner. In sum they do harm."""
+    ladder = _ladder().without_effect()
+    return replace(
+        ladder,
+        moves=ladder.moves * np.array([0.75, 0.9, 0.9])[:, None],
+        reward=ladder.reward + np.array([0.3, 0, 0]),
+        policy=np.eye(3)[np.full(LEVELS, _CALL)],
+        steps=None,
+        episodes=1500,
+        days=10,
+    )
+
+
 def _processes() -> dict[str, Process]:
     ladder = _ladder()
     staying = np.linspace(0.8, 0.95, LEVELS)[:, None, None]
@@ -151,12 +183,19 @@ def _processes() -> dict[str, Process]:
         "40 steps": replace(ladder, steps=40, episodes=150, gamma=0.98),
         "open": replace(ladder, steps=None, cuts=(4, 14), episodes=400, gamma=0.9),
         "open or ended": replace(ladder, moves=ladder.moves * staying, steps=None, cuts=(2, 12)),
+        "ended by silence": replace(
+            ladder, moves=ladder.moves * staying, steps=None, episodes=1500, days=28
+        ),
         "5 steps, no propensities": replace(ladder, logs_propensities=False),
     }
     found = {}
     for name, process in plain.items():
         found |= {name: process, f"{name}, no effect": process.without_effect()}
-    return found | {"logger saw more": _confounded(), "lasting hidden state": _hidden()}
+    return found | {
+        "logger saw more": _confounded(),
+        "lasting hidden state": _hidden(),
+        "actions drive users away in silence": _driving_away(),
+    }
 
 
 PROCESSES = _processes()

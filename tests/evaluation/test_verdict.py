@@ -18,7 +18,8 @@ def failed(found, required=True):
 
 
 def judge(process, seed=0):
-    return evaluate(process.rule, bt.read(process.simulate(seed)), gamma=process.gamma)
+    logs = bt.read(process.simulate(seed), **process.reading)
+    return evaluate(process.rule, logs, gamma=process.gamma)
 
 
 @pytest.mark.parametrize("name", PROCESSES)

@@ -16,6 +16,7 @@ _ENTRIES = 60_000_000
 """How many numbers the state basis may hold."""
 _CELLS = 96
 _KNOTS = 32
+_BUSY_ROWS = 30
 
 
 class Group(IntEnum):
@@ -63,7 +64,7 @@ def state_basis(
     cells = _cells(x, None, min(room, _CELLS))
     complete = cells is not None and history is None
     if timed and steps.sequential:
-        step = np.minimum(steps.observation_step, steps.episodes.step[steps.known].max(initial=0))
+        step = np.minimum(steps.observation_step, _last_busy_step(steps))
         clock = _clock(step)
         blocks[Group.CLOCK], blocks[Group.STEPS] = clock, _tents(step, steps, min(room, _KNOTS))
         lead = x[:, : room // 10]
@@ -102,6 +103,12 @@ def _cells(x: Column, step: Column | None, limit: int) -> Column | None:
         if len(distinct) > limit:
             return None
     return np.asarray((cell[:, None] == np.arange(len(distinct))) * np.float32(2))
+
+
+def _last_busy_step(steps: Steps) -> int:
+    """Later steps share its columns. Fitted on their few rows alone, they throw whole models off."""
+    rows = steps.by_step(steps.known)
+    return int(np.flatnonzero(rows >= min(_BUSY_ROWS, rows.max() / 10))[-1])
 
 
 def _clock(step: Column) -> Column:

@@ -42,6 +42,17 @@ def explores(study: Study) -> Check:
     return Check("exploration", flaw is None, flaw or "The logging policy chose at random.")
 
 
+def endings(study: Study) -> Check:
+    silence = study.steps.silence
+    return _check(
+        "endings",
+        silence is None or silence.settled is not None,
+        "The log is long enough to show which users left.",
+        "The log is too short to show which users left: hardly any has been silent for all of "
+        "--idle, and it does not yet show how soon the others come back.",
+    )
+
+
 def logged_actions(side: Side) -> Check:
     return _check(
         "support",

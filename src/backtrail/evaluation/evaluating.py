@@ -11,6 +11,7 @@ from backtrail.evaluation.explain import excerpt, explain
 from backtrail.evaluation.fitted_q import Executor
 from backtrail.evaluation.result import Evaluation
 from backtrail.evaluation.sample import sample_of
+from backtrail.evaluation.silence import settle
 from backtrail.evaluation.steps import Steps
 from backtrail.evaluation.study import LOGGER, Study, one_thread
 from backtrail.evaluation.summary import summarise, summarise_nothing
@@ -84,9 +85,10 @@ def _read(source: Any, policies: list[Policy], memory: str | None) -> Logs:
 def steps_of(
     episodes: Episodes, logs: object, gamma: float, horizon: int | None, seed: int
 ) -> Steps:
-    # Under --idle, an open episode may have ended without anyone knowing yet.
-    flagged = getattr(getattr(logs, "options", None), "idle", None) is None
-    steps = Steps.of(episodes, gamma, horizon, seed, flagged)
+    silence = None
+    if isinstance(logs, Logs) and logs.options.idle and horizon != 1:
+        episodes, silence = settle(episodes)
+    steps = Steps.of(episodes, gamma, horizon, seed, silence)
     endless = steps.cut and (steps.discount[steps.known] >= 1).all()
     if horizon is None and gamma == 1 and endless:
         horizon = int(episodes.lengths.max())
@@ -94,7 +96,7 @@ def steps_of(
             "At gamma 1, episodes that never end have no finite value, so only their first "
             f"{horizon:,} steps count. --horizon sets that number."
         )
-        return Steps.of(episodes, gamma, horizon, seed, flagged)
+        return Steps.of(episodes, gamma, horizon, seed, silence)
     return steps
 
 

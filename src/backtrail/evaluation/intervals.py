@@ -41,7 +41,7 @@ def figure(value: float, precision: float = 0.0) -> str:
     size = precision if precision > 1e-7 * abs(value) else abs(value) / 10
     if not 1e-9 < size < 1e12:
         return f"{value:.3g}"
-    return f"{value:,.{max(0, 1 - math.floor(math.log10(size)))}f}"
+    return f"{value:z,.{max(0, 1 - math.floor(math.log10(size)))}f}"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes, step_discounts
 from backtrail.episodes.hashing import unit_interval
+from backtrail.evaluation.silence import Silence
 
 FOLDS = 5
 COVERED = 0.05
@@ -30,8 +31,8 @@ class Steps:
     """Between a known row and what follows; 0 where nothing does, and on other rows."""
     remaining: int | None
     """The horizon, if it lies beyond what the log covers, so that the model must count down to it."""
-    flagged_ends: bool
-    """Whether an open episode's last row is known not to have ended it."""
+    silence: Silence | None
+    """Under `--idle`. Otherwise an open episode's last row is known not to have ended it."""
 
     @classmethod
     def of(
@@ -40,14 +41,19 @@ class Steps:
         gamma: float,
         horizon: int | None = None,
         seed: int = 0,
-        flagged_ends: bool = True,
+        silence: Silence | None = None,
     ) -> "Steps":
         step, known = episodes.step, episodes.has_target
-        discount = step_discounts(episodes, gamma)
+        discount, reached = step_discounts(episodes, gamma), np.ones(episodes.rows, bool)
+        if silence is not None and silence.settled is not None:
+            # Each episode is cut at its first row that is too recent.
+            known = known & silence.settled
+            reached = (step == 0) | np.roll(silence.settled, 1)
 
         def build(known: Column, stub: Column, remaining: int | None) -> "Steps":
+            known, stub = known & reached, stub & reached
             kept = np.where(known, discount, 0.0)
-            return cls(episodes, gamma, horizon, seed, known, stub, kept, remaining, flagged_ends)
+            return cls(episodes, gamma, horizon, seed, known, stub, kept, remaining, silence)
 
         whole = build(known, ~known, None)
         if horizon is None:
@@ -127,9 +133,9 @@ class Steps:
         """The weight of each row as evidence.
 
         A cut loses a last row that goes on, but never one that ends. Endings therefore count for
-        less, or fitted values would expect too many of them.
+        less, or fitted values would expect too many of them. Silence loses both kinds alike.
         """
-        if not (self.flagged_ends and self.stub.any()):
+        if self.silence is not None or not self.stub.any():
             return self.known.astype(float)
         kept = 1 - self.censoring[1][self.episodes.step]
         return np.where(self.discount > 0, 1.0, kept) * self.known

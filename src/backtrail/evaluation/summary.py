@@ -17,7 +17,7 @@ from backtrail.spec.plain import plain
 def summarise(comparison: Comparison, left_out: dict[str, int]) -> dict[str, Any]:
     steps, withheld = comparison.study.steps, comparison.withheld
     # The logger's own returns need no overlap, so their interval stands unless a tail is in doubt.
-    tail_in_doubt = steps.uncovered_share > 0.1 and withheld
+    tail_in_doubt = (steps.uncovered_share > 0.1 or steps.silence is not None) and withheld
     base_withheld = tail_in_doubt if comparison.baseline.is_logger else withheld
     notes = wording.left_out_notes(left_out, len(steps.episodes))
     value, base, gain = comparison.value, comparison.base, comparison.difference

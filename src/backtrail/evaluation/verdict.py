@@ -101,6 +101,8 @@ class Comparison:
         """All that the verdict needs."""
         study = self.study
         found = [checks.enough_users(study), checks.explores(study)]
+        if study.steps.silence is not None:
+            found.append(checks.endings(study))
         if study.behaviour.propensity is None:
             return found
         for side in self.judged:

@@ -48,13 +48,18 @@ def reasons(comparison: Comparison) -> list[str]:
             found.append(
                 f"Its size is partly extrapolated: {share:.0%} of an episode's discounted steps lie "
                 "past those that the log covers. If the episodes are over, give --ends terminated or "
-                f"a shorter --idle; --horizon {max(study.steps.covered_steps, 1)} judges only logged steps."
+                f"--idle; --horizon {max(study.steps.covered_steps, 1)} judges only logged steps."
             )
         if comparison.difference.rival is not None:
             found.append(
                 "Earlier actions may have effects that the features do not show. The interval "
                 "was widened to allow for them."
             )
+    if (silence := study.steps.silence) is not None and silence.gone:
+        found.append(
+            f"{silence.gone:,} open episodes count as ended, since their users have been silent "
+            "for longer than 99% of those who came back."
+        )
     if study.behaviour.estimated and study.behaviour.propensity is not None:
         found.append(
             "No propensities were logged, so weighted estimates use estimated propensities. They "
@@ -114,6 +119,8 @@ def would_settle(comparison: Comparison) -> list[str]:
         found.append(
             "Judge fewer steps with --horizon, or run the policy itself on a small share of users."
         )
+    if "endings" in failed:
+        found.append("Log for longer than --idle, shorten it, or judge one step: --horizon 1.")
     if "tail" in failed:
         horizon = max(steps.covered_steps, 1)
         found.append(f"Log longer episodes, or judge only what is covered: --horizon {horizon}.")
