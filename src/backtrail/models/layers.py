@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from backtrail.models.configs import Layers
+from backtrail.models.products import product
 
 Generator = np.random.Generator
 LAYER_NORM_EPSILON = 1e-5
@@ -43,7 +44,7 @@ class Linear(eqx.Module):
         self.bias = uniform_weight((outputs,), inputs, rng)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        return jnp.matmul(x, self.weight) + self.bias
+        return product(x, self.weight) + self.bias
 
 
 class LayerNorm(eqx.Module):
