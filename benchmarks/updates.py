@@ -6,7 +6,7 @@ d3rlpy is run with each number of threads, and its best counts. Its own graph co
 import argparse
 import os
 from functools import partial
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import jax
@@ -41,6 +41,10 @@ def theirs(algorithm: str, width: int, updates: int) -> float:
     return updates / train_d3rlpy(logs, **job, threads=sorted({1, cores}))["seconds"]
 
 
+def both(algorithm: str, width: int, peer_updates: int) -> tuple[float, float]:
+    return ours(algorithm, width), theirs(algorithm, width, peer_updates)
+
+
 def product_rate() -> float:
     """The machine's float32 operations per second on large matrices, in NumPy or XLA."""
     matrix = np.ones((2048, 2048), np.float32)
@@ -52,16 +56,16 @@ def product_rate() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-updates", type=int, default=200)
-    updates, results = parser.parse_args().peer_updates, Results("updates")
+    parser.add_argument("--repeats", type=int, default=3, help="turns for each side; medians count")
+    arguments, results = parser.parse_args(), Results("updates")
     peak = results.measure("product rate", product_rate)
     rows: list[list[Any]] = []
     for width in (64, 256):
         ratios = []
         for name in LOGS:
-            own, peer = results.measure(
-                f"{name} {width}",
-                partial(lambda *job: (ours(*job), theirs(*job, updates)), name, width),
-            )
+            work = partial(both, name, width, arguments.peer_updates)
+            turns = [results.measure(f"{name} {width} {k}", work) for k in range(arguments.repeats)]
+            own, peer = map(median, zip(*turns, strict=True))
             ratios.append(own / peer)
             share = own * PRODUCTS[name] * 2 * BATCH * width**2 / peak
             rows.append(
