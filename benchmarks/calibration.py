@@ -12,6 +12,8 @@ from benchmarks.harness import Results, hardware, print_table, run_peer
 from benchmarks.processes import ACTIONS, PROCESSES, Process
 
 BATCH = 10
+FIRST_SEED = 1000
+"""The estimators were developed on logs with lower seeds."""
 PEER_UPDATES = {"bandit, rare clicks": 2000, "5 steps": 3000, "40 steps": 8000, "open": 8000}
 """d3rlpy copies its target every 100 updates, and each copy looks one step further."""
 
@@ -62,7 +64,7 @@ def main() -> None:
         value, gain = process.truth()
         runs[name] = [
             run
-            for first in range(0, arguments.logs, BATCH)
+            for first in range(FIRST_SEED, FIRST_SEED + arguments.logs, BATCH)
             for run in results.measure(
                 f"{name}/{first}", partial(judge, process, range(first, first + BATCH))
             )
@@ -83,9 +85,9 @@ def main() -> None:
 
     rows = []
     for name, updates in PEER_UPDATES.items() if arguments.peer_logs else ():
-        process, seeds = PROCESSES[name], range(arguments.peer_logs)
+        process, seeds = PROCESSES[name], range(FIRST_SEED, FIRST_SEED + arguments.peer_logs)
         value = process.truth()[0]
-        ours = [runs[name][seed]["value"]["estimate"] for seed in seeds]
+        ours = [run["value"]["estimate"] for run in runs[name][: len(seeds)]]
         theirs = [
             results.measure(f"d3rlpy/{name}/{seed}", partial(peer_estimate, process, seed, updates))
             for seed in seeds
