@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from backtrail.spec.atomic import write_atomically
 from backtrail.spec.plain import plain
+from backtrail.storage.atomic import write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT.parent / "shared" / "data"

@@ -7,17 +7,20 @@ from backtrail._version import __version__
 
 if TYPE_CHECKING:
     from backtrail.cluster.entry import read
-    from backtrail.collect import Collector, Decision, Record, Rollout, Router, rollout
+    from backtrail.collect import Collector, Router
     from backtrail.episodes import Episodes, View, returns_to_go
     from backtrail.evaluation import Evaluation
     from backtrail.jobs import evaluate, train
-    from backtrail.logs import Content, Format, Logs, register_format, write_table
+    from backtrail.logs import Logs
     from backtrail.pipeline import Project
     from backtrail.policy import Policy, load
     from backtrail.replay.batches import batches
     from backtrail.replay.buffer import ReplayBuffer
     from backtrail.replay.samplers import Prioritised, Sampler, Uniform
+    from backtrail.rollouts import Decision, Record, Rollout, rollout
     from backtrail.spec import BacktrailError, BacktrailWarning, RunError
+    from backtrail.tables.format import Content, Format, register_format
+    from backtrail.tables.writing import write_table
     from backtrail.training import Progress
 
 __all__ = [
@@ -57,17 +60,20 @@ __all__ = [
 # Names load on first use, so that reading logs never waits for JAX.
 _HOMES = {
     "cluster.entry": ("read",),
-    "collect": ("Collector", "Decision", "Record", "Rollout", "Router", "rollout"),
+    "collect": ("Collector", "Router"),
     "episodes": ("Episodes", "View", "returns_to_go"),
     "evaluation": ("Evaluation",),
     "jobs": ("evaluate", "train"),
-    "logs": ("Content", "Format", "Logs", "register_format", "write_table"),
+    "logs": ("Logs",),
     "pipeline": ("Project",),
     "policy": ("Policy", "load"),
     "replay.batches": ("batches",),
     "replay.buffer": ("ReplayBuffer",),
     "replay.samplers": ("Prioritised", "Sampler", "Uniform"),
+    "rollouts": ("Decision", "Record", "Rollout", "rollout"),
     "spec": ("BacktrailError", "BacktrailWarning", "RunError"),
+    "tables.format": ("Content", "Format", "register_format"),
+    "tables.writing": ("write_table",),
     "training": ("Progress",),
 }
 

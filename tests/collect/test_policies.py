@@ -6,10 +6,10 @@ import pytest
 from gymnasium import spaces
 
 import backtrail as bt
-from backtrail.collect import rollout
-from backtrail.collect.actions import ActionLayout
-from backtrail.collect.matching import ActionMatch, match_features
-from backtrail.collect.observations import ObservationLayout
+from backtrail.rollouts import rollout
+from backtrail.rollouts.actions import ActionLayout
+from backtrail.rollouts.matching import ActionMatch, match_features
+from backtrail.rollouts.observations import ObservationLayout
 from backtrail.spec import (
     BacktrailWarning,
     ContinuousActions,

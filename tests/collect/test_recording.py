@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import backtrail as bt
-from backtrail.collect import Record, rollout
 from backtrail.episodes import End, gather
 from backtrail.policy import Decider
+from backtrail.rollouts import Record, rollout
 from backtrail.spec import LogError
 from tests.collect.environments import Count
 

@@ -5,8 +5,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from PIL import Image
 
-from backtrail.collect import Decision, rollout
 from backtrail.episodes import End
+from backtrail.rollouts import Decision, rollout
 from backtrail.spec import LogError
 from tests.collect.environments import Chores, Count, Echo
 

@@ -6,9 +6,9 @@ import pytest
 from filelock import FileLock
 
 import backtrail as bt
-from backtrail.logs.files import LogFile
 from backtrail.models import weights_of
 from backtrail.spec import BacktrailError, BacktrailWarning
+from backtrail.storage import LogFile
 from tests.pipeline.projects import (
     TINY,
     bandit_day,

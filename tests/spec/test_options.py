@@ -14,7 +14,7 @@ from backtrail.spec import (
     parse_duration,
     parse_size,
 )
-from backtrail.spec.atomic import atomic_path
+from backtrail.storage.atomic import atomic_path
 
 
 class Options(Frozen):

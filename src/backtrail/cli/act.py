@@ -31,7 +31,7 @@ def act(
     json: JsonFlag = False,
 ) -> None:
     """Decide an action for every row, and write the rows back with it and its propensity."""
-    from backtrail.logs import files
+    from backtrail import storage as files
     from backtrail.logs.writers import escape_note, table_format, write_table
     from backtrail.policy import load
     from backtrail.policy.acting import generator

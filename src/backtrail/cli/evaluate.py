@@ -47,7 +47,7 @@ def evaluate(
 ) -> None:
     """Say from logs alone whether a policy is better than the one that wrote them."""
     from backtrail import cluster, evaluation
-    from backtrail.logs import files
+    from backtrail import storage as files
 
     storage = reading.storage_option or None
     if report is not None and not report.lower().endswith((".html", ".htm")):
@@ -87,8 +87,8 @@ def evaluate(
 
 
 def _side(text: str, storage: Mapping[str, Any] | None) -> "Contender":
+    from backtrail import storage as files
     from backtrail.evaluation.contenders import Contender, contender, is_rule
-    from backtrail.logs import files
     from backtrail.policy import load
 
     if is_rule(text):

@@ -26,8 +26,8 @@ def export(
     json: JsonFlag = False,
 ) -> None:
     """Write one ONNX file that goes from raw features to the action and its probabilities."""
-    from backtrail.logs.files import redact
     from backtrail.policy import load
+    from backtrail.storage import redact
 
     storage = options.storage_option
     loaded = load(policy, storage_options=storage).with_rule(sample, explore)

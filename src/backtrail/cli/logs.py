@@ -48,8 +48,8 @@ def inspect(
         raise LogError("The logs hold no decisions.")
     _say_new_warnings(summary, logs)
     if report is not None:
-        from backtrail.logs.files import uploading
         from backtrail.reports import logs_page
+        from backtrail.storage import uploading
 
         with uploading(report, options.storage_option) as draft:
             draft.write_text(logs_page(summary), encoding="utf-8")
@@ -86,8 +86,8 @@ def convert(
     """Write the logs as an episode store, which reopens at once, or in another format."""
     from backtrail import cluster
     from backtrail.logs.destination import checked_target
-    from backtrail.logs.files import redact
     from backtrail.logs.summary import summarise
+    from backtrail.storage import redact
 
     target = checked_target(sources, out, to, options, overwrite)
     with cluster.optional(ray, workers) as machines:

@@ -72,8 +72,8 @@ def rollout(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a policy in an environment, and record it if asked."""
-    from backtrail import cluster, collect
-    from backtrail.collect.environments import parse_options
+    from backtrail import cluster
+    from backtrail.rollouts.environments import parse_options
 
     try:
         options = parse_options(split_pairs(env_option or []))
@@ -83,7 +83,7 @@ def rollout(
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     # Whatever an environment prints must not get into the result.
     with contextlib.redirect_stdout(sys.stderr), cluster.optional(ray, workers) as machines:
-        result = collect.rollout(
+        result = rollouts.rollout(
             policy,
             env,
             episodes=episodes,

@@ -36,8 +36,8 @@ def train(
     json: JsonFlag = False,
 ) -> None:
     """Learn a policy from logs."""
+    from backtrail import storage as files
     from backtrail.jobs.training import train_from
-    from backtrail.logs import files
 
     try:
         policy = train_from(logs, reading, options, out, start, resume, progress=True, objects={})

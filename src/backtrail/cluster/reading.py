@@ -19,11 +19,12 @@ import ray
 from pyarrow.fs import LocalFileSystem
 from ray.cloudpickle import loads
 
+from backtrail import storage as files
 from backtrail.cluster import stages
 from backtrail.cluster.entry import is_dataset
 from backtrail.cluster.paths import check_readable, check_shared, shared_folder
 from backtrail.cluster.tasks import Executor, plain_errors, wait_for_processors
-from backtrail.logs import Content, Logs, files, ingest
+from backtrail.logs import Logs, ingest
 from backtrail.logs.ingest import Input, Listing, Request, Survey
 from backtrail.logs.ingest.inputs import is_location
 from backtrail.logs.memory import memory_budget
@@ -37,6 +38,7 @@ from backtrail.logs.reading import (
 )
 from backtrail.logs.store import Store, check_writable
 from backtrail.spec import LogError, warn
+from backtrail.tables.format import Content
 
 _SHARE_BYTES = 64_000_000
 """About how much of the files one task reads."""

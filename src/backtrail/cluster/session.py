@@ -116,8 +116,8 @@ class Cluster:
         """A store in a shared folder is written by all workers, and anything else by one."""
         from backtrail.cluster.paths import check_shared
         from backtrail.cluster.reading import convert
-        from backtrail.logs.files import local_path
         from backtrail.logs.reading import make_request
+        from backtrail.storage import local_path
 
         local = local_path(out, options.get("filesystem"))
         if local is not None and to == "store" and local.suffix.lower() != ".parquet":

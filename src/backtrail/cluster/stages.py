@@ -23,7 +23,7 @@ from backtrail.logs.ingest.profile import read_batches
 from backtrail.logs.store import Header, write_part
 from backtrail.logs.store.writer import in_blocks
 from backtrail.spec import BacktrailError
-from backtrail.spec.atomic import atomic_path
+from backtrail.storage.atomic import atomic_path
 
 NOTE = -1
 """The number on a parcel for the driver. Parcels of rows bear the number of their partition."""

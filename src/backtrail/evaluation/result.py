@@ -91,8 +91,8 @@ class Evaluation:
 
     def report(self, path: str | os.PathLike[str], **storage: Any) -> None:
         """Write one self-contained HTML page. `storage` may be `storage_options` or `filesystem`."""
-        from backtrail.logs.files import uploading
         from backtrail.reports import evaluation_page
+        from backtrail.storage import uploading
 
         page = evaluation_page(self.details())
         with uploading(path, **storage) as draft:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from backtrail import cluster
+from backtrail import storage as files
 from backtrail.jobs.workspace import has_checkpoint, workspace_for
-from backtrail.logs import Logs, files
-from backtrail.logs.files.locations import Location
+from backtrail.logs import Logs
 from backtrail.policy import Policy, check_writable, is_policy, load
 from backtrail.spec import OptionError, ReadOptions, TrainOptions, warn
+from backtrail.storage.locations import Location
 from backtrail.training.monitor import EVENTS
 
 _OBJECTS = ("algorithm", "encoder", "sampler")
@@ -131,7 +132,7 @@ def _inherit(options: TrainOptions, earlier: Policy) -> TrainOptions:
 
 
 def _choose(logs: Logs, options: TrainOptions, earlier: Policy | None, **more: Any) -> Policy:
-    from backtrail.evaluation import choose
+    from backtrail.auto import choose
 
     if earlier is not None and np.isin(logs.block(0).identity, earlier.trained_on).mean() > 0.9:
         warn(

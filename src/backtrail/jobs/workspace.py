@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from backtrail.logs import files
-from backtrail.logs.files.locations import Location
+from backtrail import storage as files
 from backtrail.spec import PolicyError, warn
+from backtrail.storage.locations import Location
 
 _MARKER, _SET_ASIDE = ".backtrail-training", ".earlier"
 

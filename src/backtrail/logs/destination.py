@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from backtrail.logs import files, ingest
+from backtrail import storage as files
+from backtrail.logs import ingest
 from backtrail.logs.ingest.names import fold
 from backtrail.logs.store import check_writable
 from backtrail.logs.writers import TARGETS, table_format

@@ -11,10 +11,10 @@ import pyarrow as pa
 from backtrail.episodes import Column, Episodes, concatenate
 from backtrail.episodes.windows import windows
 from backtrail.logs.blocks import Blocks, Changed, Held, on_side, selected
-from backtrail.logs.files.locations import Location, StorageOptions
 from backtrail.logs.store import Header, write_store
 from backtrail.spec import LogSpec, OptionError, ReadOptions, warn
 from backtrail.spec.plain import fact_table
+from backtrail.storage.locations import Location, StorageOptions
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,8 +19,6 @@ from backtrail.episodes import Episodes
 from backtrail.episodes.blocks import BLOCK_BYTES
 from backtrail.logs import ingest
 from backtrail.logs.blocks import Held
-from backtrail.logs.files import LogFile
-from backtrail.logs.formats.base import Content
 from backtrail.logs.formats.store import as_content
 from backtrail.logs.ingest import Facts, Input, Listing, Request, Survey
 from backtrail.logs.ingest.inputs import is_location
@@ -33,6 +31,8 @@ from backtrail.logs.store import Header, Store, write_part
 from backtrail.logs.store.layout import to_table
 from backtrail.logs.store.writer import in_blocks
 from backtrail.spec import LogError, LogSpec, ReadOptions, warn
+from backtrail.storage import LogFile
+from backtrail.tables.format import Content
 
 Memory = str | int | None
 

@@ -12,9 +12,6 @@ import pyarrow.compute as pc
 
 from backtrail.episodes import Column
 from backtrail.logs import ingest
-from backtrail.logs.arrays import is_untyped, spelled, text_array, to_numpy, untyped_field, whole
-from backtrail.logs.formats.base import Content
-from backtrail.logs.formats.parquet import DETAILS
 from backtrail.logs.ingest import Batch, Plan, Profile, Request, typed
 from backtrail.logs.ingest.actions import action_values, allowed_mask
 from backtrail.logs.ingest.assemble import feature_values
@@ -27,6 +24,9 @@ from backtrail.logs.ingest.ordering import order_rows
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.times import in_ticks, seconds_per_tick
 from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOptions, warn
+from backtrail.tables.arrays import is_untyped, spelled, text_array, to_numpy, untyped_field, whole
+from backtrail.tables.format import Content
+from backtrail.tables.parquet import DETAILS
 
 
 @dataclass(frozen=True, kw_only=True)

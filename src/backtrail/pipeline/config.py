@@ -108,7 +108,7 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         """What a run keeps of its config: every setting, but no credentials."""
-        from backtrail.logs.files import redact
+        from backtrail.storage import redact
 
         def dump(part: Frozen) -> dict[str, Any]:
             return part.model_dump(mode="json")

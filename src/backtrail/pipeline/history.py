@@ -18,7 +18,7 @@ from backtrail.pipeline.layout import (
 from backtrail.pipeline.live import holding_switch, read_promotions
 from backtrail.pipeline.schedule import Schedule
 from backtrail.pipeline.steps import read_step
-from backtrail.spec.atomic import atomic_path
+from backtrail.storage.atomic import atomic_path
 
 Record = dict[str, Any]
 FINISHED = ("done", "skipped")

@@ -13,8 +13,6 @@ import pyarrow as pa
 
 from backtrail.episodes import Column
 from backtrail.logs import raw_rows, read
-from backtrail.logs.files import LogFile
-from backtrail.logs.formats.base import known_formats
 from backtrail.pipeline import sources
 from backtrail.pipeline.config import Config, Simulation
 from backtrail.pipeline.history import discard
@@ -23,6 +21,8 @@ from backtrail.pipeline.rows import PERIOD, RowStore
 from backtrail.pipeline.steps import StepContext
 from backtrail.pipeline.window import silenced
 from backtrail.spec import LogError, OptionError, ReadOptions
+from backtrail.storage import LogFile
+from backtrail.tables.format import known_formats
 
 Fetch = Callable[[datetime, datetime], Any]
 
@@ -170,7 +170,7 @@ class Ingest:
             )
 
     def _from_environment(self, simulation: Simulation, context: StepContext) -> dict[str, Any]:
-        from backtrail.collect import rollout
+        from backtrail.rollouts import rollout
 
         run = context.run
         played = rollout(

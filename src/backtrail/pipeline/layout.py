@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from backtrail.spec import BacktrailError, check_version
-from backtrail.spec.atomic import write_atomically
 from backtrail.spec.plain import plain
+from backtrail.storage.atomic import write_atomically
 
 FORMAT_VERSION = 1
 CONFIG = "backtrail.toml"

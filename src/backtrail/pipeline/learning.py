@@ -65,7 +65,7 @@ def learn(
         if options.algorithm != "auto":
             policy: Policy = machines.fit(logs, options, start=ancestors.get(""), **shared)
             return policy
-        from backtrail.evaluation import choose
+        from backtrail.auto import choose
 
         machines.check(logs, workspace)
         choice = choose(

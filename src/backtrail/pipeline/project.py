@@ -17,7 +17,7 @@ from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, work_folder
 from backtrail.pipeline.steps import Need, Step, carry_out, in_order
 from backtrail.pipeline.user_code import importable, named_object, training_objects
 from backtrail.spec import ReadOptions, RunError, warn
-from backtrail.spec.atomic import write_atomically
+from backtrail.storage.atomic import write_atomically
 
 if TYPE_CHECKING:
     from backtrail.pipeline.built_in import BuiltInSteps

@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import Hashes, hash_text, mix
-from backtrail.logs.arrays import hash_values, spelled, to_numpy, whole
-from backtrail.logs.formats.base import KEY_HASH
 from backtrail.pipeline.history import discard
 from backtrail.pipeline.layout import RUNS, read_record, write_record
 from backtrail.spec import ReadOptions
-from backtrail.spec.atomic import write_atomically
+from backtrail.storage.atomic import write_atomically
+from backtrail.tables.arrays import hash_values, spelled, to_numpy, whole
+from backtrail.tables.format import KEY_HASH
 
 PERIOD, KEY, WHEN = "backtrail_period", "backtrail_key", "__when"
 """Columns added to each row: its period, a hash of its episode key and agent, and its time."""

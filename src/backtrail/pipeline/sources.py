@@ -8,13 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from backtrail.logs.files import LogFile, find_files
 from backtrail.logs.formats.decision_log import is_decision_log, read_decisions
 from backtrail.logs.ingest.names import match_group
 from backtrail.pipeline.config import Config, locate
 from backtrail.pipeline.layout import CONFIG, RUNS
 from backtrail.pipeline.live import decision_log
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
+from backtrail.storage import LogFile, find_files
 
 COLUMN_LISTS = ("features", "ignore", "categories", "extras")
 COLUMN_ROLES = (

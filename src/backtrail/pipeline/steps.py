@@ -13,7 +13,7 @@ from typing import Any
 from backtrail.pipeline.layout import read_record, run_folder, write_record
 from backtrail.pipeline.live import live_policy
 from backtrail.spec import OptionError, suggest
-from backtrail.spec.atomic import atomic_path
+from backtrail.storage.atomic import atomic_path
 
 _RECORD = "step.json"
 

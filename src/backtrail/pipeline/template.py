@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.logs import files, raw_rows, read
+from backtrail import storage as files
+from backtrail.logs import raw_rows, read
 from backtrail.pipeline.window import silenced
 from backtrail.spec import LogError, ReadOptions, warn
 

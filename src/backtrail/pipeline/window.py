@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from backtrail.episodes import Column, End, Episodes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.logs import Logs, read
-from backtrail.logs.arrays import to_numpy
-from backtrail.logs.formats.base import KEY_HASH
 from backtrail.pipeline.rows import KEY, PERIOD, WHEN, Part
 from backtrail.pipeline.sources import COLUMN_LISTS, COLUMN_ROLES, fitting
 from backtrail.spec import BacktrailWarning, LogError, LogSpec, ReadOptions
+from backtrail.tables.arrays import to_numpy
+from backtrail.tables.format import KEY_HASH
 
 _HELD_OUT_SEED = 81_907_879
 """Never changes, and is unlike the seeds by which training splits its own share further."""

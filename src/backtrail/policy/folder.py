@@ -13,16 +13,16 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from backtrail import storage as files
 from backtrail._version import __version__
 from backtrail.coding import Coding
 from backtrail.episodes import Column
-from backtrail.logs import files
-from backtrail.logs.files.locations import Location, StorageOptions, storage_errors
 from backtrail.models import ActorConfig, ModelSpec, weights_of, with_weights
 from backtrail.policy.decider import Component, Decider
 from backtrail.policy.learner import Content, Learner
 from backtrail.spec import BacktrailError, PolicyError, ReadOptions, check_version
 from backtrail.spec.plain import plain
+from backtrail.storage.locations import Location, StorageOptions, storage_errors
 
 if TYPE_CHECKING:
     from backtrail.policy.policy import Policy

@@ -136,7 +136,7 @@ class Policy:
     def to_torch(self, agent: Any = None) -> Any:
         """The trained networks as one `torch.nn.Module` in evaluation mode."""
         import_extra("torch", "torch")
-        from backtrail.policy.to_torch import TorchPolicy
+        from backtrail.export.to_torch import TorchPolicy
 
         return TorchPolicy(self.decider_for(agent))
 
@@ -153,7 +153,7 @@ class Policy:
         `mask` says whether it takes allowed actions; by default it does if the logs had them.
         """
         import_extra("onnx", "export")
-        from backtrail.policy.export import export_onnx
+        from backtrail.export.onnx import export_onnx
 
         return export_onnx(self, path, mask, storage_options, filesystem)
 

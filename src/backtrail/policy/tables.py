@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from backtrail import storage as files
 from backtrail.coding import REWARD
 from backtrail.episodes import Column
-from backtrail.logs import files
 from backtrail.logs.destination import check_not_read, column_names
 from backtrail.logs.ingest.names import match_group
 from backtrail.logs.ingest.roles import NONE

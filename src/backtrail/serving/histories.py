@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from backtrail.collect.player import Player
+from backtrail.policy.live import Player
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.collect.player import NEW, Move, Player
 from backtrail.episodes import Column
 from backtrail.policy import Policy, RowError
+from backtrail.policy.live import NEW, Move, Player
 from backtrail.serving.bodies import episode_key, key_part, logged_features, optional
 from backtrail.serving.describing import describe
 from backtrail.serving.histories import Histories, History

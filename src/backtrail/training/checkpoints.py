@@ -11,8 +11,8 @@ from safetensors.numpy import save
 
 from backtrail.episodes import Column
 from backtrail.spec import PolicyError, check_version, warn
-from backtrail.spec.atomic import write_atomically
 from backtrail.spec.plain import plain
+from backtrail.storage.atomic import write_atomically
 
 CHECKPOINT_VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"

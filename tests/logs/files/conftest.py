@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from backtrail.logs.files import resolve
+from backtrail.storage import resolve
 
 
 @dataclass

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from backtrail.logs.files import downloaded, entries, exists, find_files, list_files, uploading
 from backtrail.spec import LogError
+from backtrail.storage import downloaded, entries, exists, find_files, list_files, uploading
 
 CSV = b"user,x,action,reward\na,1,0,1\na,2,1,2\nb,3,1,4\n"
 

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import fs
 
-from backtrail.logs import limits
-from backtrail.logs.files import (
+from backtrail.spec import LogError, OptionError, limits
+from backtrail.storage import (
     distinct,
     downloaded,
     entries,
@@ -23,7 +23,6 @@ from backtrail.logs.files import (
     resolve,
     uploading,
 )
-from backtrail.spec import LogError, OptionError
 
 TEXT = b"".join(b"%d,%d\n" % (i, i * i) for i in range(300))
 PACKERS = {

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from backtrail.interop.decoding.damage import parsing
+from backtrail.interop.decoding.pickles import unpickle
 from backtrail.logs import read
-from backtrail.logs.decoding.damage import parsing
-from backtrail.logs.decoding.pickles import unpickle
 from backtrail.spec import LogError
 from tests.logs.formats import samples
 

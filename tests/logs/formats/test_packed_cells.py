@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from backtrail.interop.decoding import packed
+from backtrail.interop.decoding.damage import Unreadable
+from backtrail.interop.decoding.pickles import unpickle
 from backtrail.logs import read
-from backtrail.logs.decoding import packed
-from backtrail.logs.decoding.damage import Unreadable
-from backtrail.logs.decoding.pickles import unpickle
 from backtrail.spec import LogError
 from tests.logs.formats.samples import pack, sample_batch, write_lines
 

@@ -11,7 +11,8 @@ import pytest
 from gymnasium import spaces
 
 import backtrail as bt
-from backtrail.logs import Content, Format, formats, raw_rows, read_for, read_rows
+from backtrail import Content, Format, tables
+from backtrail.logs import raw_rows, read_for, read_rows
 from backtrail.spec import LogError, OptionError, ReadOptions
 from tests.logs.tables.helpers import by_identity, kinds, steps, table, taken, warned, write
 
@@ -291,7 +292,7 @@ def test_a_format_of_ones_own(tmp_path, monkeypatch):
             roles={"action": "move"},
         )
 
-    monkeypatch.setattr(formats.base, "_registered", {})
+    monkeypatch.setattr(tables.format, "_registered", {})
     bt.register_format(
         Format(name="moves", detect=lambda file: file.head(5) == b"MOVES", read=read)
     )

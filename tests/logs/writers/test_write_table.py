@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from backtrail.logs import read
 from backtrail.logs.writers import write_table
-from backtrail.logs.writers.escaping import escape, unescape
 from backtrail.spec import OptionError
+from backtrail.tables.escaping import escape, unescape
 
 RISKY = ["=1+1", "+A1", "-A1", "@SUM(A1)", "'=quoted"]
 TABLE = pa.table({"=x": [0.1 + 0.2] * 7, "action": [*RISKY, "-5", "it's"], "reward": range(7)})

@@ -1,1 +1,1 @@
-"""One module per log format, each behind the interface in `base`."""
+"""The formats that backtrail itself writes, read as rows."""

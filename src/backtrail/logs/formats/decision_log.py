@@ -16,8 +16,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import fs
 
-from backtrail.logs.files import LogFile, find_files
-from backtrail.logs.formats.base import Content, Format
 from backtrail.logs.formats.decision_tables import (
     APPLICATION_ID,
     BUSY_SECONDS,
@@ -37,6 +35,8 @@ from backtrail.spec import (
     spell,
     warn,
 )
+from backtrail.storage import LogFile, find_files
+from backtrail.tables.format import Content, Format
 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
 _BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 24

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from backtrail.logs.files import LogFile
-from backtrail.logs.formats.base import IDENTITY, KEY_HASH, Content, Format
-from backtrail.logs.formats.parquet import is_parquet, open_parquet
 from backtrail.spec import LogError, ReadOptions
+from backtrail.storage import LogFile
+from backtrail.tables.format import IDENTITY, KEY_HASH, Content, Format
+from backtrail.tables.parquet import is_parquet, open_parquet
 
 if TYPE_CHECKING:
     from backtrail.logs.store import Header

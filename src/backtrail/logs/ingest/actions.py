@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import Column
-from backtrail.logs.arrays import is_number, list_lengths, spelled, to_numpy, whole
 from backtrail.logs.ingest.action_plan import typed_label
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.spaces import Declared
@@ -26,6 +25,7 @@ from backtrail.spec import (
     spell,
 )
 from backtrail.spec.spaces import MAX_COMBINATIONS
+from backtrail.tables.arrays import is_number, list_lengths, spelled, to_numpy, whole
 
 Origins = Callable[[Any], Column]
 """From a mask over the decisions to where they stand in their files."""

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from backtrail.episodes import Column, Episodes
 from backtrail.episodes.hashing import mix
 from backtrail.episodes.windows import NEXT_STEP, STEP_TYPE
-from backtrail.logs.arrays import hash_values, text_array, to_numpy, whole
 from backtrail.logs.ingest.actions import Origins, action_values, allowed_mask, checked_actions
 from backtrail.logs.ingest.cutting import Cut, cut_episodes, mark_rows
 from backtrail.logs.ingest.facts import Facts
@@ -22,6 +21,7 @@ from backtrail.logs.ingest.outcomes import credit
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.typed import EXTRA, FEATURE, NEXT, content_hashes
 from backtrail.spec import DiscreteActions, Feature, spell
+from backtrail.tables.arrays import hash_values, text_array, to_numpy, whole
 
 
 def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:

@@ -7,7 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import Column
-from backtrail.logs.arrays import (
+from backtrail.logs.ingest.inputs import Batch
+from backtrail.logs.ingest.names import match
+from backtrail.logs.ingest.numbers import is_marker, parse_flags, parse_numbers
+from backtrail.logs.ingest.profile import Profile
+from backtrail.logs.ingest.times import TIME, in_utc, parse_times
+from backtrail.spec import LogError
+from backtrail.tables.arrays import (
     is_list,
     is_number,
     list_lengths,
@@ -16,13 +22,7 @@ from backtrail.logs.arrays import (
     whole,
     with_lengths,
 )
-from backtrail.logs.formats.table_options import TableOptions
-from backtrail.logs.ingest.inputs import Batch
-from backtrail.logs.ingest.names import match
-from backtrail.logs.ingest.numbers import is_marker, parse_flags, parse_numbers
-from backtrail.logs.ingest.profile import Profile
-from backtrail.logs.ingest.times import TIME, in_utc, parse_times
-from backtrail.spec import LogError
+from backtrail.tables.options import TableOptions
 
 LARGEST = 1e38
 """Networks work in 32-bit floats, which end a little above this."""

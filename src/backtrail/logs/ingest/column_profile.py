@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import Column
-from backtrail.logs.arrays import is_list, list_lengths, text_bytes, to_numpy
 from backtrail.logs.ingest.numbers import both_readings, is_marker, quick_cast
 from backtrail.logs.ingest.times import TIME, date_orders, is_date
+from backtrail.tables.arrays import is_list, list_lengths, text_bytes, to_numpy
 
 Kind = Literal["empty", "number", "boolean", "time", "text", "list", "other"]
 Locate = Callable[[int], str]

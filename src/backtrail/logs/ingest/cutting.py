@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column, End
-from backtrail.logs.arrays import to_numpy
 from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.ordering import Order
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.typed import FIRST, LAST
+from backtrail.tables.arrays import to_numpy
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import Hashes, hash_text, mix
-from backtrail.logs.arrays import (
+from backtrail.tables.arrays import (
     hash_values,
     is_list,
     is_number,

@@ -9,7 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.logs.arrays import (
+from backtrail.logs.ingest.numbers import is_marker
+from backtrail.spec import LogError
+from backtrail.spec.limits import MAX_NESTING
+from backtrail.tables.arrays import (
     by_distinct,
     is_list,
     is_untyped,
@@ -20,10 +23,7 @@ from backtrail.logs.arrays import (
     whole,
     with_lengths,
 )
-from backtrail.logs.formats.jsonl import parse_objects
-from backtrail.logs.ingest.numbers import is_marker
-from backtrail.logs.limits import MAX_NESTING
-from backtrail.spec import LogError
+from backtrail.tables.jsonl import parse_objects
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from backtrail.logs.arrays import from_ndarray, from_records, from_values, table_of, whole
 from backtrail.spec import LogError
+from backtrail.tables.arrays import from_ndarray, from_records, from_values, table_of, whole
 
 
 def frame_batches(source: Any) -> Iterator[pa.Table | pa.RecordBatch]:

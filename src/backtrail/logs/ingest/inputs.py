@@ -10,12 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from backtrail.logs import files
-from backtrail.logs.arrays import untyped_field
-from backtrail.logs.files import LogFile
-from backtrail.logs.formats.base import Content, Format, format_named, known_formats
+from backtrail import storage as files
 from backtrail.logs.ingest.frames import frame_batches
 from backtrail.spec import BacktrailError, LogError, LogSpec, ReadOptions
+from backtrail.storage import LogFile
+from backtrail.tables.arrays import untyped_field
+from backtrail.tables.format import Content, Format, format_named, known_formats
 
 PLAIN_FORMATS = ("csv", "xlsx", "jsonl", "parquet", "arrow", "table")
 

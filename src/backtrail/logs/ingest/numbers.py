@@ -5,7 +5,7 @@ import unicodedata
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.logs.arrays import by_distinct
+from backtrail.tables.arrays import by_distinct
 
 _TRUE = ("true", "yes", "t", "y", "1", "1.0", "1,0", "wahr", "vrai", "ja", "oui")
 _FALSE = ("false", "no", "f", "n", "0", "0.0", "0,0", "falsch", "faux", "nein", "non")

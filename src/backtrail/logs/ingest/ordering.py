@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import Column
-from backtrail.logs.arrays import to_numpy, whole
 from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.survey import Survey, time_numbers
+from backtrail.tables.arrays import to_numpy, whole
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column
-from backtrail.logs.arrays import to_numpy, whole
-from backtrail.logs.formats.table_options import TableOptions
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.fingerprints import hash_rows
@@ -20,6 +18,8 @@ from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.typed import key_column, time_column
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
+from backtrail.tables.arrays import to_numpy, whole
+from backtrail.tables.options import TableOptions
 
 _BY_ID = """
 SELECT d.position, fsum(o.reward), count(*) FROM outcomes o JOIN decisions d USING (link)

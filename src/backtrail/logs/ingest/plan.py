@@ -5,8 +5,6 @@ from functools import cached_property
 from typing import NoReturn
 
 from backtrail.episodes import Column
-from backtrail.logs.formats.base import IDENTITY, OBSERVATION_ONLY
-from backtrail.logs.formats.table_options import TableOptions
 from backtrail.logs.ingest.action_plan import ActionPlan, plan_actions
 from backtrail.logs.ingest.feature_plan import FeaturePlan, plan_features
 from backtrail.logs.ingest.inputs import Request
@@ -14,6 +12,8 @@ from backtrail.logs.ingest.names import fold, leaves_of
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import ROLES, flag, names_in, resolve_roles
 from backtrail.spec import Label, LogError, OptionError, ReadOptions
+from backtrail.tables.format import IDENTITY, OBSERVATION_ONLY
+from backtrail.tables.options import TableOptions
 
 ROW_BITS = 40
 """A row's origin is one integer: the number of its input, and then its position there."""

@@ -5,8 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from backtrail.logs.arrays import is_untyped, whole
-from backtrail.logs.formats.base import Content
 from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.flatten import Shapes, flatten
 from backtrail.logs.ingest.inputs import (
@@ -19,6 +17,8 @@ from backtrail.logs.ingest.inputs import (
 )
 from backtrail.logs.ingest.names import match
 from backtrail.spec import LogError
+from backtrail.tables.arrays import is_untyped, whole
+from backtrail.tables.format import Content
 
 
 @dataclass

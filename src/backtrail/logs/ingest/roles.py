@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from backtrail.logs.files import redact
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
 from backtrail.logs.ingest.names import fold, leaves_of, match_group
 from backtrail.logs.ingest.profile import Profile
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
+from backtrail.storage import redact
 
 NONE = "none"
 """Given for a role, this says that no column has it."""

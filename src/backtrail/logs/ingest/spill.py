@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import mix
-from backtrail.logs.arrays import is_list, whole
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.fingerprints import hash_column
@@ -18,6 +17,7 @@ from backtrail.logs.ingest.inputs import Batch
 from backtrail.logs.ingest.ordering import Order
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.survey import time_numbers
+from backtrail.tables.arrays import is_list, whole
 
 _MAX_OPEN_FILES = 200
 

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.logs.arrays import is_number, list_lengths, to_numpy, whole
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.typed import ACTION, FEATURE, LAST, NEXT
-from backtrail.logs.limits import MAX_CATEGORIES, MAX_LABELS
 from backtrail.spec import LogError
+from backtrail.spec.limits import MAX_CATEGORIES, MAX_LABELS
 from backtrail.spec.spaces import MAX_COMBINATIONS
+from backtrail.tables.arrays import is_number, list_lengths, to_numpy, whole
 
 MAX_WHOLE_NUMBERS = 100
 """Whole numbers with more distinct values than this are a continuous action."""

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.logs.arrays import by_distinct, whole
-from backtrail.logs.formats.table_options import TableOptions
 from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.numbers import quick_cast
 from backtrail.spec import OptionError, parse_duration
+from backtrail.tables.arrays import by_distinct, whole
+from backtrail.tables.options import TableOptions
 
 TIME = pa.timestamp("us")
 

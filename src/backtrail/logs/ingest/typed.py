@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import Hashes, mix
-from backtrail.logs.arrays import is_list, list_lengths, spelled, to_lists, to_numpy, with_lengths
-from backtrail.logs.formats.base import IDENTITY, KEY_HASH, OBSERVATION_ONLY
 from backtrail.logs.ingest.action_plan import Part
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.feature_plan import FeaturePlan
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.inputs import Batch, named_errors
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
+from backtrail.tables.arrays import is_list, list_lengths, spelled, to_lists, to_numpy, with_lengths
+from backtrail.tables.format import IDENTITY, KEY_HASH, OBSERVATION_ONLY
 
 FEATURE, NEXT, ACTION, EXTRA = "feature/", "next/", "action/", "extra/"
 """Starts of column names. The feature's name or the number of the action's entry follows."""

@@ -14,18 +14,6 @@ import pyarrow.compute as pc
 from pydantic import ValidationError
 
 from backtrail.episodes import Column, End, Episodes
-from backtrail.logs.arrays import (
-    from_ndarray,
-    is_list,
-    label_array,
-    list_lengths,
-    text_array,
-    to_lists,
-    to_numpy,
-    whole,
-    with_lengths,
-)
-from backtrail.logs.formats.base import IDENTITY, KEY_HASH
 from backtrail.spec import (
     DiscreteActions,
     Feature,
@@ -36,6 +24,18 @@ from backtrail.spec import (
     check_version,
     spell,
 )
+from backtrail.tables.arrays import (
+    from_ndarray,
+    is_list,
+    label_array,
+    list_lengths,
+    text_array,
+    to_lists,
+    to_numpy,
+    whole,
+    with_lengths,
+)
+from backtrail.tables.format import IDENTITY, KEY_HASH
 
 VERSION = 1
 HEADER, TOTALS = b"backtrail.store", b"backtrail.totals"

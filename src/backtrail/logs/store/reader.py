@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Episodes, extend_actions, with_actions
-from backtrail.logs.files import LogFile
-from backtrail.logs.formats.parquet import open_parquet
 from backtrail.logs.store.layout import HEADER, TOTALS, Header, from_table, needed_columns
 from backtrail.spec import Actions, BacktrailError, ContinuousActions, LogError, LogSpec
+from backtrail.storage import LogFile
+from backtrail.tables.parquet import open_parquet
 
 _ALWAYS_OPTIONAL = ("next/", "next_allowed", "__has_next", "trainable", "__is_start")
 

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from backtrail import storage as files
 from backtrail.episodes import Episodes, EpisodeSource
 from backtrail.episodes.blocks import BLOCK_BYTES, block_edges, episode_range, nbytes
-from backtrail.logs import files
-from backtrail.logs.files.locations import Location, StorageOptions, storage_errors
 from backtrail.logs.formats.store import stored_header
 from backtrail.logs.store.layout import HEADER, TOTALS, Header, to_table
 from backtrail.spec import BacktrailError, LogError, OptionError, ReadOptions, suggest
+from backtrail.storage.locations import Location, StorageOptions, storage_errors
 
 _PART = re.compile(r"part-(\d+)(-\w+)?\.parquet")
 _BLOCKS_PER_PART = 16

@@ -8,9 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column, Episodes
-from backtrail.logs.arrays import from_ndarray, with_lengths
-from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS
-from backtrail.logs.writers.source import (
+from backtrail.interop.source import (
     Source,
     Survey,
     action_parts,
@@ -19,7 +17,9 @@ from backtrail.logs.writers.source import (
     extras,
     survey_block,
 )
+from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS
 from backtrail.spec import CompositeActions, DiscreteActions, Feature, ReadOptions, spell
+from backtrail.tables.arrays import from_ndarray, with_lengths
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _KEPT = ("key", "time", "agent", "propensity", "allowed", "after_allowed", "discount", "extras")

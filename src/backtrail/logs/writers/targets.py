@@ -4,12 +4,13 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from backtrail.logs.files import entries, redact, uploading
-from backtrail.logs.files.locations import Location, StorageOptions, storage_errors
-from backtrail.logs.writers import flat, minari, rllib
-from backtrail.logs.writers.source import Source, survey
-from backtrail.logs.writers.table import TABLE_FORMATS, escape_note, write_table
+from backtrail.interop import to_minari, to_rllib
+from backtrail.interop.source import Source, survey
+from backtrail.logs.writers import flat
 from backtrail.spec import LogError, OptionError, suggest
+from backtrail.storage import entries, redact, uploading
+from backtrail.storage.locations import Location, StorageOptions, storage_errors
+from backtrail.tables.writing import TABLE_FORMATS, escape_note, write_table
 
 TARGETS = (*TABLE_FORMATS, "minari", "rllib")
 
@@ -45,7 +46,9 @@ def write_logs(
         )
         return flat.losses(source, found, target) + [escape_note(escaped, path)] * bool(escaped)
     write, layout = (
-        (minari.write, minari.LAYOUT) if target == "minari" else (rllib.write, rllib.LAYOUT)
+        (to_minari.write, to_minari.LAYOUT)
+        if target == "minari"
+        else (to_rllib.write, to_rllib.LAYOUT)
     )
     present = entries(path, storage_options, filesystem)
     if present is None or not all(re.fullmatch(layout, name) for name in present):
@@ -54,7 +57,7 @@ def write_logs(
         )
     with (
         storage_errors(shown, "write"),
-        uploading(path, storage_options, filesystem, last=minari.METADATA) as draft,
+        uploading(path, storage_options, filesystem, last=to_minari.METADATA) as draft,
     ):
         draft.mkdir()
         return write(source, draft, PurePosixPath(shown).name)

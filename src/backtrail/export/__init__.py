@@ -1,0 +1,1 @@
+"""A policy for another runtime."""

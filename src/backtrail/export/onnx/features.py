@@ -1,0 +1,73 @@
+"""The graph's inputs for raw features, and the nodes that code them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from backtrail.coding.coding import CATEGORIES, CLIP, IMAGE, MISSING, NUMBERS, UNKNOWN, Coding
+from backtrail.export.onnx.graph import BATCH, Graph
+from backtrail.export.onnx.tracing import Value
+from backtrail.spec import Feature
+
+_FLOAT32_REACH = 4096
+"""Up to this many deviations from zero, float32 keeps a value to a four-thousandth of one."""
+_TYPES: dict[str, Any] = {"category": np.str_, "image": np.uint8}
+
+
+def declare_features(
+    graph: Graph, features: Sequence[Feature], codings: Sequence[Coding]
+) -> dict[str, Value]:
+    """One input per feature, as float32 unless that would blur it for one of the codings."""
+    precise = {name for coding in codings for name in _needing_doubles(coding)}
+    inputs = {}
+    for feature in features:
+        name = feature.name
+        dtype = _TYPES.get(feature.kind, np.float64 if name in precise else np.float32)
+        inputs[name] = Value(
+            graph.input(name, dtype, feature.shape), (BATCH, *feature.shape), dtype
+        )
+    return inputs
+
+
+def _needing_doubles(coding: Coding) -> list[str]:
+    centre, scale = np.abs(coding.centre), np.array(coding.scale)
+    coarse = (centre > _FLOAT32_REACH * scale) | (scale > 1e30) | (scale < 1e-30)
+    owners = [feature.name for feature in coding.numeric_features for _ in range(feature.size)]
+    return [name for name, lost in zip(owners, coarse, strict=True) if lost]
+
+
+def code_features(graph: Graph, coding: Coding, inputs: Mapping[str, Value]) -> dict[str, Value]:
+    """What `Coding.encode` gives."""
+    width = len(coding.centre) + len(coding.flagged)
+    numbers = _numbers(graph, coding, inputs) if width else graph.filled(np.float32(0), (BATCH, 0))
+    coded = {NUMBERS: Value(numbers, (BATCH, width), np.float32)}
+    if codes := [
+        graph("Unsqueeze", graph.look_up(inputs[name].name, {"": MISSING} | known, UNKNOWN), [1])
+        for name, known in coding.vocabularies.items()
+    ]:
+        joined = graph.cast(graph("Concat", *codes, axis=1), np.int32)
+        coded[CATEGORIES] = Value(joined, (BATCH, len(codes)), np.int32)
+    return coded | {IMAGE + f.name: inputs[f.name] for f in coding.features if f.kind == "image"}
+
+
+def _numbers(graph: Graph, coding: Coding, inputs: Mapping[str, Value]) -> str:
+    features = coding.numeric_features
+    dtype = np.result_type(*(inputs[feature.name].dtype for feature in features)).type
+    parts = []
+    for feature in features:
+        given = inputs[feature.name]
+        part = graph.reshape(given.name, (BATCH, size := int(np.prod(given.shape[1:]))))
+        if size > feature.size:
+            part = graph("Slice", part, [0], [feature.size], [1])
+        parts.append(part if given.dtype == dtype else graph.cast(part, dtype))
+    values = graph("Concat", *parts, axis=1)
+    missing = graph("IsNaN", values)
+    centred = graph("Sub", values, np.array(coding.centre, dtype))
+    scaled = graph.cast(graph("Div", centred, np.array(coding.scale, dtype)), np.float32)
+    clipped = graph("Clip", scaled, np.float32(-CLIP), np.float32(CLIP))
+    numbers = graph("Where", missing, np.float32(0), clipped)
+    if not coding.flagged:
+        return numbers
+    flags = graph("Gather", graph.cast(missing, np.float32), list(coding.flagged), axis=1)
+    return graph("Concat", numbers, flags, axis=1)

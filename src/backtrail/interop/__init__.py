@@ -1,0 +1,1 @@
+"""Other libraries' formats, and Gymnasium's spaces."""

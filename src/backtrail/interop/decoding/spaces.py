@@ -1,0 +1,145 @@
+"""Gymnasium spaces from the descriptions that Minari and RLlib store."""
+
+import base64
+import io
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from backtrail.interop.decoding.damage import Unreadable
+from backtrail.interop.decoding.trees import Tree, leaves
+from backtrail.spec.limits import MAX_LABELS, MAX_NESTING
+
+_MAX_ELEMENTS = 2**24
+_JPEG = b"\xff\xd8\xff"
+
+
+def build_space(description: Mapping[str, Any], depth: int = 0) -> spaces.Space[Any]:
+    """The space in a description by either library. They differ only in spelling."""
+    if depth > MAX_NESTING:
+        raise Unreadable(f"a space is nested deeper than the limit of {MAX_NESTING} levels.")
+    kind = str(description.get("type") or description["space"]).lower().replace("-", "")
+    if kind in ("dict", "tuple"):
+        parts = description["subspaces" if "subspaces" in description else "spaces"]
+        if kind == "tuple":
+            return spaces.Tuple([build_space(part, depth + 1) for part in parts])
+        return spaces.Dict([(key, build_space(part, depth + 1)) for key, part in parts.items()])
+    if kind == "box":
+        shape, dtype = _shape(description["shape"]), np.dtype(description["dtype"])
+        low, high = (np.broadcast_to(_array(description[end]), shape) for end in ("low", "high"))
+        return spaces.Box(low.astype(dtype), high.astype(dtype), shape, dtype.type)
+    if kind == "discrete":
+        return spaces.Discrete(int(description["n"]), start=int(description.get("start", 0)))
+    if kind == "multidiscrete":
+        start = description.get("start")
+        return spaces.MultiDiscrete(
+            _array(description["nvec"]), start=None if start is None else _array(start)
+        )
+    if kind == "multibinary":
+        return spaces.MultiBinary(_shape(np.ravel(description["n"])))
+    if kind == "text":
+        return spaces.Text(int(description["max_length"]))
+    raise Unreadable(f"spaces of the kind {kind[:40]!r} are not supported.")
+
+
+def leaf_spaces(space: spaces.Space[Any], name: str) -> Iterator[tuple[str, spaces.Space[Any]]]:
+    """The simple spaces within a space, by dotted name."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from leaf_spaces(part, f"{name}.{key}")
+    else:
+        yield name, space
+
+
+def category_names(space: spaces.Space[Any], name: str) -> tuple[str, ...]:
+    """The parts of an observation whose numbers name states, and so have no order."""
+    return tuple(
+        dotted
+        for dotted, part in leaf_spaces(space, name)
+        if isinstance(part, spaces.Discrete) and part.n > 2
+    )
+
+
+def can_declare(space: spaces.Space[Any]) -> bool:
+    """Whether every part of an action space has finite bounds, or few enough choices to list."""
+    for _, part in leaf_spaces(space, ""):
+        if isinstance(part, spaces.Text) or (
+            isinstance(part, spaces.Box) and not part.is_bounded()
+        ):
+            return False
+        if np.max(getattr(part, "nvec", getattr(part, "n", 0))) > MAX_LABELS:
+            return False
+    return True
+
+
+def holds(space: spaces.Space[Any], tree: Tree) -> bool:
+    """Whether every row of a tree that has been `shaped` lies within the space."""
+    for (_, part), values in zip(leaf_spaces(space, ""), leaves(tree), strict=True):
+        if isinstance(part, spaces.Box):
+            low, high = part.low, part.high
+        elif isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
+            sizes = part.n if isinstance(part, spaces.Discrete) else part.nvec
+            low, high = np.asarray(part.start), part.start + sizes - 1
+        else:
+            continue
+        if ((values < low) | (values > high)).any():
+            return False
+    return True
+
+
+def spell_bounds(space: Any) -> str:
+    """A Box's bounds as `--normalized-actions` takes them, if all entries share the same."""
+    if not space.is_bounded() or np.ptp(space.low) or np.ptp(space.high):
+        return "LOW,HIGH"
+    return f"{space.low.flat[0]:g},{space.high.flat[0]:g}"
+
+
+def shaped(tree: Tree, space: spaces.Space[Any] | None) -> Tree:
+    """Stored values in the structure and the shapes of their space, with JPEG images decoded."""
+    if isinstance(space, spaces.Dict):
+        return {key: shaped(tree[key], part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        parts = [tree[str(i)] for i in range(len(space))] if isinstance(tree, dict) else tree
+        return tuple(shaped(*pair) for pair in zip(parts, space.spaces, strict=True))
+    if space is None or isinstance(space, spaces.Text):
+        return tree
+    shape = space.shape or ()
+    could_be_jpeg = tree.dtype == object or (tree.dtype == np.uint8 and tree.ndim == 2)
+    if len(shape) > 1 and len(tree) and could_be_jpeg and bytes(tree[0][:3]) == _JPEG:
+        return np.stack([_decode_jpeg(bytes(cell), shape) for cell in tree])
+    if math.prod(tree.shape[1:]) != math.prod(shape):
+        raise Unreadable(f"it has values of shape {tree.shape[1:]}, where its space has {shape}.")
+    return tree.reshape(len(tree), *shape)
+
+
+def _decode_jpeg(content: bytes, shape: tuple[int, ...]) -> Any:
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    try:
+        image = JpegImageFile(io.BytesIO(content))
+    except SyntaxError as error:
+        raise ValueError(error) from None
+    # Checked before decoding, so that a header cannot ask for more memory than the space does.
+    if (image.height, image.width) != shape[:2]:
+        raise Unreadable(f"an image is {image.height} by {image.width}, but its space is {shape}.")
+    return np.asarray(image).reshape(shape)
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    shape = tuple(map(int, sizes))
+    if len(shape) > MAX_NESTING or not 0 < math.prod(shape) <= _MAX_ELEMENTS:
+        raise Unreadable(f"a space is empty, or over the limit of {_MAX_ELEMENTS:,} numbers.")
+    return shape
+
+
+def _array(stored: Any) -> Any:
+    if not isinstance(stored, str):
+        return np.asarray(stored)
+    # RLlib's spelling: base64 of zlib of a .npy file.
+    content = zlib.decompressobj().decompress(base64.b64decode(stored), 8 * _MAX_ELEMENTS + 2**12)
+    return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)

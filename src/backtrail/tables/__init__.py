@@ -1,0 +1,1 @@
+"""Table files in and out: CSV, Parquet, JSON Lines, Arrow and Excel."""

@@ -1,0 +1,112 @@
+"""What CSV files and spreadsheets share: a grid of text, with a header somewhere near its top."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from backtrail.spec import LogError
+from backtrail.tables.arrays import by_distinct, text_bytes, untyped_field
+from backtrail.tables.escaping import unescape
+from backtrail.tables.options import TableOptions
+
+_PADDING = " \u00a0\u202f\ufeff\0"
+_TOTALS = {"total", "totals", "grand total", "sum"}
+
+
+def find_header(rows: Sequence[Sequence[str]], options: TableOptions) -> int:
+    """The first row that is about as full as any: titles and notes above it have few cells."""
+    if options.skip_rows is not None:
+        return options.skip_rows
+    filled = [sum(1 for cell in row if cell.strip()) for row in rows[:100]]
+    # A saved frame's index has values but no name.
+    named = [n + (n > 1 and not row[0].strip()) for n, row in zip(filled, rows, strict=False)]
+    usual = Counter(len(row) for row, n in zip(rows, filled, strict=False) if n > 1).most_common(1)
+    fullest = min(max(filled, default=0), usual[0][0] if usual else 1)
+    return next((i for i, n in enumerate(named) if n and n >= 0.75 * fullest), len(rows))
+
+
+def note_titles(name: str, above: Iterable[Sequence[str]], warnings: list[str]) -> None:
+    if titles := [cell for row in above for cell in row if cell.strip()]:
+        warnings.append(
+            f"{name}: passed over the text above the header ({titles[0][:40]!r}). "
+            "If that is wrong, give --read-option skip_rows=N."
+        )
+
+
+def column_names(name: str, header: Sequence[str]) -> list[str]:
+    cells = _tidy(pa.array([cell.strip() for cell in header], pa.string()), ()).to_pylist()
+    names = [cell or f"Unnamed: {place}" for place, cell in enumerate(cells)]
+    for repeated, count in Counter(names).most_common(1):
+        if count > 1:
+            raise LogError(
+                f"{name}: {count} columns are named {repeated!r}. Rename one, or give "
+                "--read-option skip_rows=N if that row is not the header."
+            )
+    return names
+
+
+def header_only(name: str, header: Sequence[Sequence[str]]) -> Iterator[pa.RecordBatch]:
+    """A batch without rows. A file's only line may be no header at all, which is no error here."""
+    for row in header:
+        with suppress(LogError):
+            names = column_names(name, row)
+            yield pa.RecordBatch.from_pylist([], pa.schema(map(untyped_field, names)))
+
+
+def tidy_rows(
+    name: str, batches: Iterable[pa.RecordBatch], options: TableOptions, warnings: list[str]
+) -> Iterator[pa.Table]:
+    """Trim cells, and leave out blank rows, repeats of the header and a closing row of totals."""
+    held = None
+    for batch in batches:
+        schema = pa.schema(map(untyped_field, batch.schema.names))
+        columns = [_tidy(column, options.missing) for column in batch.columns]
+        table = _data_rows(pa.Table.from_arrays(columns, schema=schema))
+        if not table.num_rows:
+            yield table
+            continue
+        if held is not None:
+            yield held
+        held = table
+    if held is None:
+        return
+    last = [column[-1].as_py() for column in held.columns]
+    if None in last and next(filter(None, last)).lower().rstrip(":") in _TOTALS:
+        warnings.append(f"{name}: left out the last row, which holds totals.")
+        held = held.slice(0, held.num_rows - 1)
+    yield held
+
+
+def _data_rows(table: pa.Table) -> pa.Table:
+    if all(column.null_count for column in table.columns):
+        table = table.filter(reduce(pc.or_, map(pc.is_valid, table.columns)))
+    header = None
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if not name.startswith("Unnamed: "):
+            same = pc.equal(column, name).fill_null(False)
+            header = same if header is None else pc.and_(header, same)
+            if not pc.any(header).as_py():
+                return table
+    return table if header is None or table.num_columns < 2 else table.filter(pc.invert(header))
+
+
+def _tidy(text: pa.Array, missing: Sequence[str]) -> pa.Array:
+    data, _ = text_bytes(text)
+    if data.max(initial=0) >= 0x80:
+        text = pc.utf8_trim(by_distinct(text, _composed), _PADDING)
+    elif data.min(initial=0xFF) <= ord("'"):
+        text = pc.ascii_trim(text, " \0")
+    elif not missing:
+        return text
+    blank = pc.is_in(text, pa.array(["", *missing]))
+    return unescape(pc.if_else(blank, None, text))
+
+
+def _composed(distinct: pa.Array) -> pa.Array:
+    """macOS stores an accent apart from its letter, which must not make another category."""
+    return pa.array([unicodedata.normalize("NFC", x) for x in distinct.to_pylist()], pa.string())
