@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shlex
 import subprocess
 import sys
 import time
@@ -14,14 +15,19 @@ from backtrail.spec.plain import plain
 from backtrail.storage.atomic import write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
-DATA = ROOT.parent / "shared" / "data"
+DATA = Path(os.environ.get("BACKTRAIL_DATA", ROOT.parent / "shared" / "data"))
 RESULTS = Path(os.environ.get("BACKTRAIL_RESULTS", ROOT / "benchmarks" / "results"))
 PEERS = Path(os.environ.get("BACKTRAIL_PEERS", ROOT.parent / "peers"))
 LOOPBACK_ONLY = ROOT / "scripts" / "loopback-only"
 
-_PEER_PACKAGES = {
-    "d3rlpy": ["d3rlpy==2.8.1", "pyarrow"],
-    "rllib": ["ray[rllib]==2.61.0", "minari[hdf5,arrow]==0.5.4", "pillow"],
+RELEASE = "efc5d08"
+
+# Torch goes first, or a peer's open range picks a build of several gigabytes.
+_TORCH = ["torch==2.13.0"]
+_PEER_INSTALLS = {
+    "d3rlpy": [_TORCH, ["d3rlpy==2.8.1", "pyarrow"]],
+    "econml": [["econml", "lightgbm", "pandas", "pyarrow"]],
+    "rllib": [_TORCH, ["ray[rllib]==2.61.0", "minari[hdf5,arrow]==0.5.4", "pillow"]],
 }
 
 
@@ -30,10 +36,26 @@ def peer_python(peer: str) -> Path:
     python, ready = PEERS / peer / "bin" / "python", PEERS / peer / "ready"
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", PEERS / peer], check=True)
-        # Torch goes first, or a peer's open range picks a build of several gigabytes.
-        for packages in (["torch==2.13.0"], _PEER_PACKAGES[peer]):
+        for packages in _PEER_INSTALLS[peer]:
             subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         ready.touch()
+    return python
+
+
+def release_python() -> Path:
+    """A Python that imports the latest release of backtrail, and this environment's libraries.
+
+    The release's own files, its benchmarks among them, are in `PEERS / RELEASE`.
+    """
+    folder = PEERS / RELEASE
+    python = folder / "python"
+    if not python.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        folder.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        source, own = shlex.quote(str(folder / "src")), shlex.quote(sys.executable)
+        python.write_text(f'#!/bin/sh\nPYTHONPATH={source} exec {own} "$@"\n')
+        python.chmod(0o755)
     return python
 
 

@@ -17,7 +17,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 ROOT = Path(__file__).resolve().parents[1]
-DATA = ROOT.parent / "shared" / "data"
+DATA = Path(os.environ.get("BACKTRAIL_DATA", ROOT.parent / "shared" / "data"))
 
 # Tests share compiled programs with each other, and leave the user's own cache alone.
 os.environ.setdefault("BACKTRAIL_CACHE", str(ROOT / ".jax_cache"))
@@ -27,7 +27,7 @@ os.environ.setdefault("BACKTRAIL_CACHE", str(ROOT / ".jax_cache"))
 def data():
     """The folder of real logs, which is not part of the repository."""
     if not DATA.is_dir():
-        pytest.skip("the real logs are not at ../shared/data")
+        pytest.skip(f"the real logs are not at {DATA}; BACKTRAIL_DATA names their folder")
     return DATA
 
 
