@@ -15,17 +15,15 @@ from pyarrow import fs
 
 from backtrail.spec import LogError, suggest
 from backtrail.storage.compression import zip_members
+from backtrail.storage.location import AnyPath, Location
 from backtrail.storage.locations import (
-    Location,
     StorageOptions,
-    redact,
-    resolve,
     storage_errors,
 )
 from backtrail.storage.log_file import LogFile
 from backtrail.storage.transfer import TRANSFERS_AT_ONCE
 
-Sources = Location | LogFile | Iterable[Location | LogFile]
+Sources = AnyPath | LogFile | Iterable[AnyPath | LogFile]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
@@ -53,11 +51,13 @@ def find_files(
     every depth, less hidden, unfinished and marker files. A file named twice is listed once.
     """
     found: dict[tuple[str, str, str | None], LogFile] = {}
-    for source in [sources] if isinstance(sources, str | os.PathLike | LogFile) else sources:
+    for source in (
+        [sources] if isinstance(sources, str | os.PathLike | Location | LogFile) else sources
+    ):
         if isinstance(source, LogFile):
             files = [source]
         else:
-            files = _find(source, *resolve(source, storage_options, filesystem))
+            files = _find(Location(source, storage_options, filesystem))
         for file in files:
             found.setdefault((file.filesystem.type_name, file.path, file.member), file)
     return list(found.values())
@@ -101,8 +101,8 @@ def distinct(files: Iterable[LogFile]) -> tuple[list[LogFile], list[str]]:
     return kept, warnings
 
 
-def _find(source: Location, filesystem: fs.FileSystem, path: str) -> list[LogFile]:
-    shown = redact(source)
+def _find(source: Location) -> list[LogFile]:
+    shown, filesystem, path = str(source), source.filesystem, source.path
     if not shown:
         raise LogError("The path of the logs is empty.")
     with storage_errors(shown, "list"):

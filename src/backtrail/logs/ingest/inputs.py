@@ -13,7 +13,7 @@ import pyarrow as pa
 from backtrail import storage as files
 from backtrail.logs.ingest.frames import frame_batches
 from backtrail.spec import BacktrailError, LogError, LogSpec, ReadOptions
-from backtrail.storage import LogFile
+from backtrail.storage import Location, LogFile
 from backtrail.tables.arrays import untyped_field
 from backtrail.tables.format import Content, Format, format_named, known_formats
 
@@ -79,7 +79,7 @@ class Listing:
 def is_location(source: Any) -> bool:
     if isinstance(source, list | tuple) and source:
         return all(map(is_location, source))
-    return isinstance(source, str | os.PathLike | LogFile)
+    return isinstance(source, str | os.PathLike | Location | LogFile)
 
 
 def list_inputs(source: Any, request: Request) -> Listing:
