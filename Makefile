@@ -2,15 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Test processes share the cores, where idle threads of BLAS and OpenMP would spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint format bench constraints
+.PHONY: demo test test-all lowest lint format bench constraints
 
 demo: $(VENV)/.core
 	$(BIN)/backtrail demo
 
-# Test processes share the cores, where idle BLAS threads would spin.
 test: lint
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q
+	$(PYTEST) -m "not slow"
+
+# Also the tests that start Ray, a browser, a database server or a cloud emulator.
+test-all: lint
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import postgres as postgres_server
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -58,3 +60,12 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The URL of a real server, with its password. Tests share it, so name tables apart."""
+    if not postgres_server.programs():
+        pytest.skip("PostgreSQL is not installed")
+    with postgres_server.server() as url:
+        yield url

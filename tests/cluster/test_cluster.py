@@ -41,7 +41,7 @@ def scenarios():
         process.kill()
 
 
-@pytest.mark.xdist_group("cluster")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_on_ray(scenarios, name):
     print(name, file=scenarios.stdin, flush=True)
