@@ -100,7 +100,7 @@ class Scenarios:
             cluster.connect("127.0.0.1:9").__enter__()
         with socket.create_server(("127.0.0.1", 0)) as silent:
             address = f"127.0.0.1:{silent.getsockname()[1]}"
-            with pytest.raises(OptionError, match="timed out"):
+            with pytest.raises(OptionError, match="is not a Ray cluster"):
                 cluster.connect(address).__enter__()
         for address in ("head", "ray://127.0.0.1:10001"):
             with pytest.raises(OptionError, match="HOST:PORT"):

@@ -14,8 +14,6 @@ from urllib.parse import urlsplit
 from backtrail.spec import OptionError, import_extra
 
 _PROBE_SECONDS = 4
-_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
-_HTTP2_SETTINGS = b"\x04"
 
 
 @contextmanager
@@ -130,13 +128,15 @@ def _probe(address: str) -> None:
     """Ray retries a dead or foreign address for minutes, so first see that gRPC answers there."""
     advice = "Check the address that `ray start --head` printed, or use --ray local."
     try:
-        with socket.create_connection(_split(address), _PROBE_SECONDS) as connection:
-            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
-                return
-            connection.sendall(_HTTP2_GREETING)
-            answer = connection.recv(9)
+        socket.create_connection(_split(address), _PROBE_SECONDS).close()
     except OSError as error:
         reason = error.strerror or error
         raise OptionError(f"No Ray cluster answers at {address} ({reason}). {advice}") from None
-    if answer[3:4] != _HTTP2_SETTINGS:
-        raise OptionError(f"What answers at {address} is not a Ray cluster. {advice}")
+    if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+        return
+    grpc = import_extra("grpc", "ray")
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            grpc.channel_ready_future(channel).result(_PROBE_SECONDS)
+        except grpc.FutureTimeoutError:
+            raise OptionError(f"What answers at {address} is not a Ray cluster. {advice}") from None
