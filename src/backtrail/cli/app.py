@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from backtrail._version import __version__
+from backtrail.cli.flags import with_imports
 from backtrail.cli.output import say
 from backtrail.spec import BacktrailError, BacktrailWarning, RunError
 
@@ -53,7 +54,8 @@ def build_app(only: str | None = None) -> typer.Typer:
     app.callback()(_root)
     for name, module in COMMANDS.items():
         if only not in COMMANDS or name == only:
-            app.command(name)(getattr(import_module(f"backtrail.cli.{module}"), name))
+            command = getattr(import_module(f"backtrail.cli.{module}"), name)
+            app.command(name)(with_imports(command))
     return app
 
 
@@ -61,27 +63,11 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}")
 
 
-class _WithoutUnusedLibraries:
-    """PyArrow and tensorboardX import these wherever they are installed, which takes seconds."""
-
-    @staticmethod
-    def find_spec(name: str, *_: Any, **__: Any) -> None:
-        if name in ("pandas", "torch", "boto3"):
-            raise ModuleNotFoundError(f"This command does not use {name}.", name=name)
-
-
-def _start_quickly(arguments: list[str]) -> None:
-    # Importing makes many objects and no garbage, which the default setting searches again and again.
-    gc.set_threshold(50_000)
-    on_ray = any(argument.startswith("--ray") for argument in arguments)
-    if arguments[:1] in (["inspect"], ["convert"], ["train"], ["act"]) and not on_ray:
-        sys.meta_path.insert(0, _WithoutUnusedLibraries())
-
-
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
-        _start_quickly(arguments)
+        # Importing makes many objects and no garbage, which the default would search over and over.
+        gc.set_threshold(50_000)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", BacktrailWarning)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from backtrail.spec import Frozen
+from backtrail.spec import Frozen, import_modules
 
 Command = Callable[..., None]
 
@@ -16,11 +16,19 @@ SampleFlag = Annotated[
     bool | None,
     typer.Option(
         "--sample/--greedy",
-        help="Draw from the network's own distribution, or take its best. Default: as stored.",
+        help="Draw from the policy's own distribution, or take its best. Default: as stored.",
     ),
 ]
 ExploreFlag = Annotated[
     float | None, typer.Option(help="Share of uniform choice, or noise. Default: as stored.")
+]
+_ImportFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import",
+        help="First import this module or .py file, which registers parts of your own.",
+        metavar="MODULE",
+    ),
 ]
 
 
@@ -46,13 +54,35 @@ def with_flags(
             given = {name: value for name, value in typed.items() if value not in (None, [], ())}
             command(**arguments, **{parameter: options.parse(given)})
 
-        signature = inspect.signature(command)
-        kept = [p for p in signature.parameters.values() if p.name != parameter]
-        with_options.__signature__ = signature.replace(parameters=kept + flags)  # type: ignore[attr-defined]
-        with_options.__annotations__ = {p.name: p.annotation for p in kept + flags}
-        return with_options
+        kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
+        return _taking(kept + flags, with_options)
 
     return decorate
+
+
+def with_imports(command: Command) -> Command:
+    """Give a command `--import`."""
+
+    @functools.wraps(command)
+    def after_imports(imports: list[str] | None, **arguments: Any) -> None:
+        import_modules(imports or ())
+        command(**arguments)
+
+    flag = _keyword("imports", _ImportFlag)
+    return _taking([*inspect.signature(command).parameters.values(), flag], after_imports)
+
+
+def _taking(parameters: list[inspect.Parameter], command: Command) -> Command:
+    """Typer makes a command's flags from its signature."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _keyword(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
 def _flag(name: str, field: FieldInfo, panel: str, hidden: bool = False) -> inspect.Parameter:
@@ -63,6 +93,8 @@ def _flag(name: str, field: FieldInfo, panel: str, hidden: bool = False) -> insp
         kind, metavar = bool | None, None
     elif get_origin(field.annotation) is dict:
         kind, metavar = list[str] | None, "KEY=VALUE"
+    elif field.json_schema_extra == {"repeatable": True}:
+        kind = list[str] | None
     default = f" Default: {field.default}." if field.default else ""
     option = typer.Option(
         spelling,
@@ -72,6 +104,4 @@ def _flag(name: str, field: FieldInfo, panel: str, hidden: bool = False) -> insp
         show_default=False,
         hidden=hidden,
     )
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
-    )
+    return _keyword(name, Annotated[kind, option])

@@ -25,6 +25,7 @@ from backtrail.spec.spaces import (
 )
 from backtrail.spec.train_options import TrainOptions
 from backtrail.spec.units import parse_duration, parse_size
+from backtrail.spec.user_modules import import_modules
 
 __all__ = [
     "Actions",
@@ -45,6 +46,7 @@ __all__ = [
     "TrainOptions",
     "check_version",
     "import_extra",
+    "import_modules",
     "parse_duration",
     "parse_size",
     "spell",
