@@ -18,10 +18,13 @@ Columns = Mapping[str, Column]
 
 _PER_ROW = (
     "features", "action", "reward", "time", "propensity", "allowed", "discount", "elapsed",
-    "trainable", "extras",
+    "trainable", "extras", "observed", "outcomes", "weight", "source", "unused",
 )  # fmt: skip
 _PER_EPISODE = ("ends", "key_hash", "identity", "key", "agent", "is_start")
 _PER_AFTER = ("after", "after_allowed")
+_WHEN_ABSENT = {
+    "trainable": True, "is_start": True, "observed": True, "weight": 1.0, "propensity": np.nan,
+}  # fmt: skip
 
 
 class End(IntEnum):
@@ -48,9 +51,19 @@ class Episodes:
     features: Columns
     action: Column
     reward: NDArray[np.float64]
+    """Finite, net of any cost, and more is better. `sign * reward` is in the user's terms."""
+    minimise: bool = False
+    """Whether less was better in the log, so that `reward` holds its negative."""
+    observed: NDArray[np.bool_] | None = None
+    """False where the reward is unknown. It is 0 there."""
+    outcomes: Columns = field(default_factory=dict)
+    """Further results by name, `cost` among them, as logged. NaN where one is unknown."""
+    weight: NDArray[np.float64] | None = None
+    """A sampling weight above 0: how many rows like it each row stands for."""
     time: Column | None = None
     """Numbers, or `datetime64[us]` in UTC."""
     propensity: NDArray[np.float64] | None = None
+    """The chance, or density, of the action taken. NaN on rows that have none."""
     allowed: NDArray[np.bool_] | None = None
     """Shape (rows, labels)."""
     discount: Column | None = None
@@ -60,6 +73,11 @@ class Episodes:
     trainable: NDArray[np.bool_] | None = None
     """False for rows that only serve as history or as a next state."""
     extras: Columns = field(default_factory=dict)
+    source: NDArray[np.int32] | None = None
+    """Each row's file, as a position in `source_names`, if there were several."""
+    source_names: tuple[str, ...] = ()
+    unused: Columns = field(default_factory=dict)
+    """For the audit, columns without a role: floats, times, or hashes of text with 0 for none."""
 
     ends: NDArray[np.int8]
     key_hash: Hashes
@@ -87,6 +105,10 @@ class Episodes:
     @property
     def rows(self) -> int:
         return int(self.offsets[-1])
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.minimise else 1
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -154,8 +176,9 @@ class Episodes:
         return np.add.reduceat(self.reward, self.first_rows) if len(self) else np.zeros(0)
 
     def view(self, column: str, shift: int | Sequence[int] = 0) -> Column:
-        """A feature, `action`, `reward` or an extra column at each row plus `shift`."""
-        known = {**self.extras, "action": self.action, "reward": self.reward, **self.features}
+        """A feature, `action`, `reward`, an outcome or an extra column at each row plus `shift`."""
+        known = {**self.outcomes, **self.extras, "action": self.action, "reward": self.reward}
+        known |= self.features
         if column not in known:
             raise OptionError(f"There is no column {column!r}. {suggest(column, known, 'columns')}")
         values, following = known[column], None
@@ -212,8 +235,12 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
     """Join episodes that share one spec and the same optional columns."""
     if len(parts) == 1:
         return parts[0]
+    if len({(part.source_names, *part.unused) for part in parts}) > 1:
+        parts = [part.replace(source=None, source_names=(), unused={}) for part in parts]
     starts = np.cumsum([0, *(part.rows for part in parts)])
     placed = list(zip(parts, starts, strict=False))
+    if len({part.minimise for part in parts}) > 1:
+        raise OptionError("Episodes whose reward is minimised cannot be joined with others.")
     joined = {name: _join(parts, name) for name in _PER_ROW + _PER_EPISODE}
     if with_after := [part for part in parts if len(part.after_rows)]:
         joined |= {name: _join(with_after, name) for name in _PER_AFTER}
@@ -236,7 +263,8 @@ def _join(parts: Sequence[Episodes], name: str) -> Any:
         return None
     if isinstance(values[0], Mapping):
         return {key: np.concatenate([value[key] for value in values]) for key in values[0]}
-    if name in ("trainable", "is_start"):
-        sizes = [part.rows if name == "trainable" else len(part) for part in parts]
-        values = [np.ones(n, bool) if v is None else v for v, n in zip(values, sizes, strict=True)]
+    for place, part in enumerate(parts):
+        if values[place] is None and name in _WHEN_ABSENT:
+            size = part.rows if name in _PER_ROW else len(part)
+            values[place] = np.full(size, _WHEN_ABSENT[name])
     return np.concatenate(values)

@@ -5,7 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from backtrail.spec.units import parse_duration, parse_size, split_commas, split_pairs
+from backtrail.spec.units import (
+    parse_by_label,
+    parse_duration,
+    parse_size,
+    split_commas,
+    split_pairs,
+)
 
 
 def _duration(value: Any) -> str:
@@ -21,5 +27,6 @@ def _size(value: Any) -> str:
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(split_commas)]
 Pairs = Annotated[dict[str, Any], BeforeValidator(split_pairs)]
+ByLabel = Annotated[dict[str, float], BeforeValidator(parse_by_label)]
 Duration = Annotated[str, BeforeValidator(_duration)]
 Size = Annotated[str, BeforeValidator(_size)]

@@ -5,13 +5,17 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from backtrail.spec.base import Frozen
-from backtrail.spec.option_types import Duration, Names, Numbers, Pairs
+from backtrail.spec.option_types import ByLabel, Duration, Names, Numbers, Pairs
 from backtrail.spec.spaces import Scalar
-from backtrail.spec.units import split_commas
+from backtrail.spec.units import join_pairs, split_commas
 
 
 class ReadOptions(Frozen):
-    """Roles and reading options. A policy remembers them, all but the storage options."""
+    """Roles and reading options.
+
+    A policy remembers them, but for storage options and what is true of one log alone: the query,
+    stated chances and `propensity_of`. `Logs.options` never holds those.
+    """
 
     episode: Names = Field((), description="Column(s) whose value names the episode or user.")
     time: str | None = Field(None, description="Column that orders an episode's rows.")
@@ -19,7 +23,14 @@ class ReadOptions(Frozen):
     reward: str | None = Field(None, description="Column with the reward that followed.")
     terminated: str | None = Field(None, description="Flag: nothing follows this row.")
     truncated: str | None = Field(None, description="Flag: the episode was cut off here.")
-    propensity: str | None = Field(None, description="Probability of the action taken.")
+    propensity: Annotated[str | None, BeforeValidator(join_pairs)] = Field(
+        None,
+        description="Column with the probability of the action taken; or the chances of a "
+        "randomised log, as uniform or a=0.2,b=0.8.",
+    )
+    propensity_of: Scalar | None = Field(
+        None, description="With two actions: the label whose chance the propensity column holds."
+    )
     log_propensity: str | None = Field(None, description="Natural log of that probability.")
     features: Names = Field((), description="Feature columns. Default: all without a role.")
     ignore: Names = Field((), description="Columns that are not features.")
@@ -34,7 +45,14 @@ class ReadOptions(Frozen):
         None, description="0 first, 1 middle, 2 last: rewards arrive with the next observation."
     )
     discount: str | None = Field(None, description="Logged factor on gamma for each step.")
-    cost: str | None = Field(None, description="Column to subtract from the reward.")
+    cost: str | None = Field(None, description="Column with a cost that counts against the action.")
+    action_cost: ByLabel = Field({}, description="Like --cost, by label: a=0,b=0.05.")
+    outcomes: Names = Field((), description="Further results to estimate. Never features.")
+    weight: str | None = Field(None, description="Column with how many rows each row stands for.")
+    minimise: bool = Field(False, description="A lower reward is better.")
+    missing_reward: Literal["zero", "unknown"] | None = Field(
+        None, description="An empty reward is zero, or unknown (it was not observed)."
+    )
     rewards: Names = Field((), description="A second table of outcomes, which holds the reward.")
     decision_id: str | None = Field(None, description="Column that joins outcomes to decisions.")
     reward_time: str | None = Field(None, description="The outcomes' time column, if named apart.")
@@ -42,6 +60,9 @@ class ReadOptions(Frozen):
         None, description="Credit an outcome to the latest decision within this time, such as 7d."
     )
 
+    query: str | None = Field(
+        None, description="SQL that selects the rows from a database URL.", exclude=True, repr=False
+    )
     format: str | None = Field(None, description="The log's format. Default: detected.")
     ends: Literal["auto", "terminated", "truncated", "open"] = Field(
         "auto", description="What an episode's last row is when it has no flag."

@@ -1,7 +1,9 @@
 """Durations, sizes and lists as people type them."""
 
 import re
+from collections.abc import Mapping
 from datetime import timedelta
+from fractions import Fraction
 from typing import Any
 
 from backtrail.spec.errors import OptionError
@@ -13,6 +15,7 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
 _AMOUNT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
+_PAIR = re.compile(r"\s*(.+?)\s*=\s*([^,=]+?)\s*(?:,|$)")
 
 
 def parse_duration(value: str | float | timedelta) -> float:
@@ -47,3 +50,32 @@ def split_pairs(value: Any) -> Any:
         # The value is not echoed, since it may be a credential.
         raise OptionError("write each as KEY=VALUE.")
     return dict(pair.split("=", 1) for pair in value)
+
+
+def join_pairs(value: Any) -> Any:
+    """A dict as `a=1,b=2`; anything else unchanged."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={item}" for key, item in value.items())
+    return value
+
+
+def parse_by_label(value: str | list[str] | Mapping[Any, Any]) -> dict[str, float]:
+    """A number for each label, from a dict or from text such as `a=0.2,b=30%,c=1/2`."""
+    if isinstance(value, Mapping):
+        pairs = [(str(label), str(number)) for label, number in value.items()]
+    else:
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        # A label may hold commas and equals signs, so it is the number that ends a pair.
+        pairs = re.findall(_PAIR, text)
+        if re.sub(_PAIR, "", text).strip():
+            raise OptionError(f"write {text!r} as LABEL=NUMBER,LABEL=NUMBER.")
+    numbers = {}
+    for label, number in pairs:
+        if label in numbers:
+            raise OptionError(f"{label!r} is given twice.")
+        try:
+            amount = Fraction(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
+            numbers[label] = float(amount)
+        except (ValueError, ArithmeticError):
+            raise OptionError(f"{number!r}, given for {label!r}, is not a number.") from None
+    return numbers
