@@ -1,0 +1,20 @@
+"""Ridge regression and boosted trees, fitted into one model of plain arrays."""
+
+from backtrail.regression.boosting import fit_boosting, fit_classifier
+from backtrail.regression.forest import Forest
+from backtrail.regression.model import Lookup, Model, design, indicators, weighted_sum
+from backtrail.regression.ridge import fit_ridge
+from backtrail.regression.stacking import stacking_weights
+
+__all__ = [
+    "Forest",
+    "Lookup",
+    "Model",
+    "design",
+    "fit_boosting",
+    "fit_classifier",
+    "fit_ridge",
+    "indicators",
+    "stacking_weights",
+    "weighted_sum",
+]
