@@ -136,7 +136,7 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     wants_infos = "infos" in episodic.named_columns(options)
     roles = dict(episodic.ROLES)
     if metadata.observation_space is not None:
-        roles["categories"] = spaces.category_names(metadata.observation_space, "obs")
+        roles["categories"] = spaces.category_names(metadata.observation_space)
 
     def trajectories() -> Iterator[episodic.Trajectory]:
         read_episodes = _hdf5_episodes if hdf5.is_hdf5(file) else _table_episode

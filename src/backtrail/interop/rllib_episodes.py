@@ -9,6 +9,7 @@ import pyarrow as pa
 from backtrail.interop.decoding import episodic, parquet_files, rllib, trees
 from backtrail.interop.decoding.damage import Unreadable, parsing
 from backtrail.interop.decoding.pickles import unpickle
+from backtrail.interop.spaces import kind_of, map_space, space_leaves
 from backtrail.spec import ReadOptions
 from backtrail.spec.limits import MAX_CELL_BYTES
 from backtrail.storage import LogFile
@@ -91,15 +92,14 @@ def _declare(state: dict[str, Any], content: Content, options: ReadOptions) -> d
         stored = state.get(key) or state[name].get("space")
         found[name] = None if stored is None else spaces.build_space(stored)
     if found["observations"] is not None:
-        categories = spaces.category_names(found["observations"], "obs")
+        categories = spaces.category_names(found["observations"])
         content.roles = {**content.roles, "categories": categories}
     space = found["actions"]
     if space is None:
         return found
-    boxes = [part for _, part in spaces.leaf_spaces(space, "") if hasattr(part, "low")]
-    if not boxes:
+    if all(leaf.is_discrete for leaf in space_leaves(space)):
         content.action_space = space if spaces.can_declare(space) else None
-    elif boxes[0] is space:
+    elif kind_of(space) == "Box":
         # The stored bounds are the environment's, and the stored actions need not be on that scale.
         content.roles = {**content.roles, "action_kind": "continuous"}
         rllib.suggest_bounds(content, options, spaces.spell_bounds(space))
@@ -139,25 +139,21 @@ def _steps(buffer: dict[str, Any], space: Any, rows: int, name: str) -> trees.Tr
     """A buffer's values, less those at its start that repeat the chunk before."""
     data, lookback = buffer["data"], int(buffer["lookback"])
     if buffer["finalized"]:
-        tree = trees.map_leaves(lambda leaf: leaf[lookback:], _with_tuples(data, space, True))
+        tree = trees.map_leaves(lambda leaf: leaf[lookback:], _with_tuples(data))
+    elif kind_of(space) in ("Dict", "Tuple"):
+        tree = map_space(lambda leaf: trees.stack(list(map(leaf.pick, data[lookback:]))), space)
     else:
-        items = data[lookback:]
-        is_nested = hasattr(space, "spaces")
-        tree = trees.stack([_with_tuples(item, space) for item in items] if is_nested else items)
+        tree = trees.stack(data[lookback:])
     if trees.leaves(tree) and (found := trees.count_rows(tree)) != rows:
         raise Unreadable(f"it has {found:,} {name}, but its step numbers call for {rows:,}.")
     return tree
 
 
-def _with_tuples(value: Any, space: Any, whole_column: bool = False) -> Any:
+def _with_tuples(columns: Any) -> trees.Tree:
     """Undo msgpack's turning tuples into lists."""
-    parts = getattr(space, "spaces", None)
-    if isinstance(value, dict):
-        return {k: _with_tuples(v, parts and parts[k], whole_column) for k, v in value.items()}
-    if isinstance(value, list) and (parts is not None or whole_column):
-        inner = parts or [None] * len(value)
-        return tuple(_with_tuples(v, s, whole_column) for v, s in zip(value, inner, strict=True))
-    return value
+    if isinstance(columns, dict):
+        return {key: _with_tuples(part) for key, part in columns.items()}
+    return tuple(map(_with_tuples, columns)) if isinstance(columns, list) else columns
 
 
 def _flag(value: Any) -> bool:

@@ -4,14 +4,15 @@ import base64
 import io
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from backtrail.interop.decoding.damage import Unreadable
-from backtrail.interop.decoding.trees import Tree, leaves
+from backtrail.interop.decoding.trees import Tree
+from backtrail.interop.spaces import Leaf, map_space, space_leaves
 from backtrail.spec.limits import MAX_LABELS, MAX_NESTING
 
 _MAX_ELEMENTS = 2**24
@@ -46,47 +47,31 @@ def build_space(description: Mapping[str, Any], depth: int = 0) -> spaces.Space[
     raise Unreadable(f"spaces of the kind {kind[:40]!r} are not supported.")
 
 
-def leaf_spaces(space: spaces.Space[Any], name: str) -> Iterator[tuple[str, spaces.Space[Any]]]:
-    """The simple spaces within a space, by dotted name."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, part in parts:
-            yield from leaf_spaces(part, f"{name}.{key}")
-    else:
-        yield name, space
-
-
-def category_names(space: spaces.Space[Any], name: str) -> tuple[str, ...]:
+def category_names(space: spaces.Space[Any]) -> tuple[str, ...]:
     """The parts of an observation whose numbers name states, and so have no order."""
     return tuple(
-        dotted
-        for dotted, part in leaf_spaces(space, name)
-        if isinstance(part, spaces.Discrete) and part.n > 2
+        leaf.name("obs")
+        for leaf in space_leaves(space)
+        if leaf.kind == "Discrete" and leaf.space.n > 2
     )
 
 
 def can_declare(space: spaces.Space[Any]) -> bool:
     """Whether every part of an action space has finite bounds, or few enough choices to list."""
-    for _, part in leaf_spaces(space, ""):
-        if isinstance(part, spaces.Text) or (
-            isinstance(part, spaces.Box) and not part.is_bounded()
-        ):
+    for leaf in space_leaves(space):
+        if leaf.kind == "Text":
             return False
-        if np.max(getattr(part, "nvec", getattr(part, "n", 0))) > MAX_LABELS:
+        low, high = leaf.bounds()
+        most = MAX_LABELS if leaf.is_discrete else np.inf
+        if not (high.astype(float) - low < most).all():
             return False
     return True
 
 
 def holds(space: spaces.Space[Any], tree: Tree) -> bool:
     """Whether every row of a tree that has been `shaped` lies within the space."""
-    for (_, part), values in zip(leaf_spaces(space, ""), leaves(tree), strict=True):
-        if isinstance(part, spaces.Box):
-            low, high = part.low, part.high
-        elif isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
-            sizes = part.n if isinstance(part, spaces.Discrete) else part.nvec
-            low, high = np.asarray(part.start), part.start + sizes - 1
-        else:
-            continue
+    for leaf in space_leaves(space):
+        values, (low, high) = leaf.pick(tree), leaf.bounds()
         if ((values < low) | (values > high)).any():
             return False
     return True
@@ -101,20 +86,22 @@ def spell_bounds(space: Any) -> str:
 
 def shaped(tree: Tree, space: spaces.Space[Any] | None) -> Tree:
     """Stored values in the structure and the shapes of their space, with JPEG images decoded."""
-    if isinstance(space, spaces.Dict):
-        return {key: shaped(tree[key], part) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        parts = [tree[str(i)] for i in range(len(space))] if isinstance(tree, dict) else tree
-        return tuple(shaped(*pair) for pair in zip(parts, space.spaces, strict=True))
-    if space is None or isinstance(space, spaces.Text):
-        return tree
-    shape = space.shape or ()
-    could_be_jpeg = tree.dtype == object or (tree.dtype == np.uint8 and tree.ndim == 2)
-    if len(shape) > 1 and len(tree) and could_be_jpeg and bytes(tree[0][:3]) == _JPEG:
-        return np.stack([_decode_jpeg(bytes(cell), shape) for cell in tree])
-    if math.prod(tree.shape[1:]) != math.prod(shape):
-        raise Unreadable(f"it has values of shape {tree.shape[1:]}, where its space has {shape}.")
-    return tree.reshape(len(tree), *shape)
+    return tree if space is None else map_space(lambda leaf: _shaped_leaf(tree, leaf), space)
+
+
+def _shaped_leaf(values: Tree, leaf: Leaf) -> Tree:
+    for key in leaf.path:
+        # Arrow has no tuples, and keeps their parts in a struct under "0", "1" and so on.
+        values = values[str(key) if isinstance(values, dict) else key]
+    if leaf.kind == "Text":
+        return values
+    shape = leaf.space.shape
+    could_be_jpeg = values.dtype == object or (values.dtype == np.uint8 and values.ndim == 2)
+    if len(shape) > 1 and len(values) and could_be_jpeg and bytes(values[0][:3]) == _JPEG:
+        return np.stack([_decode_jpeg(bytes(cell), shape) for cell in values])
+    if math.prod(values.shape[1:]) != math.prod(shape):
+        raise Unreadable(f"it has values of shape {values.shape[1:]}, where its space has {shape}.")
+    return values.reshape(len(values), *shape)
 
 
 def _decode_jpeg(content: bytes, shape: tuple[int, ...]) -> Any:

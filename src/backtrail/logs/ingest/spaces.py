@@ -1,12 +1,14 @@
-"""Gymnasium spaces, read by their attributes so that Gymnasium need not be imported."""
+"""What a declared space says of a log's columns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from backtrail.spec import CompositeActions, ContinuousActions, DiscreteActions, OptionError
+from backtrail.interop.spaces import Leaf, space_leaves
+from backtrail.spec import CompositeActions, ContinuousActions, DiscreteActions
+
+__all__ = ["Declared", "entries_of", "match_leaves", "space_leaves"]
 
 
 @dataclass(frozen=True)
@@ -19,24 +21,16 @@ class Declared:
     high: float = np.inf
 
 
-def space_leaves(space: Any, name: str = "") -> dict[str, Any]:
-    """The spaces within Dict and Tuple spaces, by the dotted end of their columns' names."""
-    parts = getattr(space, "spaces", None)
-    if parts is None:
-        return {name: space}
-    named = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
-    return {k: v for key, part in named for k, v in space_leaves(part, f"{name}.{key}").items()}
-
-
 def match_leaves(space: Any, columns: list[str]) -> list[Any] | None:
     """Each column's space: by name where the names agree, else by position. None if neither fits."""
-    leaves = space_leaves(space)
-    by_length = sorted(leaves, key=len, reverse=True)
-    ends = [next((end for end in by_length if f".{name}".endswith(end)), None) for name in columns]
-    if len(leaves) == len(columns):
-        named = None not in ends and len(set(ends)) == len(ends)
-        return [leaves[end] for end in ends if end is not None] if named else [*leaves.values()]
-    return None
+    by_suffix = {leaf.name(""): leaf.space for leaf in space_leaves(space)}
+    if len(by_suffix) != len(columns):
+        return None
+    suffixes = [
+        max(filter(f".{column}".endswith, by_suffix), key=len, default="") for column in columns
+    ]
+    names_agree = set(suffixes) == set(by_suffix)
+    return [by_suffix[suffix] for suffix in (suffixes if names_agree else by_suffix)]
 
 
 def entries_of(space: Any) -> list[Declared]:
@@ -52,21 +46,14 @@ def entries_of(space: Any) -> list[Declared]:
         return [Declared(True, tuple(dict.fromkeys(part))) for part in zip(*labels, strict=True)]
     if isinstance(space, ContinuousActions):
         return [Declared(False, (), *pair) for pair in zip(space.low, space.high, strict=True)]
-    kind = next((c.__name__ for c in type(space).__mro__ if c.__module__.startswith("gym")), "")
-    if kind in ("Dict", "Tuple"):
-        return [entry for leaf in space_leaves(space).values() for entry in entries_of(leaf)]
-    if kind == "Box":
-        bounds = zip(space.low.ravel().tolist(), space.high.ravel().tolist(), strict=True)
-        return [Declared(False, (), low, high) for low, high in bounds]
-    if kind in ("Discrete", "MultiDiscrete"):
-        sizes = np.ravel(space.n if kind == "Discrete" else space.nvec).tolist()
-        pairs = zip(np.ravel(space.start).tolist(), sizes, strict=True)
-        return [Declared(True, tuple(range(start, start + size))) for start, size in pairs]
-    if kind == "MultiBinary":
-        return [Declared(True, (0, 1))] * int(np.prod(space.shape))
-    if kind == "Text":
-        return [Declared(True)]
-    raise OptionError(
-        f"A {type(space).__name__} cannot be used as a space. Give a Gymnasium Box, Discrete, "
-        "MultiDiscrete, MultiBinary, Text, Dict or Tuple."
-    )
+    return [entry for leaf in space_leaves(space) for entry in _leaf_entries(leaf)]
+
+
+def _leaf_entries(leaf: Leaf) -> list[Declared]:
+    if leaf.kind == "Text":
+        return [Declared(discrete=True)]
+    lows, highs = (bound.ravel().tolist() for bound in leaf.bounds())
+    bounds = zip(lows, highs, strict=True)
+    if leaf.is_discrete:
+        return [Declared(True, tuple(range(low, high + 1))) for low, high in bounds]
+    return [Declared(False, (), low, high) for low, high in bounds]
