@@ -63,7 +63,7 @@ def exchange(rank: str, *sizes: str) -> dict[str, float]:
     import jax
     import numpy as np
 
-    from backtrail.cluster.team import stop_preempting
+    from backtrail.cluster.mesh import stop_preempting
     from backtrail.replay.devices import AXIS, across_devices
 
     stop_preempting()

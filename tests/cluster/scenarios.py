@@ -21,7 +21,7 @@ import pytest
 
 import backtrail as bt
 from backtrail import cluster
-from backtrail.spec import LogError, OptionError, TrainOptions, warn
+from backtrail.spec import LogError, OptionError, TrainOptions, import_modules, warn
 from tests.cluster.two_nodes import ADDRESS, TwoNodes, eventually, processes
 
 ROLES = {"episode": "user", "time": "step", "action": "offer", "reward": "spend"}
@@ -91,7 +91,7 @@ class Scenarios:
         return cluster.connect(ADDRESS, workers)
 
     def _wait_until_idle(self):
-        actors = ("RayTrain", "TrainController", "PlacementGroup", "Foreman", "Transformer")
+        actors = ("RayTrain", "TrainController", "PlacementGroup", "Coordinator", "TransformActor")
         eventually(lambda: not processes(tuple(f"ray::{name}" for name in actors)))
         eventually(lambda: self.ray.available_resources().get("CPU") == 4)
 
@@ -116,6 +116,18 @@ class Scenarios:
             assert set(processes("")) > before
         eventually(lambda: set(processes("")) <= before)
 
+    def ray_gpu_is_left_alone_by_a_build_of_jax_without_it(self):
+        import ray
+
+        logs = bt.read(decisions(), **ROLES)
+        ray.init(num_cpus=2, num_gpus=1, include_dashboard=False, log_to_driver=False)
+        try:
+            with pytest.warns(bt.BacktrailWarning, match="its JAX is built without them"):
+                policy = bt.train(logs, algorithm="bc", updates=5, hidden=[8], ray="auto")
+        finally:
+            ray.shutdown(wait_for_processes=True)
+        assert policy.training["updates"] == 5
+
     def too_few_resources_are_refused(self):
         with pytest.raises(OptionError, match=r"has 4 CPU\(s\), too few for 5"):
             self.connect(5).__enter__()
@@ -137,6 +149,12 @@ class Scenarios:
             with pytest.raises(LogError) as raised:
                 machines.executor(refuse, [3])
         assert str(raised.value) == "row 3 is bad"
+
+    def workers_import_the_modules_that_the_driver_did(self):
+        (self.folder / "own_parts.py").write_text("")
+        import_modules(["own_parts"], self.folder)
+        with self.connect() as machines:
+            assert machines.executor.call(lambda: "own_parts" in sys.modules)
 
     def a_path_that_a_node_cannot_see_is_refused(self):
         unseen = write_files(decisions(), self.nodes.hidden / "logs")

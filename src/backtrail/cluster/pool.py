@@ -6,23 +6,23 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from backtrail.cluster.tasks import Outcome, enter_folder, own_errors
+from backtrail.cluster.tasks import DriverContext, TaskResult, own_errors
 from backtrail.episodes import Episodes, concatenate
 from backtrail.replay.transforms import Transforms
 
 _RESTARTS = 3
 
 
-class Transformer:
-    def __init__(self, transforms: Any, folder: str) -> None:
-        enter_folder(folder)
+class TransformActor:
+    def __init__(self, transforms: Any, driver: DriverContext) -> None:
+        driver.enter()
         self._transforms = Transforms(transforms)
 
-    def apply(self, episodes: Episodes, policy: Any) -> Outcome:
-        return Outcome.of(self._transforms.apply, episodes, policy)
+    def apply(self, episodes: Episodes, policy: Any) -> TaskResult:
+        return TaskResult.of(self._transforms.apply, episodes, policy)
 
 
-def pooled(transforms: Any, actors: int, processors: int, folder: str) -> Transforms:
+def pooled(transforms: Any, actors: int, processors: int, driver: DriverContext) -> Transforms:
     """Each block is divided among the actors, which get the policy of that moment with it.
 
     The actors go beside the caller where there is room, and end when the result is dropped.
@@ -34,8 +34,8 @@ def pooled(transforms: Any, actors: int, processors: int, folder: str) -> Transf
         max_restarts=_RESTARTS,
         max_task_retries=_RESTARTS,
         scheduling_strategy=nearby,
-    )(Transformer)
-    pool = [remote.remote(transforms, folder) for _ in range(actors)]
+    )(TransformActor)
+    pool = [remote.remote(transforms, driver) for _ in range(actors)]
 
     def apply(episodes: Episodes, policy: Any) -> Episodes:
         shared = ray.put(policy)

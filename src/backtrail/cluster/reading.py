@@ -19,11 +19,10 @@ import ray
 from pyarrow.fs import LocalFileSystem
 from ray.cloudpickle import loads
 
-from backtrail import storage as files
 from backtrail.cluster import stages
 from backtrail.cluster.entry import is_dataset
 from backtrail.cluster.paths import check_readable, check_shared, shared_folder
-from backtrail.cluster.tasks import Executor, plain_errors, wait_for_processors
+from backtrail.cluster.tasks import Executor, plain_errors, wait_for
 from backtrail.logs import Logs, ingest
 from backtrail.logs.ingest import Input, Listing, Request, Survey
 from backtrail.logs.ingest.inputs import is_location
@@ -38,6 +37,7 @@ from backtrail.logs.reading import (
 )
 from backtrail.logs.store import Store, check_writable
 from backtrail.spec import LogError, warn
+from backtrail.storage import Location, find_files
 from backtrail.tables.format import Content
 
 _SHARE_BYTES = 64_000_000
@@ -59,13 +59,13 @@ def convert(source: Any, request: Request, memory: Memory, out: Path, tasks: int
     """Workers write their files straight into a draft of the store at `out`."""
     check_writable(out)
     check_shared(out.absolute().parent)
-    with files.uploading(out) as draft:
+    with Location(out).uploading() as draft:
         draft.mkdir()
         logs = read(source, request, memory, draft, tasks)
         if not any(draft.iterdir()):
             run = (lambda work: work()) if logs.in_memory else Executor(1).call
             run(partial(logs.write, draft))
-    return replace(logs, _blocks=Store(files.find_files(out)))
+    return replace(logs, _blocks=Store(find_files(out)))
 
 
 def read_dataset(dataset: Any, memory: Memory = None, **options: Any) -> Logs:
@@ -74,7 +74,7 @@ def read_dataset(dataset: Any, memory: Memory = None, **options: Any) -> Logs:
     keeper = _Temporary(shared_folder())
     tasks = int(ray.cluster_resources().get("CPU", 1))
     logs = read(dataset, request, memory, keeper.path, tasks)
-    store = open_store(Store(files.find_files(keeper.path), keeper), memory_budget(memory))
+    store = open_store(Store(find_files(keeper.path), keeper), memory_budget(memory))
     return replace(store, format=logs.format, warnings=logs.warnings)
 
 
@@ -119,7 +119,7 @@ class _Reading:
         """None if the rows cannot be partitioned."""
         if not listing.inputs:
             raise LogError("There are no rows to read: the dataset is empty.")
-        wait_for_processors(1)
+        wait_for("CPU", 1)
         request, shares = self.request, _shares(listing.inputs, sizes, self.tasks)
         with _quietly(), plain_errors():
             numbers = [{"number": number} for number in range(len(shares))]
@@ -143,7 +143,7 @@ class _Reading:
         warnings = listing.warnings + facts.notes(tally)
         if not any(self.folder.iterdir()):
             raise LogError(f"{plan.profile.where}: no decisions are left. {' '.join(warnings)}")
-        store, format = Store(files.find_files(self.folder)), plan.options.format or "table"
+        store, format = Store(find_files(self.folder)), plan.options.format or "table"
         return _announced(Logs(store, plan.options, format, warnings, facts.ends))
 
     def _write(self, parcels: Any, facts: ingest.Facts, counts: Any) -> Counter[str]:
@@ -178,7 +178,7 @@ class _Reading:
             return logs.format, logs.warnings
 
         format, warnings = Executor(1).call(work)
-        stored = open_store(Store(files.find_files(self.folder)), 0)
+        stored = open_store(Store(find_files(self.folder)), 0)
         return replace(stored, format=format, warnings=warnings)
 
 

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from backtrail.cluster.connection import check_size, connected
 from backtrail.spec import LogSpec, OptionError, ReadOptions, TrainOptions
+from backtrail.storage import Location
 
 if TYPE_CHECKING:
+    from backtrail.cluster.tasks import Executor
     from backtrail.logs import Logs
     from backtrail.policy import Policy
 
@@ -36,7 +38,7 @@ class OneMachine:
         self, source: Any, out: str | Path, to: str = "store", escape: bool = True, **options: Any
     ) -> "Logs":
         logs = self.read(source, **options)
-        return _with_notes(logs, _writer(logs, out, to, escape, options)())
+        return _with_notes(logs, logs.write(_location(out, options), to, escape=escape))
 
     def summary(self, logs: "Logs") -> dict[str, Any]:
         return logs.summary()
@@ -56,18 +58,29 @@ class Cluster:
     def __init__(self, workers: int | None, cleanup: ExitStack) -> None:
         import ray
 
+        processors = int(ray.cluster_resources().get("CPU", 0))
+        check_size(workers, processors, "The cluster")
+        self._asked, self._tasks, self._cleanup = workers, workers or processors, cleanup
+
+    @cached_property
+    def _gpus(self) -> int:
+        from backtrail.cluster.tasks import usable_gpus
+
+        return usable_gpus()
+
+    @cached_property
+    def workers(self) -> int:
+        """How many train together: by default one for each GPU, or else for each node."""
         from backtrail.cluster.paths import working_nodes
+
+        return self._asked or min(self._gpus, self._tasks) or len(working_nodes())
+
+    @cached_property
+    def executor(self) -> "Executor":
+        """Its tasks get a GPU each, if there is one for every worker."""
         from backtrail.cluster.tasks import Executor
 
-        resources = ray.cluster_resources()
-        processors, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
-        check_size(workers, processors, "The cluster")
-        self.workers: int = workers or min(gpus, processors) or len(working_nodes())
-        """How many train together: by default one for each GPU, or else for each node."""
-        self._gpus = int(gpus >= self.workers)
-        self._tasks = workers or processors
-        self.executor = Executor(self._tasks, self._gpus)
-        self._cleanup = cleanup
+        return Executor(self._tasks, int(self._gpus >= self.workers))
 
     @cached_property
     def _shared(self) -> Path:
@@ -117,16 +130,16 @@ class Cluster:
         from backtrail.cluster.paths import check_shared
         from backtrail.cluster.reading import convert
         from backtrail.logs.reading import make_request
-        from backtrail.storage import local_path
 
-        local = local_path(out, options.get("filesystem"))
+        place = _location(out, options)
+        local = place.local
         if local is not None and to == "store" and local.suffix.lower() != ".parquet":
             return convert(source, make_request(**options), memory, local, self._tasks)
         if local is not None:
-            out = local.absolute()
-            check_shared(out.parent)
+            place = Location(local.absolute())
+            check_shared(local.absolute().parent)
         logs = self.read(source, memory, **options)
-        return _with_notes(logs, self._near(logs, _writer(logs, out, to, escape, options)))
+        return _with_notes(logs, self._near(logs, partial(logs.write, place, to, escape=escape)))
 
     def summary(self, logs: "Logs") -> dict[str, Any]:
         summary: dict[str, Any] = self._near(logs, logs.summary)
@@ -142,14 +155,16 @@ class Cluster:
 
     def _near(self, logs: "Logs", work: Callable[[], Any]) -> Any:
         """On a worker, unless the rows are in this process anyway."""
-        return work() if logs.in_memory else replace(self.executor, gpus=0).call(work)
+        from backtrail.cluster.tasks import Executor
+
+        return work() if logs.in_memory else Executor(1).call(work)
 
     def fit(self, logs: "Logs", options: TrainOptions, **more: Any) -> "Policy":
         """Train one named algorithm, with each batch shared among the workers."""
         from backtrail.cluster.training import fit
 
         self.check(logs, more.get("workspace"))
-        return fit(logs, options, self.scratch(), self.workers, self._gpus, **more)
+        return fit(logs, options, self.scratch(), self.workers, self.executor.gpus, **more)
 
 
 @contextmanager
@@ -174,12 +189,9 @@ def optional(address: str | None, workers: int | None = None) -> Iterator[Cluste
         yield OneMachine()
 
 
-def _writer(
-    logs: "Logs", out: str | Path, to: str, escape: bool, options: Mapping[str, Any]
-) -> Callable[[], list[str]]:
+def _location(out: str | Path, options: Mapping[str, Any]) -> Location:
     storage = options.get("storage_option") or options.get("storage_options")
-    where = {"storage_options": storage, "filesystem": options.get("filesystem")}
-    return partial(logs.write, out, to, escape=escape, **where)
+    return Location(out, storage, options.get("filesystem"))
 
 
 def _with_notes(logs: "Logs", notes: list[str]) -> "Logs":

@@ -5,26 +5,28 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
 import ray
 from ray.cloudpickle import dumps, loads
 
-from backtrail.spec import BacktrailWarning, OptionError, RunError, warn
+from backtrail.spec import BacktrailWarning, OptionError, RunError, import_modules, warn
+from backtrail.spec.user_modules import imported
 
 _WAIT_SECONDS = 8
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskResult:
     """What a function returned on a worker, and what it warned of."""
 
     value: Any
     warnings: tuple[str, ...]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *arguments: Any) -> "Outcome":
+    def of(cls, function: Callable[..., Any], *arguments: Any) -> "TaskResult":
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", BacktrailWarning)
             value = function(*arguments)
@@ -71,29 +73,56 @@ def stored(value: Any) -> Any:
         ) from None
 
 
-def wait_for_processors(count: int) -> None:
+def wait_for(resource: Literal["CPU", "GPU"], count: int) -> None:
     """Ray would queue work for ever on a cluster that others have filled."""
     deadline = time.monotonic() + _WAIT_SECONDS
-    while (free := ray.available_resources().get("CPU", 0)) < count:
+    while (free := ray.available_resources().get(resource, 0)) < count:
         if time.monotonic() > deadline:
             raise OptionError(
-                f"The cluster has {free:g} free CPU(s), and this needs {count}. Lower --workers, "
-                "wait for other jobs to end, or add nodes."
+                f"The cluster has {free:g} free {resource}(s), and this needs {count}. "
+                "Lower --workers, wait for other jobs to end, or add nodes."
             )
         time.sleep(0.1)
 
 
-def enter_folder(folder: str) -> None:
-    """Let relative paths mean on a worker what they mean on the driver, if it has that folder."""
-    with suppress(OSError):
-        os.chdir(folder)
+@dataclass(frozen=True)
+class DriverContext:
+    """What gives relative paths and users' registered names the same meaning on a worker."""
+
+    folder: str = field(default_factory=os.getcwd)
+    modules: tuple[tuple[str, Path], ...] = field(default_factory=lambda: tuple(imported))
+
+    def enter(self) -> None:
+        with suppress(OSError):  # A node may lack the folder, and need none.
+            os.chdir(self.folder)
+        for name, folder in self.modules:
+            import_modules([name], folder)
+
+
+def usable_gpus() -> int:
+    """The cluster's GPUs, unless its nodes have a build of JAX that cannot use them."""
+
+    def backend() -> str:
+        import jax
+
+        return jax.default_backend()
+
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if not gpus:
+        return 0
+    wait_for("GPU", 1)
+    with plain_errors():
+        if ray.get(ray.remote(num_cpus=0, num_gpus=1)(backend).remote()) == "gpu":
+            return gpus
+    warn("The cluster has GPUs, but its JAX is built without them, so the work runs on CPUs.")
+    return 0
 
 
 @ray.remote  # type: ignore[untyped-decorator]
-def _call(folder: str, function: Callable[[Any], Any], argument: Any) -> bytes:
-    enter_folder(folder)
+def _call(driver: DriverContext, function: Callable[[Any], Any], argument: Any) -> bytes:
+    driver.enter()
     # As bytes, or its arrays would lie in Ray's shared memory, which the result has to outlive.
-    return bytes(dumps(Outcome.of(function, argument)))
+    return bytes(dumps(TaskResult.of(function, argument)))
 
 
 @dataclass(frozen=True)
@@ -104,7 +133,7 @@ class Executor:
     gpus: int = 0
 
     def __call__(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
-        wait_for_processors(1)
+        wait_for("CPU", 1)
         task, shared = _call.options(num_gpus=self.gpus), stored(function)
         running: dict[Any, int] = {}
         results: dict[int, Any] = {}
@@ -118,7 +147,7 @@ class Executor:
                 for place, argument in enumerate(arguments):
                     if len(running) == self.concurrency:
                         finish_one()
-                    running[task.remote(os.getcwd(), shared, argument)] = place
+                    running[task.remote(DriverContext(), shared, argument)] = place
                 while running:
                     finish_one()
             finally:

@@ -1,6 +1,5 @@
 """Data-parallel training on Ray Train, as the driver sees it."""
 
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ import ray
 from ray.cloudpickle import dumps, loads
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from backtrail.cluster.foreman import ENVIRONMENT, RESTARTS, Foreman
-from backtrail.cluster.tasks import plain_errors, stored, wait_for_processors
+from backtrail.cluster.coordinator import ENVIRONMENT, RESTARTS, Coordinator
+from backtrail.cluster.tasks import DriverContext, plain_errors, stored, wait_for
 from backtrail.logs import Logs
 from backtrail.policy import Policy
 from backtrail.spec import OptionError, RunError, TrainOptions, warn
@@ -40,18 +39,18 @@ def fit(
     **arguments: Any,
 ) -> Policy:
     """As `training.fit`. Callbacks run here, on the driver, while the workers wait."""
-    from backtrail.cluster.worker import Job, work
+    from backtrail.cluster.worker import TrainingRequest, work
 
     began, options = time.perf_counter(), _shared_among(options, workers)
     if not options.policy_of:  # A mistyped name should not wait for workers to start.
         resolve_settings(options, logs.spec.actions, *map(arguments.get, ("algorithm", "sampler")))
-    wait_for_processors(workers)
+    wait_for("CPU", workers)
     checkpoints = (workspace or scratch).absolute()
     if not resume:
         # Workers always resume, since they cannot tell a restart from the start.
         (checkpoints / CHECKPOINT).unlink(missing_ok=True)
     actors = max(options.transform_workers or 0, workers)
-    job = Job(
+    job = TrainingRequest(
         logs=logs,
         options=options,
         arguments=arguments | {"workspace": checkpoints, "resume": resume or True},
@@ -60,25 +59,25 @@ def fit(
         # Without spare CPUs the actors share the workers', rather than wait for ever.
         actor_processors=int(ray.available_resources().get("CPU", 0) >= workers + actors),
         callback_periods=tuple(getattr(one, "every", options.log_every) for one in callbacks),
-        folder=os.getcwd(),
+        driver=DriverContext(),
     )
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     with plain_errors():
         stored_job = stored(job)
-        foreman = ray.remote(
+        coordinator = ray.remote(
             num_cpus=0,
             max_concurrency=workers + RESTARTS + 4,
             scheduling_strategy=here,
             runtime_env={"env_vars": ENVIRONMENT},
-        )(Foreman).remote()
+        )(Coordinator).remote()
         try:
-            foreman.train.remote(dumps(work), [stored_job], workers, gpus, str(scratch))
-            policy = _supervise(foreman, workers, callbacks, workspace)
+            coordinator.train.remote(dumps(work), [stored_job], workers, gpus, str(scratch))
+            policy = _supervise(coordinator, workers, callbacks, workspace)
         except BaseException:
-            ray.wait([foreman.abort.remote()], timeout=_SECONDS_TO_ABORT)
+            ray.wait([coordinator.abort.remote()], timeout=_SECONDS_TO_ABORT)
             raise
         finally:
-            ray.kill(foreman)
+            ray.kill(coordinator)
     return policy.replace(training={**policy.training, "seconds": time.perf_counter() - began})
 
 
@@ -97,7 +96,7 @@ def _shared_among(options: TrainOptions, workers: int) -> TrainOptions:
 
 
 def _supervise(
-    foreman: Any, workers: int, callbacks: Sequence[Callback], workspace: Path | None
+    coordinator: Any, workers: int, callbacks: Sequence[Callback], workspace: Path | None
 ) -> Policy:
     policy: Policy | None = None
     starts, whole_at = 0, time.monotonic()
@@ -105,7 +104,7 @@ def _supervise(
         " Continue from the last checkpoint, if there is one, with --resume." if workspace else ""
     )
     while True:
-        message = ray.get(foreman.listen.remote(1))
+        message = ray.get(coordinator.listen.remote(1))
         if message is None:
             if ray.cluster_resources().get("CPU", 0) >= workers:
                 whole_at = time.monotonic()
@@ -126,7 +125,7 @@ def _supervise(
             case "callback":
                 place, step, metrics, current = message.value
                 answer = callbacks[place](Progress(step, metrics, partial(loads, current)))
-                foreman.answer.remote(message.question, answer is True)
+                coordinator.answer.remote(message.question, answer is True)
             case "result":
                 policy = loads(message.value).unwrap()
             case "error":

@@ -13,9 +13,9 @@ import jax
 import ray
 from ray.cloudpickle import dumps
 
+from backtrail.cluster.mesh import joined_team
 from backtrail.cluster.pool import pooled
-from backtrail.cluster.tasks import Outcome, enter_folder
-from backtrail.cluster.team import joined_team
+from backtrail.cluster.tasks import DriverContext, TaskResult
 from backtrail.logs import Logs
 from backtrail.policy import Policy
 from backtrail.spec import RunError, TrainOptions
@@ -24,7 +24,7 @@ from backtrail.training.team import Team
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainingRequest:
     logs: Logs
     options: TrainOptions
     arguments: Mapping[str, Any]
@@ -34,38 +34,38 @@ class Job:
     """That run the transforms, for all workers together."""
     actor_processors: int
     callback_periods: tuple[int, ...]
-    folder: str
+    driver: DriverContext
 
 
-def work(stored: Any, foreman: Any) -> None:
+def work(stored: Any, coordinator: Any) -> None:
     """An error that leaves here makes Ray Train restart all workers."""
     try:
         with joined_team() as team:
-            outcome = Outcome.of(_train, ray.get(stored), team, foreman)
+            outcome = TaskResult.of(_train, ray.get(stored), team, coordinator)
             if team.rank == 0:
-                ray.get(foreman.tell.remote("result", dumps(outcome)))
+                ray.get(coordinator.tell.remote("result", dumps(outcome)))
     except Exception as error:
         if not _may_pass(error):
             # No answer comes: the driver ends the run, which Ray Train would start again.
-            ray.get(foreman.ask.remote("error", _serialised(error)))
+            ray.get(coordinator.ask.remote("error", _serialised(error)))
         raise
 
 
-def _train(job: Job, team: Team, foreman: Any) -> Policy:
-    enter_folder(job.folder)
+def _train(job: TrainingRequest, team: Team, coordinator: Any) -> Policy:
+    job.driver.enter()
     logging.disable(logging.INFO)  # Ray Train turns these on, and they would reach the user.
     leads, transforms = team.rank == 0, job.transforms
     if leads:
-        ray.get(foreman.tell.remote("start"))
+        ray.get(coordinator.tell.remote("start"))
     if transforms:
         own = max(len(range(team.rank, job.actors, team.size)), 1)
-        transforms = pooled(transforms, own, job.actor_processors, job.folder)
+        transforms = pooled(transforms, own, job.actor_processors, job.driver)
     # Every worker wakes for a callback, so that all make the same calls, but only the first asks.
     callbacks = [
-        _Callback(partial(_ask, foreman, place) if leads else lambda _: None, every)
+        _Callback(partial(_ask, coordinator, place) if leads else lambda _: None, every)
         for place, every in enumerate(job.callback_periods)
     ]
-    with redirect_stderr(_Forwarded(foreman) if leads else io.StringIO()):
+    with redirect_stderr(_Forwarded(coordinator) if leads else io.StringIO()):
         more = {"transforms": transforms, "callbacks": callbacks, "team": team}
         return fit(job.logs, job.options, **job.arguments, **more)
 
@@ -79,20 +79,20 @@ class _Callback:
         return self.call(progress)
 
 
-def _ask(foreman: Any, place: int, progress: Progress) -> Any:
+def _ask(coordinator: Any, place: int, progress: Progress) -> Any:
     question = place, progress.step, dict(progress.metrics), dumps(progress.policy())
-    return ray.get(foreman.ask.remote("callback", question))
+    return ray.get(coordinator.ask.remote("callback", question))
 
 
 class _Forwarded(io.StringIO):
     """Standard error, which the driver prints."""
 
-    def __init__(self, foreman: Any) -> None:
+    def __init__(self, coordinator: Any) -> None:
         super().__init__()
-        self._foreman = foreman
+        self._coordinator = coordinator
 
     def write(self, text: str) -> int:
-        ray.get(self._foreman.tell.remote("text", text))
+        ray.get(self._coordinator.tell.remote("text", text))
         return len(text)
 
 

@@ -29,11 +29,11 @@ ENVIRONMENT = {
 class Message:
     kind: Literal["start", "text", "callback", "result", "error", "end"]
     value: Any = None
-    """Large or JAX-laden values travel serialised, so that the foreman need not import them."""
+    """Large or JAX-laden values travel serialised, so that the coordinator need not import them."""
     question: int | None = None
 
 
-class Foreman:
+class Coordinator:
     def __init__(self) -> None:
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._answers: dict[int, Future[Any]] = {}
@@ -49,7 +49,7 @@ class Foreman:
         """
         try:
             from ray.train import FailureConfig, RunConfig, ScalingConfig
-            from ray.train.v2.jax import JaxTrainer
+            from ray.train.v2.jax import JaxConfig, JaxTrainer
 
             me = ray.get_runtime_context().current_actor
             failures = FailureConfig(max_failures=RESTARTS, controller_failure_limit=RESTARTS)
@@ -59,7 +59,14 @@ class Foreman:
             scale = ScalingConfig(
                 num_workers=workers, use_gpu=bool(gpus), placement_strategy="SPREAD"
             )
-            trainer = JaxTrainer(_calling(work, *job, me), scaling_config=scale, run_config=run)
+            # With an empty config Ray leaves JAX alone. Its own set-up would show every worker of
+            # a node the same GPU, and not the one that it was given.
+            trainer = JaxTrainer(
+                _calling(work, *job, me),
+                jax_config=JaxConfig(),
+                scaling_config=scale,
+                run_config=run,
+            )
             if self._undecided.acquire(blocking=False):
                 trainer.fit()
         except Exception as error:
@@ -104,11 +111,11 @@ def _calling(work: bytes, *arguments: Any) -> Callable[[], None]:
     return call
 
 
-def _reporter(foreman: Any) -> Any:
+def _reporter(coordinator: Any) -> Any:
     from ray.train.v2._internal.execution.callback import ControllerCallback
 
     class Reporter(ControllerCallback):  # type: ignore[misc]
         def after_controller_start(self, train_run_context: Any) -> None:
-            foreman.meet.remote(ray.get_runtime_context().current_actor)
+            coordinator.meet.remote(ray.get_runtime_context().current_actor)
 
     return Reporter()

@@ -29,15 +29,14 @@ def joined_team() -> Iterator[Team]:
     if size == 1:
         yield Team()
         return
-    # Ray sets JAX up for accelerators only.
-    if not jax.distributed.is_initialized():
+    if not ray.get_gpu_ids():
         stop_preempting()
-        address = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        # Its handler would swallow the SIGTERM with which Ray stops a worker.
-        jax.config.update("jax_enable_preemption_service", False)
-        jax.distributed.initialize(address, size, rank, cluster_detection_method="deactivate")
+    # Its handler would swallow the SIGTERM with which Ray stops a worker.
+    jax.config.update("jax_enable_preemption_service", False)
+    address = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
+    jax.distributed.initialize(address, size, rank, cluster_detection_method="deactivate")
     team = Team(rank, size, Mesh(np.array(jax.devices()), (AXIS,)), _gather)
     team.gather(None)  # Connects now: later, one worker may be too far behind for the handshake.
     yield team
