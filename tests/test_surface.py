@@ -1,4 +1,8 @@
-"""The public surface never shrinks or changes. `python -m tests.test_surface` records additions."""
+"""`surface.json` lists all that is public, and never shrinks or changes.
+
+`python -m tests.test_surface` records new flags, options, keys and names in `__all__`. A member of a
+class becomes public only when it is named there: `python -m tests.test_surface backtrail.Policy.act`.
+"""
 
 import dataclasses
 import inspect
@@ -85,16 +89,14 @@ def members(name, thing):
                 yield from members(f"{name}.{member}", value)
 
 
-def python_names():
-    """Of the members of classes, those that the docs mention are public."""
-    manual = [page for page in (ROOT / "docs").glob("*.md") if page.name != "benchmarks.md"]
-    documented = set(re.findall(r"\w+", " ".join(page.read_text() for page in manual)))
+def python_names(listed):
+    """The names in `__all__`, those members of them that are listed, and the arguments of both."""
     for module in map(import_module, MODULES):
         for name in module.__all__:
             prefix = f"{module.__name__}.{name}"
             for entry in members(prefix, getattr(module, name)):
-                member = re.match(r"\.(\w+)", entry.removeprefix(prefix))
-                if member is None or member[1] in documented:
+                member = re.match(r"\.\w+", entry.removeprefix(prefix))
+                if member is None or prefix + member[0] in listed:
                     yield entry
 
 
@@ -144,12 +146,19 @@ def answers_and_routes():
         yield from (f"HTTP {name}.{key}" for key in body.get("properties", {}) if name != "Row")
 
 
-PARTS = {"python": python_names, "flags": flags, "options": options, "json": answers_and_routes}
+RECORDED = json.loads(SNAPSHOT.read_text())
+LISTED = set(RECORDED["python"])
+PARTS = {
+    "python": lambda: python_names(LISTED),
+    "flags": flags,
+    "options": options,
+    "json": answers_and_routes,
+}
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_the_surface_is_as_recorded(part):
-    recorded, found = set(json.loads(SNAPSHOT.read_text())[part]), set(PARTS[part]())
+    recorded, found = set(RECORDED[part]), set(PARTS[part]())
     assert recorded - found == set(), "Released names must keep working."
     assert found - recorded == set(), "If these are meant to be public, record them."
 
@@ -176,6 +185,6 @@ def test_light_commands_import_neither_jax_nor_ray(arguments, tmp_path):
 
 
 if __name__ == "__main__":
-    before = json.loads(SNAPSHOT.read_text()) if SNAPSHOT.exists() else {}
-    now = {part: sorted({*before.get(part, []), *find()}) for part, find in PARTS.items()}
+    LISTED.update(sys.argv[1:])
+    now = {part: sorted({*RECORDED[part], *find()}) for part, find in PARTS.items()}
     SNAPSHOT.write_text(json.dumps(now, indent=0) + "\n")
