@@ -30,6 +30,14 @@ format: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.all
 
+# Runs the demo on the lowest versions that pyproject.toml allows.
+lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -oE '[A-Za-z][A-Za-z0-9_-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-lowest/pins.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/pins.txt '.[serve,export,databases,delta]'
+	.venv-lowest/bin/backtrail demo --out .venv-lowest/demo
+	.venv-lowest/bin/backtrail export .venv-lowest/demo/policy --onnx .venv-lowest/demo/policy.onnx
+
 # Pins the newest versions that pyproject.toml allows.
 constraints:
 	$(PYTHON) -m venv --clear .venv-pins

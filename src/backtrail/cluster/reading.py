@@ -16,11 +16,11 @@ from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 import ray
+import ray.data
 from pyarrow.fs import LocalFileSystem
 from ray.cloudpickle import loads
 
 from backtrail.cluster import stages
-from backtrail.cluster.entry import is_dataset
 from backtrail.cluster.paths import check_readable, check_shared, shared_folder
 from backtrail.cluster.tasks import Executor, plain_errors, wait_for
 from backtrail.logs import Logs, ingest
@@ -48,10 +48,11 @@ _PARTITIONS_IN_MEMORY = 10
 
 def read(source: Any, request: Request, memory: Memory, folder: Path, tasks: int) -> Logs:
     """Logs on disk. Unless they are a store already, one is written in the empty `folder`."""
-    if is_dataset(source):
+    if isinstance(source, ray.data.Dataset):
         return _Reading(request, memory, folder, tasks).of_dataset(source)
-    if not is_location(source):
-        return read_request(source, request, memory)  # The rows are in this process already.
+    # Rows in Python are in this process already, and a query must run only once.
+    if not is_location(source) or request.options.query:
+        return read_request(source, request, memory)
     return _Reading(request, memory, folder, tasks).of_files(source)
 
 
