@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from backtrail._version import __version__
 
 if TYPE_CHECKING:
-    from backtrail.cluster.entry import read
     from backtrail.collect import Collector, Router
     from backtrail.episodes import Episodes, View, returns_to_go
     from backtrail.evaluation import Evaluation
     from backtrail.jobs import evaluate, train
     from backtrail.logs import Logs
+    from backtrail.logs.reading import read
     from backtrail.pipeline import Project
     from backtrail.policy import Policy, load
     from backtrail.replay.batches import batches
