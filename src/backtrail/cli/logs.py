@@ -49,9 +49,9 @@ def inspect(
     _say_new_warnings(summary, logs)
     if report is not None:
         from backtrail.reports import logs_page
-        from backtrail.storage import uploading
+        from backtrail.storage import Location
 
-        with uploading(report, options.storage_option) as draft:
+        with Location(report, options.storage_option).uploading() as draft:
             draft.write_text(logs_page(summary), encoding="utf-8")
     if json:
         show_json(summary)
@@ -87,7 +87,7 @@ def convert(
     from backtrail import cluster
     from backtrail.logs.destination import checked_target
     from backtrail.logs.summary import summarise
-    from backtrail.storage import redact
+    from backtrail.storage import Location
 
     target = checked_target(sources, out, to, options, overwrite)
     with cluster.optional(ray, workers) as machines:
@@ -95,10 +95,10 @@ def convert(
         summary = machines.summary(logs) if ray else summarise(logs, feature_statistics=False)
     _say_new_warnings(summary, logs)
     if json:
-        show_json(summary | {"out": redact(out), "to": target})
+        show_json(summary | {"out": str(Location(out)), "to": target})
     else:
         _show_totals(summary)
-        show(f"Wrote {redact(out)} ({target}).")
+        show(f"Wrote {Location(out)} ({target}).")
 
 
 def _say_new_warnings(summary: Mapping[str, Any], logs: "Logs") -> None:
@@ -143,6 +143,8 @@ def _show_summary(summary: Mapping[str, Any]) -> None:
     show(
         f"Chances:  {_span(summary['propensities']) if summary['propensities'] else 'no propensities logged'}"
     )
+    for name, about in summary["outcomes"].items():
+        show(f"Outcome:  {name}, {_span(about)}")
     if period := summary["period"]:
         show(f"Time:     {period['first']} to {period['last']}")
     roles = {k: v if isinstance(v, str) else ", ".join(v) for k, v in summary["roles"].items()}

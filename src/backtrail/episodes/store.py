@@ -110,6 +110,10 @@ class Episodes:
     def sign(self) -> int:
         return -1 if self.minimise else 1
 
+    def as_logged(self, values: Column) -> Column:
+        """Rewards, or sums of them, in the user's sign."""
+        return 0.0 - values if self.minimise else values
+
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)

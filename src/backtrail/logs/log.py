@@ -14,7 +14,7 @@ from backtrail.logs.blocks import Blocks, Changed, Held, on_side, selected
 from backtrail.logs.store import Header, write_store
 from backtrail.spec import LogSpec, OptionError, ReadOptions, warn
 from backtrail.spec.plain import fact_table
-from backtrail.storage.locations import Location, StorageOptions
+from backtrail.storage import AnyPath, Location, StorageOptions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,10 +28,15 @@ class Logs:
     warnings: list[str] = field(default_factory=list)
     unflagged: Literal["terminated", "truncated", "open"] | None = None
     """What a last row without an end flag was taken to be."""
+    stated: dict[str, Any] = field(default_factory=dict)
+    """The options that are true of these logs alone: stated chances, and `propensity_of`."""
 
     @classmethod
     def from_episodes(cls, episodes: Episodes, options: ReadOptions | None = None) -> "Logs":
-        return cls(Held(episodes), options or ReadOptions.parse({}), "episodes")
+        options = options or ReadOptions.parse({})
+        if episodes.minimise:
+            options = options.replace(minimise=True)
+        return cls(Held(episodes), options, "episodes")
 
     def __repr__(self) -> str:
         where = "in memory" if self.in_memory else "on disk"
@@ -132,13 +137,14 @@ class Logs:
             id=uuid.uuid4().hex,
             spec=self.spec,
             options=self.options,
+            stated=self.stated,
             ends=self.unflagged,
             has_next=self._blocks.has_next,
         )
 
     def write(
         self,
-        path: Location,
+        path: AnyPath,
         to: str = "store",
         *,
         escape: bool = True,
@@ -146,12 +152,13 @@ class Logs:
         filesystem: Any = None,
     ) -> list[str]:
         """Write a store, or another format. Returns the warnings on what that format cannot hold."""
+        location = Location(path, storage_options, filesystem)
         if to == "store":
-            write_store(path, self._blocks, self.header(), storage_options, filesystem)
+            write_store(location, self._blocks, self.header())
             return []
         from backtrail.logs.writers import write_logs
 
-        notes = write_logs(self, path, to, escape, storage_options, filesystem)
+        notes = write_logs(self, location, to, escape)
         for note in notes:
             warn(note)
         return notes

@@ -5,7 +5,7 @@ import tempfile
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -22,7 +22,7 @@ from backtrail.logs.blocks import Held
 from backtrail.logs.formats.store import as_content
 from backtrail.logs.ingest import Facts, Input, Listing, Request, Survey
 from backtrail.logs.ingest.inputs import is_location
-from backtrail.logs.ingest.roles import check_columns
+from backtrail.logs.ingest.roles import alternative, check_columns, flag
 from backtrail.logs.ingest.spill import Partitions, Spool
 from backtrail.logs.ingest.times import as_moment
 from backtrail.logs.log import Logs
@@ -30,7 +30,7 @@ from backtrail.logs.memory import memory_budget
 from backtrail.logs.store import Header, Store, write_part
 from backtrail.logs.store.layout import to_table
 from backtrail.logs.store.writer import in_blocks
-from backtrail.spec import LogError, LogSpec, ReadOptions, warn
+from backtrail.spec import LogError, LogSpec, OptionError, ReadOptions, spell, warn
 from backtrail.storage import LogFile
 from backtrail.tables.format import Content
 
@@ -39,8 +39,7 @@ Memory = str | int | None
 _HELD_SHARE, _PART_SHARE = 4, 10
 """Of the memory budget, the rows may take one in so many: if held whole, and as one part of many."""
 _ROWS_BEFORE_CHECK = 200_000
-_SAME_FOR_ANY_STORE = ("format", "storage_option", "read_option")
-_STILL_APPLY = ("gamma_per",)
+_SAME_FOR_ANY_STORE = ("format", "storage_option", "read_option", "query")
 
 
 def read(
@@ -112,25 +111,26 @@ def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
     if isinstance(source, Episodes):
         source = Logs.from_episodes(source)
     if isinstance(source, Logs):
-        if (changes := changes_asked(request, source.options)) is None:
+        if (changes := changes_asked(request, source.options, source.stated)) is None:
             return source
         rows = Input(0, "the logs", "store", lambda _: _content(source))
-        return _read_again(Listing([rows]), changes, source.options, budget)
+        return _read_again(Listing([rows]), changes, source.header(), budget)
     listing = ingest.list_inputs(source, request)
     if {input.format for input in listing.inputs} != {"store"}:
         return _announced(_read_rows(listing, request, budget))
     store = Store([input.file for input in listing.inputs if input.file])
-    changes = changes_asked(request, store.header.options)
+    changes = changes_asked(request, store.header.options, store.header.stated)
     if store.is_one and changes is None:
         return _announced(open_store(store, budget, listing.warnings))
     changes = changes or Request(options=ReadOptions.parse({}))
-    return _read_again(listing, changes, store.header.options, budget)
+    return _read_again(listing, changes, store.header, budget)
 
 
 def open_store(store: Store, budget: int, warnings: Iterable[str] = ()) -> Logs:
     """In memory if it fits in the budget, and else streamed."""
     header = store.header
-    logs = Logs(store, header.options, "store", [*warnings, *store.warnings], header.ends)
+    options = header.options.replace(minimise=True) if header.minimise else header.options
+    logs = Logs(store, options, "store", [*warnings, *store.warnings], header.ends, header.stated)
     return (
         replace(logs, _blocks=Held(logs.load())) if store.nbytes * _HELD_SHARE <= budget else logs
     )
@@ -142,11 +142,17 @@ def _announced(logs: Logs) -> Logs:
     return logs
 
 
-def changes_asked(request: Request, applied: ReadOptions) -> Request | None:
+def changes_asked(
+    request: Request, applied: ReadOptions, stated: Mapping[str, Any] | None = None
+) -> Request | None:
     """What is asked of logs that have been read before, beyond what was applied to them then."""
-    asked = {name: getattr(request.remembered, name, None) for name in _STILL_APPLY}
-    asked = {name: value for name, value in asked.items() if value and applied.time}
-    asked |= request.options.given()
+    asked = _still_applies(request.remembered, applied) | request.options.given()
+    for name, value in (stated or {}).items():
+        if spell(asked.pop(name, value)) != spell(value):
+            raise OptionError(
+                f"These episodes were read with {flag(name)} {spell(value)}. To change that, read "
+                "the original logs again."
+            )
     new = {
         k: v for k, v in asked.items() if k not in _SAME_FOR_ANY_STORE and v != getattr(applied, k)
     }
@@ -155,24 +161,34 @@ def changes_asked(request: Request, applied: ReadOptions) -> Request | None:
     return replace(request, options=ReadOptions.parse(new), remembered=None)
 
 
+def _still_applies(remembered: ReadOptions | None, applied: ReadOptions) -> dict[str, Any]:
+    """A policy's options that name no column, and that say what its return is."""
+    if remembered is None:
+        return {}
+    options = {
+        "gamma_per": remembered.gamma_per if applied.time else None,
+        "action_cost": None if applied.cost or applied.action_cost else remembered.action_cost,
+        "minimise": remembered.minimise,
+    }
+    return {name: value for name, value in options.items() if value}
+
+
 def _content(logs: Logs) -> Content:
     if not logs.rows:
         raise LogError("There are no rows in the logs.")
     _, header = to_table(logs.block(0), logs.header())
-    return as_content((to_table(block, header)[0] for block in logs.blocks()), header)
+    return as_content((to_table(block, header)[0] for block in logs.blocks()), header, "the logs")
 
 
-def _read_again(listing: Listing, changes: Request, applied: ReadOptions, budget: int) -> Logs:
+def _read_again(listing: Listing, changes: Request, before: Header, budget: int) -> Logs:
     """The result keeps the names of the original roles, which are those that users' rows have."""
     logs = _read_rows(listing, changes, budget)
-    kept = {
-        k: v
-        for k, v in applied.given().items()
-        if k not in ("ends", "idle") or not {"ends", "idle"} & changes.options.model_fields_set
-    }
-    if {"features", "ignore"} & changes.options.model_fields_set:
+    changed = {k: v for k, v in changes.options.given().items() if k not in logs.stated}
+    kept = {k: v for k, v in before.options.given().items() if alternative(k) not in changed}
+    if changed.keys() & {"features", "ignore", "outcomes", "weight"}:
         kept |= {"features": logs.options.features, "next_features": ()}
-    return _announced(replace(logs, options=ReadOptions.parse(kept | changes.options.given())))
+    options = ReadOptions.parse(kept | changed)
+    return _announced(replace(logs, options=options, stated=before.stated | logs.stated))
 
 
 class _Scratch:
@@ -217,7 +233,9 @@ def _read_rows(listing: Listing, request: Request, budget: int) -> Logs:
     # Timesteps that have yet to be followed by another are a valid log, with no windows so far.
     if blocks is None or not (blocks.episodes or plan.column("step_type")):
         raise LogError(f"{profile.where}: no decisions are left. {' '.join(warnings)}")
-    return Logs(blocks, plan.options, plan.options.format or "table", warnings, facts.ends)
+    return Logs(
+        blocks, plan.options, plan.options.format or "table", warnings, facts.ends, plan.stated
+    )
 
 
 def store_header(facts: Facts) -> Header:
@@ -226,6 +244,7 @@ def store_header(facts: Facts) -> Header:
         id=uuid.uuid4().hex,
         spec=facts.spec,
         options=facts.plan.options,
+        stated=facts.plan.stated,
         ends=facts.ends,
         has_next=facts.has_next,
     )
@@ -240,7 +259,7 @@ def _write_parts(
         path = folder / f"part-{len(written):05}.parquet"
         blocks = in_blocks(ingest.assemble(table, facts, tally), block_bytes)
         del table  # Or it would be held while the next is read.
-        if write_part(path, blocks, header, compression=None):
+        if write_part(path, blocks, header, compression=None, temporary=True):
             written.append(LogFile.at(path))
         del blocks
     return written

@@ -21,6 +21,7 @@ from backtrail.logs.ingest.inputs import joined_batches, with_partitions
 from backtrail.logs.ingest.names import match, match_group
 from backtrail.logs.ingest.numbers import quick_cast
 from backtrail.logs.ingest.ordering import order_rows
+from backtrail.logs.ingest.profile import BY_POLICY
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.times import in_ticks, seconds_per_tick
 from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOptions, warn
@@ -141,7 +142,10 @@ def raw_rows(
             times = np.round(times * (tick * 1e6)).astype(np.int64).view("datetime64[us]")
         else:
             times = None
-    details = {"roles": profile.roles, "shapes": profile.shapes, "once_per": profile.once_per}
+    roles = {k: v for k, v in profile.roles.items() if k != BY_POLICY}
+    if profile.by_policy >= profile.sources.keys():
+        roles[BY_POLICY] = True
+    details = {"roles": roles, "shapes": profile.shapes, "once_per": profile.once_per}
     return _joined(tables).replace_schema_metadata({DETAILS: json.dumps(details)}), times
 
 

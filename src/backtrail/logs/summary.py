@@ -66,10 +66,14 @@ class _Totals:
         self.counts[name] = self.counts.get(name, 0) + np.bincount(codes, weights, size)
 
     def add(self, block: Episodes, every: int) -> None:
-        returns, last = block.returns(), block.last_rows
+        returns, last = block.as_logged(block.returns()), block.last_rows
+        known = slice(None) if block.observed is None else block.observed
+        rewards = block.as_logged(block.reward)[known]
         self.range("length").add(block.lengths)
         self.range("return").add(returns)
-        self.range("reward").add(block.reward)
+        self.range("reward").add(rewards)
+        for name, values in block.outcomes.items():
+            self.range(f"outcome/{name}").add(values)
         self.lengths.append(block.lengths[::every].copy())
         self.returns.append(returns[::every].copy())
         self.count("ends", block.ends, len(End))
@@ -83,7 +87,8 @@ class _Totals:
         )
         if isinstance(actions := block.spec.actions, DiscreteActions):
             self.count("action", block.action, actions.size)
-            self.count("action_reward", block.action, actions.size, block.reward)
+            self.count("action_observed", block.action[known], actions.size)
+            self.count("action_reward", block.action[known], actions.size, rewards)
         if block.propensity is not None:
             self.range("propensity").add(block.propensity)
         if block.time is not None:
@@ -143,6 +148,11 @@ def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
         "lengths": _spread(totals.range("length"), totals.lengths),
         "returns": _spread(totals.range("return"), totals.returns),
         "rewards": totals.range("reward").described(),
+        "outcomes": {
+            name.removeprefix("outcome/"): found.described()
+            for name, found in totals.ranges.items()
+            if name.startswith("outcome/")
+        },
         "propensities": totals.range("propensity").described()
         if totals.range("propensity").count
         else None,
@@ -171,7 +181,7 @@ def _actions(logs: "Logs", totals: _Totals) -> dict[str, Any]:
     about = logs.spec.actions.model_dump()
     if (counts := totals.counts.get("action")) is not None:
         with np.errstate(invalid="ignore"):
-            rewards = totals.counts["action_reward"] / counts
+            rewards = totals.counts["action_reward"] / totals.counts["action_observed"]
         about |= {"counts": counts, "shares": counts / counts.sum(), "mean_rewards": rewards}
     return about
 

@@ -55,9 +55,11 @@ def warned(logs, words):
     return any(words in warning for warning in warnings)
 
 
-def by_identity(logs):
-    """All that the logs hold, whatever the order of their episodes."""
+def by_identity(logs, with_origins=False):
+    """All that the logs hold, whatever the order of their episodes and how they were delivered."""
     episodes = logs.load()
+    if not with_origins:
+        episodes = episodes.replace(source=None, source_names=(), unused={})
     ordered = episodes.take(np.argsort(episodes.identity, kind="stable"))
     return {
         name: _plain(getattr(ordered, name))

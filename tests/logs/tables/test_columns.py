@@ -227,7 +227,7 @@ def test_propensity_checks(value):
 
 def test_propensities_that_are_partly_missing_are_not_taken_as_one():
     logs = bt.read(table(propensity=[0.5, None]))
-    assert logs.load().propensity is None and warned(logs, "1 of 2 rows have no 'propensity'")
+    assert np.isnan(logs.load().propensity[1]) and warned(logs, "1 of 2 rows have no 'propensity'")
 
 
 @pytest.mark.parametrize(

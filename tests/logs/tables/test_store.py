@@ -114,7 +114,7 @@ def test_a_store_replaces_only_a_store(tmp_path):
 def test_a_newer_store_gets_a_plain_error(tmp_path, monkeypatch):
     bt.read(table(x=[1])).write(tmp_path / "store")
     monkeypatch.setattr(layout, "VERSION", 0)
-    with pytest.raises(LogError, match=r"format version 1.*Upgrade"):
+    with pytest.raises(LogError, match=r"format version 2.*Upgrade"):
         bt.read(tmp_path / "store")
 
 

@@ -4,19 +4,20 @@ One store by itself opens far more quickly, as a `store.Store`.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from os.path import dirname
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from backtrail.logs.store.layout import ACTION, EXTRA, FEATURE, NEXT, OUTCOME, SOURCE, Header
+from backtrail.logs.store.reader import stored_header
 from backtrail.spec import LogError, ReadOptions
 from backtrail.storage import LogFile
 from backtrail.tables.format import IDENTITY, KEY_HASH, Content, Format
-from backtrail.tables.parquet import is_parquet, open_parquet
+from backtrail.tables.parquet import open_parquet
 
-if TYPE_CHECKING:
-    from backtrail.logs.store import Header
-
-_MARK = b"backtrail.store"
 _ROLES = (
     "time",
     "agent",
@@ -25,39 +26,31 @@ _ROLES = (
     "truncated",
     "propensity",
     "discount",
+    "weight",
     "allowed",
     "next_allowed",
 )
 
 
-def stored_header(file: LogFile) -> bytes | None:
-    """The header of a store's file. A copy that another tool has rewritten has none of its totals."""
-    if not is_parquet(file):
-        return None
-    with open_parquet(file) as parquet:
-        stored = parquet.metadata.metadata or {}
-    return stored.get(_MARK) if b"backtrail.totals" in stored else None
-
-
-def as_content(tables: Iterable[pa.Table], header: "Header") -> Content:
+def as_content(tables: Iterable[pa.Table], header: Header, name: str) -> Content:
     """Tables in the store's layout as the rows of a log."""
-    from backtrail.logs.store.layout import ACTION, EXTRA, FEATURE, NEXT
-
     spec, columns = header.spec, header.columns
     # Roles step aside, so that a feature keeps its name even if that is `time` or `step`.
     names = {slot: slot.removeprefix(FEATURE) for slot in columns if slot.startswith(FEATURE)}
+    taken = set(names.values())
     for slot in columns:
-        if slot.startswith((EXTRA, ACTION, NEXT)) or slot in (
+        if slot.startswith((EXTRA, ACTION, NEXT, OUTCOME)) or slot in (
             *_ROLES,
             "key",
             "action",
             KEY_HASH,
             IDENTITY,
         ):
-            name = columns[slot] if slot.startswith(NEXT) else slot.split("/", 1)[-1]
-            while name in names.values():
-                name += "_"
-            names[slot] = name
+            title = columns[slot] if slot.startswith(NEXT) else slot.split("/", 1)[-1]
+            while title in taken:
+                title += "_"
+            names[slot] = title
+            taken.add(title)
 
     def having(start: str) -> tuple[str, ...]:
         return tuple(name for slot, name in names.items() if slot.startswith(start))
@@ -70,8 +63,18 @@ def as_content(tables: Iterable[pa.Table], header: "Header") -> Content:
         "next_features": having(NEXT),
         "extras": having(EXTRA),
         "categories": tuple(f.name for f in spec.features if f.kind == "category"),
+        "outcomes": having(OUTCOME),
         "ends": "open",
+        # What was stated has been applied, and a recording or a server's log needs none of it.
+        "by_policy": bool(header.stated) or header.options.format in (None, "decisions"),
     }
+    has_cost = header.options.action_cost or header.options.cost not in (None, "none")
+    if cost := has_cost and names.get(OUTCOME + "cost"):
+        roles |= {"cost": cost, "outcomes": tuple(x for x in roles["outcomes"] if x != cost)}
+    if header.minimise:
+        roles["minimise"] = True
+    if "observed" in columns or header.options.missing_reward == "unknown":
+        roles["missing_reward"] = "unknown"
     roles = dict.fromkeys(("time", "agent", "step_type", "allowed", "propensity"), "none") | roles
     if header.options.gamma_per and "time" in names:
         roles["gamma_per"] = header.options.gamma_per
@@ -84,10 +87,17 @@ def as_content(tables: Iterable[pa.Table], header: "Header") -> Content:
     if "action" in names:
         shapes[names["action"]] = getattr(spec.actions, "shape", ())
     is_declared = spec.actions.kind == "composite" or spec.actions.declared
+
+    def rows(stored: pa.Table) -> pa.Table:
+        found = {title: stored[columns[slot]] for slot, title in names.items()}
+        if cost:
+            before_cost = pc.subtract if header.minimise else pc.add
+            found[names["reward"]] = before_cost(found[names["reward"]], found[cost])
+        sources = stored[SOURCE] if SOURCE in columns else np.zeros(stored.num_rows, np.int32)
+        return pa.table(found | {SOURCE: pa.array(header.source_names or [name]).take(sources)})
+
     return Content(
-        batches=(
-            pa.table({name: x[columns[slot]] for slot, name in names.items()}) for x in tables
-        ),
+        batches=map(rows, tables),
         roles=roles,
         shapes=shapes,
         action_space=spec.actions if is_declared else None,
@@ -95,8 +105,6 @@ def as_content(tables: Iterable[pa.Table], header: "Header") -> Content:
 
 
 def _read(file: LogFile, options: ReadOptions) -> Content:
-    from backtrail.logs.store import Header
-
     if (stored := stored_header(file)) is None:
         raise LogError(f"{file.name} is not part of an episode store.")
 
@@ -104,7 +112,8 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
         with open_parquet(file) as parquet:
             yield from map(parquet.read_row_group, range(parquet.num_row_groups))
 
-    return as_content(tables(), Header.load(stored, file.name))
+    header = Header.load(stored, file.name)
+    return as_content(tables(), header, file.name if header.parts == 1 else dirname(file.name))
 
 
 FORMAT = Format(name="store", detect=lambda file: bool(stored_header(file)), read=_read)

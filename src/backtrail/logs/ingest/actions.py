@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -22,7 +22,9 @@ from backtrail.spec import (
     ContinuousActions,
     DiscreteActions,
     LogError,
+    OptionError,
     spell,
+    suggest,
 )
 from backtrail.spec.spaces import MAX_COMBINATIONS
 from backtrail.tables.arrays import is_number, list_lengths, spelled, to_numpy, whole
@@ -146,6 +148,33 @@ def _with_allowed(space: Actions, plan: Plan, survey: Survey) -> Actions:
             f"but there are {len(labels)} actions. List them in the mask's order with --actions."
         )
     return space.model_copy(update={"labels": labels})
+
+
+def label_place(label: Any, actions: DiscreteActions, plan: Plan, option: str) -> int:
+    """Where a label that the user typed is among the actions."""
+    spelled = [spell(known) for known in actions.labels]
+    if (typed := _as_logged(label, plan)) not in spelled:
+        hint = suggest(typed, spelled, "actions")
+        raise OptionError(f"{option} names {label!r}, which is no action. {hint}")
+    return spelled.index(typed)
+
+
+def by_label(
+    numbers: Mapping[str, float], actions: DiscreteActions, plan: Plan, option: str | None
+) -> Column:
+    """A number for each action, and 0 for the rest. Without `option`, odd labels are no error."""
+    typed = {_as_logged(label, plan): number for label, number in numbers.items()}
+    spelled = [spell(known) for known in actions.labels]
+    # A label that the log lacks is a typing error only if the log has one that was left out.
+    if option and not typed.keys() >= set(spelled):
+        for label in numbers:
+            label_place(label, actions, plan, option)
+    return np.array([typed.get(label, 0.0) for label in spelled])
+
+
+def _as_logged(label: Any, plan: Plan) -> str:
+    first, *others = plan.actions.entry_parts
+    return spell(label if others else typed_label(label, first.type))
 
 
 def label_places(entries: Sequence[pa.Array], labels: Sequence[Any]) -> Column:

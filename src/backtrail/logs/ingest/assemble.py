@@ -17,11 +17,16 @@ from backtrail.logs.ingest.actions import Origins, action_values, allowed_mask, 
 from backtrail.logs.ingest.cutting import Cut, cut_episodes, mark_rows
 from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.ordering import in_file_order, order_rows
-from backtrail.logs.ingest.outcomes import credit
+from backtrail.logs.ingest.plan import ROW_BITS
+from backtrail.logs.ingest.propensities import propensities
+from backtrail.logs.ingest.reward_table import credit
+from backtrail.logs.ingest.roles import COST
 from backtrail.logs.ingest.survey import time_numbers
-from backtrail.logs.ingest.typed import EXTRA, FEATURE, NEXT, content_hashes
-from backtrail.spec import DiscreteActions, Feature, spell
+from backtrail.logs.ingest.typed import EXTRA, FEATURE, NEXT, OUTCOME, UNUSED, content_hashes
+from backtrail.spec import DiscreteActions, Feature, ReadOptions, spell
 from backtrail.tables.arrays import hash_values, text_array, to_numpy, whole
+
+_RESULTS = ("reward", "observed")
 
 
 def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
@@ -30,10 +35,13 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
     table = in_file_order(table, tally)
     order = order_rows(table, plan, facts.by_time, tally)
     marks = mark_rows(table, order, plan.is_bandit, plan.keyed)
-    rewards = None
-    if facts.outcomes:
-        rewards, decisions = np.zeros(table.num_rows), order.rows[~marks.only]
-        rewards[decisions] = credit(facts.outcomes, table, decisions, facts.window, plan, tally)
+    credited = {}
+    if facts.reward_table:
+        decisions = order.rows[~marks.only]
+        sums = credit(facts.reward_table, table, decisions, facts.window, plan, tally)
+        for name, values in sums.items():
+            credited[name] = np.zeros(table.num_rows)
+            credited[name][decisions] = values
     cut = cut_episodes(table, order, marks, facts, tally)
 
     def gather(feature: Feature) -> tuple[str, Column]:
@@ -43,14 +51,14 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
     # NumPy lets go of the interpreter while it gathers, so columns move side by side.
     with ThreadPoolExecutor(pa.cpu_count() if table.num_rows > 2**16 else 1) as pool:
         gathered = pool.map(gather, facts.spec.features)
-        episodes = _without_features(table, cut, rewards, facts, tally)
+        episodes = _without_features(table, cut, credited, facts, tally)
         features = dict(gathered)
     episodes = episodes.replace(features=features, **_after(table, cut, features, facts, tally))
     return _each_once(episodes, tally) if plan.profile.repeats_episodes else episodes
 
 
 def _without_features(
-    table: pa.Table, cut: Cut, rewards: Column | None, facts: Facts, tally: Counter[str]
+    table: pa.Table, cut: Cut, credited: Mapping[str, Column], facts: Facts, tally: Counter[str]
 ) -> Episodes:
     rows, names, spec = cut.rows, table.column_names, facts.spec
 
@@ -65,9 +73,14 @@ def _without_features(
     action = checked_actions(action, origins, spec.actions, facts.plan, tally)
     # In a table of timesteps, what a decision brought is in the row after it.
     paid = cut.following() if "step_type" in names else rows
-    reward = column("reward", paid) if rewards is None else rewards[rows]
-    reward = np.zeros(len(rows)) if reward is None else reward
-    propensity = column("propensity") if facts.has_propensity else None
+    results = {x: column(x, paid) for x in names if x in _RESULTS or x.startswith(OUTCOME)}
+    results |= {name: values[rows] for name, values in credited.items()}
+    cost = column("cost") if facts.action_costs is None else facts.action_costs[action]
+    allowed = _allowed(table, rows, action, origins, facts) if "allowed" in names else None
+    propensity = None
+    if facts.has_propensity:
+        logged = column("propensity")
+        propensity = propensities(logged, action, allowed, origins, spec.actions, facts.plan)
     extras = {x.removeprefix(EXTRA): _extra(table, x, facts) for x in names if x.startswith(EXTRA)}
     carried = {name: values[rows] for name, values in extras.items()}
     if "step_type" in names:
@@ -81,15 +94,49 @@ def _without_features(
         ends=cut.ends,
         features={},
         action=action,
-        reward=reward - column("cost") if "cost" in names else reward,
+        **_results(results, cost, len(rows), facts.plan.options),
+        weight=column("weight"),
         time=column("time"),
-        propensity=None if propensity is None else _propensities(propensity, origins, facts),
-        allowed=_allowed(table, rows, action, origins, facts) if "allowed" in names else None,
+        propensity=propensity,
+        allowed=allowed,
         discount=column("discount", paid),
         elapsed=_elapsed(table, cut, facts.gamma_per) if facts.gamma_per else None,
         extras=carried,
+        source=_sources(table, facts)[rows] if facts.source_names else None,
+        source_names=facts.source_names,
+        unused={x.removeprefix(UNUSED): column(x) for x in names if x.startswith(UNUSED)},
         **_names(table, rows[cut.offsets[:-1]], facts),
     )
+
+
+def _results(
+    logged: Mapping[str, Column], cost: Column | None, rows: int, options: ReadOptions
+) -> dict[str, Any]:
+    """The reward as `Episodes` holds it, and the other outcomes."""
+    reward, observed = logged.get("reward", np.zeros(rows)), logged.get("observed")
+    if options.rewards and options.missing_reward == "unknown":
+        observed = ~np.isnan(reward)
+    outcomes = {x.removeprefix(OUTCOME): logged[x] for x in logged if x.startswith(OUTCOME)}
+    if options.minimise:
+        reward = 0.0 - reward  # Which, unlike -reward, leaves no negative zeros.
+    if cost is not None:
+        reward, outcomes[COST] = reward - cost, cost
+    return {
+        "reward": reward if observed is None else np.where(observed, reward, 0.0),
+        "minimise": options.minimise,
+        "observed": observed,
+        "outcomes": outcomes,
+    }
+
+
+def _sources(table: pa.Table, facts: Facts) -> Column:
+    if "source" in table.column_names:
+        return to_numpy(pc.index_in(table["source"], pa.array(facts.source_names)))
+    place_of = {name: place for place, name in enumerate(facts.source_names)}
+    inputs = facts.plan.profile.source_of_input()
+    places = np.zeros(max(inputs) + 1, np.int32)
+    places[list(inputs)] = [place_of[name] for name in inputs.values()]
+    return np.asarray(places[to_numpy(table["origin"]) >> ROW_BITS])
 
 
 def feature_values(column: pa.Array | pa.ChunkedArray, feature: Feature) -> Column:
@@ -110,7 +157,7 @@ def _names(table: pa.Table, firsts: Column, facts: Facts) -> dict[str, Any]:
     names: dict[str, Any] = {}
     if facts.plan.keyed:
         head = table.select(
-            [x for x in table.column_names if not x.startswith((NEXT, EXTRA))]
+            [x for x in table.column_names if not x.startswith((NEXT, EXTRA, UNUSED))]
         ).take(firsts)
         key_hash = hash_values(head["key"])
         identity = mix(content_hashes(head, facts.plan), key_hash)
@@ -126,35 +173,6 @@ def _names(table: pa.Table, firsts: Column, facts: Facts) -> dict[str, Any]:
             stored = table[name].take(firsts)
             names[name] = np.where(to_numpy(stored.is_valid()), to_numpy(stored, 0), hashes)
     return names
-
-
-def _propensities(values: Column, origins: Origins, facts: Facts) -> Column:
-    plan, actions = facts.plan, facts.spec.actions
-    is_density = any(space.kind == "continuous" for space in getattr(actions, "spaces", [actions]))
-    bad = ~((values > 0) & (values < np.inf if is_density else values <= 1 + 1e-6))
-    if bad.any():
-        found = origins(bad)
-        value, name = values[bad][found.argmin()], plan.column("propensity")
-        if name is None:
-            problem = f"{np.log(value):g} is above 0, so it is not the log of a probability"
-            plan.refuse(
-                found,
-                plan.columns("log_propensity")[0],
-                problem,
-                "For plain probabilities, give --propensity.",
-            )
-        problem = f"{value:g} is not " + ("a density above 0" if is_density else "in (0, 1]")
-        fix = "Log the probability of the action taken, or give `--propensity none` to have it estimated."
-        plan.refuse(
-            found,
-            name,
-            problem,
-            fix + " For logs of probabilities, give --log-propensity." * bool(value < 0),
-        )
-    if plan.actions.outside == "rescale":
-        # A density is per unit of action, and the unit has changed.
-        return values / math.prod((entry.high - entry.low) / 2 for entry in plan.actions.entries)
-    return values if is_density else np.minimum(values, 1)
 
 
 def _labels(facts: Facts) -> tuple[Any, ...]:

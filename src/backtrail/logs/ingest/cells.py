@@ -123,7 +123,9 @@ class Cells:
             )
         return "," if marks == {","} else "."
 
-    def finite(self, name: str, values: Column, needed: Column | bool = False) -> None:
+    def finite(
+        self, name: str, values: Column, needed: Column | bool = False, if_empty: str = ""
+    ) -> None:
         """Refuse infinite and enormous numbers, and missing ones where they are `needed`."""
         if not values.size or -LARGEST < values.min() <= values.max() < LARGEST:
             return
@@ -135,7 +137,7 @@ class Cells:
             "is not a finite number of a usable size",
             fix,
         )
-        self.check(name, np.isnan(entries).any(axis=1) & needed, "is not a number", fix)
+        self.check(name, np.isnan(entries).any(axis=1) & needed, "is not a number", if_empty or fix)
 
     def flags(self, name: str) -> pa.Array:
         array = self.single(name)

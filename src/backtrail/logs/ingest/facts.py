@@ -4,15 +4,17 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from backtrail.logs.ingest.actions import action_space
+from backtrail.episodes import Column
+from backtrail.logs.ingest.actions import action_space, by_label
 from backtrail.logs.ingest.inputs import Request
 from backtrail.logs.ingest.ordering import goes_by_time
-from backtrail.logs.ingest.outcomes import Outcomes, read_outcomes
 from backtrail.logs.ingest.plan import Plan
+from backtrail.logs.ingest.reward_table import RewardTable, read_reward_table
 from backtrail.logs.ingest.roles import flag
 from backtrail.logs.ingest.survey import Survey
 from backtrail.logs.ingest.times import in_ticks, seconds_per_tick
-from backtrail.spec import Feature, LogError, LogSpec
+from backtrail.spec import Actions, DiscreteActions, Feature, LogError, LogSpec, OptionError
+from backtrail.storage import natural_order
 
 _NOTES = {
     "repeated_rows": "{:,} rows repeat another exactly, in key, time and all else, and count once.",
@@ -45,14 +47,17 @@ class Facts:
     idle: float | None
     window: float | None
     gamma_per: float | None
-    outcomes: Outcomes | None
+    reward_table: RewardTable | None
+    action_costs: Column | None
+    """For each label."""
+    source_names: tuple[str, ...]
     warnings: tuple[str, ...]
 
     def notes(self, tally: Counter[str]) -> list[str]:
         """All warnings, given what assembling every part has counted."""
         counts = Counter(tally)
-        if self.outcomes:
-            counts["uncredited"] = self.outcomes.table.num_rows - tally["credited"]
+        if self.reward_table:
+            counts["uncredited"] = self.reward_table.table.num_rows - tally["credited"]
         counted = [note.format(counts[name]) for name, note in _NOTES.items() if counts[name]]
         return [*self.warnings, *counted]
 
@@ -64,13 +69,20 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
     spec = LogSpec(
         features=surveyed_features(plan, survey), actions=action_space(plan, survey, warnings)
     )
-    outcomes = read_outcomes(request, plan)
-    warnings += outcomes.warnings if outcomes else ()
+    rewards = read_reward_table(request, plan)
+    warnings += rewards.warnings if rewards else ()
     propensity = plan.column("propensity") or plan.column("log_propensity")
-    if 0 < survey.without_propensity < survey.decisions:
+    with_propensity = survey.decisions - survey.without_propensity if propensity else 0
+    if with_propensity and "propensity" in plan.stated:
         warnings.append(
-            f"{survey.without_propensity:,} of {survey.decisions:,} rows have no {propensity!r}, so "
-            "the log is read as having no propensities. Fill them in, or remove those rows."
+            f"{with_propensity:,} of {survey.decisions:,} rows have a logged {propensity!r}, which "
+            "stands in place of the stated chances. If that column holds something else, name it "
+            "in --ignore."
+        )
+    elif 0 < with_propensity < survey.decisions:
+        warnings.append(
+            f"{survey.without_propensity:,} of {survey.decisions:,} rows have no {propensity!r}. "
+            "It is estimated for those, and the other rows keep theirs."
         )
     tick = seconds_per_tick(survey.latest, plan.has_clock, plan.settings)
     idle, window, gamma_per = (
@@ -79,7 +91,7 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
         else None
         for name in ("idle", "reward_window", "gamma_per")
     )
-    now = max(survey.latest, outcomes.latest) if outcomes else survey.latest
+    now = max(survey.latest, rewards.latest) if rewards else survey.latest
     if plan.now is not None and tick is not None:
         now = plan.now if plan.has_clock else plan.now * 1e-6 / tick
     can_continue = bool(plan.column("terminated") or survey.has_next or idle) and not plan.is_bandit
@@ -88,15 +100,34 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
         spec=spec,
         ends=options.ends if options.ends != "auto" else "open" if can_continue else "terminated",
         by_time=goes_by_time(plan, survey),
-        has_propensity=bool(propensity) and not survey.without_propensity,
+        has_propensity=bool(with_propensity) or "propensity" in plan.stated,
         has_next=(survey.has_next or window is not None) and not options.ignore_final_observation,
         now=now,
         idle=idle,
         window=window,
         gamma_per=gamma_per,
-        outcomes=outcomes,
+        reward_table=rewards,
+        action_costs=_action_costs(request, plan, spec.actions),
+        source_names=_source_names(plan, survey),
         warnings=tuple(warnings),
     )
+
+
+def _action_costs(request: Request, plan: Plan, actions: Actions) -> Column | None:
+    if not plan.options.action_cost:
+        return None
+    if not isinstance(actions, DiscreteActions):
+        raise OptionError(
+            f"--action-cost needs discrete actions, and these are {actions.kind}. Name a column "
+            "with --cost instead."
+        )
+    option = "--action-cost" if request.options.action_cost else None
+    return by_label(plan.options.action_cost, actions, plan, option)
+
+
+def _source_names(plan: Plan, survey: Survey) -> tuple[str, ...]:
+    names = survey.sources or set(plan.profile.source_of_input().values())
+    return tuple(sorted(names, key=natural_order)) if len(names) > 1 else ()
 
 
 def surveyed_features(plan: Plan, survey: Survey) -> tuple[Feature, ...]:

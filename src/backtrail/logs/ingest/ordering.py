@@ -12,6 +12,7 @@ from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.survey import Survey, time_numbers
+from backtrail.logs.ingest.typed import UNUSED
 from backtrail.tables.arrays import to_numpy, whole
 
 
@@ -102,7 +103,8 @@ def _without_repeats(table: pa.Table, order: Order, times: Column, tally: Counte
     if new.all():
         return order
     tied = np.flatnonzero(~new | np.append(~new[1:], False))
-    names = [x for x in table.column_names if x not in ("origin", "key_hash", "identity")]
+    of_delivery = ("origin", "source", "key_hash", "identity")
+    names = [x for x in table.column_names if x not in of_delivery and not x.startswith(UNUSED)]
     hashes = hash_rows(table.select(names).take(order.rows[tied]), names, exact=True)
     kept = np.ones(len(new), bool)
     kept[tied] = False

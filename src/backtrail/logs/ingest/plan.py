@@ -2,26 +2,37 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from backtrail.episodes import Column
 from backtrail.logs.ingest.action_plan import ActionPlan, plan_actions
 from backtrail.logs.ingest.feature_plan import FeaturePlan, plan_features
-from backtrail.logs.ingest.inputs import Request
+from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
 from backtrail.logs.ingest.names import fold, leaves_of
 from backtrail.logs.ingest.profile import Profile
-from backtrail.logs.ingest.roles import ROLES, flag, names_in, resolve_roles
+from backtrail.logs.ingest.roles import (
+    COST,
+    NONE,
+    ROLES,
+    flag,
+    names_in,
+    resolve_roles,
+    stated_options,
+)
 from backtrail.spec import Label, LogError, OptionError, ReadOptions
 from backtrail.tables.format import IDENTITY, OBSERVATION_ONLY
 from backtrail.tables.options import TableOptions
 
 ROW_BITS = 40
 """A row's origin is one integer: the number of its input, and then its position there."""
+_MOST_AUDITED = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     options: ReadOptions
+    stated: dict[str, Any]
+    """The options that are true of this log alone: stated chances, and `propensity_of`."""
     settings: TableOptions
     profile: Profile
     features: tuple[FeaturePlan, ...]
@@ -48,6 +59,19 @@ class Plan:
             for role in ROLES
         }
         return found | ({"reward": []} if self.options.rewards else {})
+
+    @property
+    def joined_outcomes(self) -> list[str]:
+        """The outcomes that are to be found in the table of rewards."""
+        named = [name for name in self.options.outcomes if name != NONE]
+        return [name for name in named if not leaves_of(name, self.profile.columns)]
+
+    @cached_property
+    def audited(self) -> list[str]:
+        """Unused columns of a table, in which the audit may find a user, a date or a weight."""
+        columns = self.profile.columns
+        names = [x for x in self.unused if columns[x].kind in ("number", "time", "text")]
+        return names[:_MOST_AUDITED] if set(self.profile.formats) <= set(PLAIN_FORMATS) else []
 
     @cached_property
     def unused(self) -> list[str]:
@@ -121,6 +145,7 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
     has_action = any(leaves_of(name, profile.columns) for name in options.action)
     plan = Plan(
         options=options,
+        stated=stated_options(request.options, profile),
         settings=TableOptions.of(options, strict=False),
         profile=profile,
         features=features,
@@ -142,6 +167,25 @@ def _check_needs(plan: Plan) -> None:
     for option in ("reward_window", "reward_time"):
         if getattr(options, option) and not options.rewards:
             raise OptionError(f"{flag(option)} is about a second table. Name it with --rewards.")
-    for role in ("time", "reward", "terminated", "truncated", "propensity", "agent", "cost"):
+    for role in (
+        "time",
+        "reward",
+        "terminated",
+        "truncated",
+        "propensity",
+        "agent",
+        "cost",
+        "weight",
+    ):
         if len(names := plan.columns(role)) > 1:
             raise LogError(f"{flag(role)} takes one column, not several: {', '.join(names)}.")
+    if "propensity" in plan.stated and "propensity_of" in plan.stated:
+        raise OptionError("--propensity-of is about a column, so it cannot go with stated chances.")
+    has_column = plan.column("propensity") or plan.column("log_propensity")
+    if "propensity_of" in plan.stated and not (has_column or plan.profile.by_policy):
+        raise OptionError("--propensity-of needs a column of chances. Name it with --propensity.")
+    has_cost = options.action_cost or plan.column("cost")
+    if has_cost and COST in options.outcomes and plan.column("cost") != COST:
+        raise OptionError(
+            f"The actions' cost is the outcome {COST!r}, so no other may have that name."
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
+from os.path import dirname
 from typing import Any
 
 from backtrail.logs.ingest.column_profile import ColumnProfile
@@ -19,6 +20,10 @@ from backtrail.logs.ingest.names import match
 from backtrail.spec import LogError
 from backtrail.tables.arrays import is_untyped, whole
 from backtrail.tables.format import Content
+
+BY_POLICY = "by_policy"
+"""Among a format's roles: its propensities are the chances of the actions taken, for certain."""
+_MOST_SOURCES = 1000
 
 
 @dataclass
@@ -37,6 +42,8 @@ class Profile:
     observation_space: Any = None
     once_per: tuple[str, ...] = ()
     repeats_episodes: bool = False
+    by_policy: set[int] = field(default_factory=set)
+    """The inputs that a policy wrote."""
     empty: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -45,6 +52,14 @@ class Profile:
         """The inputs in a few words, for messages."""
         first, *others = self.sources.values()
         return f"{first} and {len(others):,} more" if others else first
+
+    def source_of_input(self) -> dict[int, str]:
+        """Each input's file or, where files are many or make up partitions, its folder."""
+        if "table" in self.formats:
+            return {}
+        if self.partitions or len(self.sources) > _MOST_SOURCES:
+            return {number: dirname(name) for number, name in self.sources.items()}
+        return self.sources
 
     def locate(self, source: int, row: int, column: str) -> str:
         return f"{self.sources[source]}: column {column!r}, row {row + 1}"
@@ -55,6 +70,7 @@ class Profile:
         total.sources |= other.sources
         total.formats |= other.formats
         total.partitions |= other.partitions
+        total.by_policy |= other.by_policy
         total.empty += other.empty
         for name, column in other.columns.items():
             total._column(name, other.columns).merge(column)
@@ -77,6 +93,8 @@ class Profile:
                 self.partitions |= set(input.file.partitions if input.file else ())
             else:
                 self.empty.append(input.name)
+            if content.roles.get(BY_POLICY):
+                self.by_policy.add(input.number)
             self._take_details(content)
 
     def _column(self, name: str, beside: Iterable[str]) -> ColumnProfile:

@@ -5,12 +5,15 @@ from typing import Any
 
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
 from backtrail.logs.ingest.names import fold, leaves_of, match_group
-from backtrail.logs.ingest.profile import Profile
+from backtrail.logs.ingest.profile import BY_POLICY, Profile
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
-from backtrail.storage import redact
+from backtrail.storage import Location
 
 NONE = "none"
 """Given for a role, this says that no column has it."""
+UNIFORM = "uniform"
+COST = "cost"
+"""The name of the outcome that holds each action's cost."""
 
 _DEFAULT_NAMES = {
     "episode": ("episode", "episode_id", "eps_id"),
@@ -29,8 +32,17 @@ _DEFAULT_NAMES = {
 }
 KINDS = ("categories", "numbers")
 """These say how to read a feature, and give a column no role of its own."""
-_SEVERAL = ("episode", "action", "features", "ignore", "next_features", "extras", *KINDS)
-ROLES = (*dict.fromkeys([*_DEFAULT_NAMES, *_SEVERAL, "discount", "cost"]),)
+_SEVERAL = (
+    "episode",
+    "action",
+    "features",
+    "ignore",
+    "next_features",
+    "extras",
+    "outcomes",
+    *KINDS,
+)
+ROLES = (*dict.fromkeys([*_DEFAULT_NAMES, *_SEVERAL, "discount", "cost", "weight"]),)
 _OBSERVATIONS = ("features", "obs", "observation", "observations")
 _NEXT = ("next_obs", "new_obs", "next_observation", "next_observations", "next_features")
 _RLLIB_BOOKKEEPING = {
@@ -39,12 +51,16 @@ _RLLIB_BOOKKEEPING = {
     "unroll_id", "value_targets", "values_bootstrapped", "vf_preds", "weights", "weights_seq_no",
 }  # fmt: skip
 _EVEN_IF_EMPTY = ("action", "reward", "terminated", "truncated")
+_MISSED_IF_ABSENT = (
+    "episode", "time", "terminated", "truncated", "allowed", "agent", "cost", "weight",
+)  # fmt: skip
 _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _ABOUT_ONE_FORMAT = ("normalized_actions", "read_option")
 _ABOUT_OUTCOMES = ("rewards", "reward_window", "reward_time")
 _ALTERNATIVES = (
     ("propensity", "log_propensity"),
     ("ends", "idle"),
+    ("cost", "action_cost"),
     ("action_bounds", "normalized_actions"),
 )
 
@@ -57,6 +73,23 @@ def names_in(value: Any) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value or ())
 
 
+def alternative(option: str) -> str | None:
+    """The option that says the same thing in another way."""
+    others = dict(_ALTERNATIVES) | {second: first for first, second in _ALTERNATIVES}
+    return others.get(option)
+
+
+def stated_options(options: ReadOptions, profile: Profile) -> dict[str, Any]:
+    """What the user says of this log's chances alone, which no policy may remember."""
+    stated: dict[str, Any] = {}
+    text = options.propensity or ""
+    if (text == UNIFORM or "=" in text) and not match_group(text, profile.columns):
+        stated["propensity"] = text
+    if options.propensity_of is not None:
+        stated["propensity_of"] = options.propensity_of
+    return stated
+
+
 def resolve_roles(
     request: Request, profile: Profile, warnings: list[str], only_features: bool = False
 ) -> ReadOptions:
@@ -66,9 +99,10 @@ def resolve_roles(
     for first, second in _ALTERNATIVES:
         if first in given and second in given:
             raise OptionError(f"Give either {flag(first)} or {flag(second)}, not both.")
-    roles.take(given, required=True)
-    remembered, formats = _remembered(request, profile), dict(profile.roles)
-    formats.pop("episode_per_file", None)
+    of_one_log = {"query", *stated_options(request.options, profile)}
+    roles.take({k: v for k, v in given.items() if k not in of_one_log}, required=True)
+    remembered = _remembered(request, profile)
+    formats = {k: v for k, v in profile.roles.items() if k not in ("episode_per_file", BY_POLICY)}
     # A format knows its own columns better than a policy that was trained on another format.
     same_format = request.remembered and request.remembered.format in profile.formats
     for layer in (remembered, formats) if same_format else (formats, remembered):
@@ -80,7 +114,7 @@ def resolve_roles(
     # These options are saved with stores and policies, so they must hold no credentials.
     roles.chosen |= {
         "storage_option": None,
-        "rewards": (*map(redact, roles.chosen.get("rewards", ())),),
+        "rewards": [str(Location(path)) for path in roles.chosen.get("rewards", ())] or None,
     }
     chosen = {k: v for k, v in roles.chosen.items() if v not in (None, (), {})}
     return ReadOptions.parse(chosen | {"format": ", ".join(profile.formats or ["table"])})
@@ -97,6 +131,7 @@ def _remembered(request: Request, profile: Profile) -> dict[str, Any]:
         return {}
     options = request.remembered
     kept = {k: v for k, v in options.given().items() if v not in (None, (), {}, "auto")}
+    kept = {k: v for k, v in kept.items() if k not in ("query", "propensity_of")}
     formats = {*profile.formats, *(options.format or "table").split(", ")}
     if len(formats) > 1 and not formats <= set(PLAIN_FORMATS):
         kept = {k: v for k, v in kept.items() if k not in (*_ABOUT_ONE_FORMAT, *_ABOUT_OUTCOMES)}
@@ -113,12 +148,12 @@ class _Roles:
 
     def take(self, options: dict[str, Any], required: bool) -> None:
         """Add the options that are still open. Unless `required`, those that do not fit are not."""
-        outcomes = options.get("rewards") or self.chosen.get("rewards")
+        has_reward_table = options.get("rewards") or self.chosen.get("rewards")
         used = self._used()
         for option, value in options.items():
-            if option in self.chosen or self._alternative(option) in self.chosen:
+            if option in self.chosen or alternative(option) in self.chosen:
                 continue
-            if option not in ROLES or (option == "reward" and outcomes):
+            if option not in ROLES or (option in ("reward", "outcomes") and has_reward_table):
                 self.chosen[option] = value
                 continue
             names = names_in(value)
@@ -137,7 +172,7 @@ class _Roles:
             present = [name for name in found if name is not None]
             if not required:
                 present = [name for name in present if self._is_free(name, option, used)]
-            partly = option in ("features", "ignore", "extras", *KINDS)
+            partly = option in ("features", "ignore", "extras", "outcomes", *KINDS)
             if present and (partly or len(present) == len(names)):
                 self.chosen[option] = tuple(present) if option in _SEVERAL else present[0]
 
@@ -147,9 +182,6 @@ class _Roles:
             return option != "features" or not used.issuperset(leaves)
         is_empty = not any(self.profile.columns[leaf].present for leaf in leaves)
         return not used.issuperset(leaves) and not (is_empty and option not in _EVEN_IF_EMPTY)
-
-    def _alternative(self, option: str) -> str | None:
-        return next((pair[pair[0] == option] for pair in _ALTERNATIVES if option in pair), None)
 
     def _used(self, but: tuple[str, ...] = KINDS) -> set[str]:
         roles = [role for role in ROLES if role not in but]
@@ -194,14 +226,16 @@ class _Roles:
                 f"{where}: no column {remembered.get('reward', 'reward')!r}. Name the reward with "
                 f"--reward, or give `--reward none` if you only want to clone. {listing}"
             )
-        for role in ("episode", "time", "terminated", "truncated", "allowed", "agent", "cost"):
-            if role in remembered and role not in chosen and not self.profile.roles:
+        for role in _MISSED_IF_ABSENT:
+            is_absent = role not in chosen and alternative(role) not in chosen
+            if role in remembered and is_absent and not self.profile.roles:
                 self.warnings.append(
                     f"{where}: the policy's logs had {', '.join(names_in(remembered[role]))} as "
                     f"{flag(role)}, but these do not. Give {flag(role)} if it has another name here."
                 )
-        if shared := set(names_in(chosen.get("features"))) & set(names_in(chosen.get("action"))):
-            raise OptionError(f"{min(shared)!r} cannot be both a feature and the action.")
+        for role, noun in (("action", "the action"), ("outcomes", "an outcome")):
+            if shared := set(chosen.get("features", ())) & set(chosen.get(role, ())):
+                raise OptionError(f"{min(shared)!r} cannot be both a feature and {noun}.")
 
     def take_features(self) -> None:
         if "features" not in self.chosen:

@@ -38,6 +38,8 @@ class Survey:
     combinations: set[tuple[Any, ...]] | None = field(default_factory=set)
     allowed: set[str] = field(default_factory=set)
     mask_widths: set[int] = field(default_factory=set)
+    sources: set[str] = field(default_factory=set)
+    """The files that a store's rows first came from."""
     decisions: int = 0
     without_propensity: int = 0
     has_next: bool = False
@@ -53,6 +55,8 @@ class Survey:
                 columns = [start + wanted.feature.name for start in (FEATURE, NEXT)]
                 found = [_distinct(table[name]) for name in columns if name in names]
                 survey.categories[wanted.feature.name] = set().union(*found)
+        if "source" in names:
+            survey.sources = _distinct(table["source"])
         if "time" in names:
             times = time_numbers(table)
             survey.earliest, survey.latest = times.min().item(), times.max().item()
@@ -111,6 +115,7 @@ class Survey:
             ours.values = _union(ours.values, theirs.values)
         self.combinations = _union(self.combinations, other.combinations)
         self.allowed |= other.allowed
+        self.sources |= other.sources
         self.mask_widths |= other.mask_widths
         self.decisions += other.decisions
         self.without_propensity += other.without_propensity

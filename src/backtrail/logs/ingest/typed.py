@@ -15,10 +15,23 @@ from backtrail.logs.ingest.feature_plan import FeaturePlan
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.inputs import Batch, named_errors
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
-from backtrail.tables.arrays import is_list, list_lengths, spelled, to_lists, to_numpy, with_lengths
+from backtrail.logs.ingest.times import TIME
+from backtrail.logs.store.layout import SOURCE
+from backtrail.spec import LogError
+from backtrail.tables.arrays import (
+    by_distinct,
+    hash_values,
+    is_list,
+    list_lengths,
+    spelled,
+    to_lists,
+    to_numpy,
+    with_lengths,
+)
 from backtrail.tables.format import IDENTITY, KEY_HASH, OBSERVATION_ONLY
 
 FEATURE, NEXT, ACTION, EXTRA = "feature/", "next/", "action/", "extra/"
+OUTCOME, UNUSED = "outcome/", "unused/"
 """Starts of column names. The feature's name or the number of the action's entry follows."""
 FIRST, LAST = 0, 2
 """Step types."""
@@ -67,7 +80,8 @@ def typed_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
         columns["step_type"] = _step_types(cells, name)
         is_decision, is_paid = np.zeros(cells.rows, bool), to_numpy(columns["step_type"]) != FIRST
     columns |= action_columns(cells, plan, is_decision)
-    columns |= _outcome_columns(cells, plan, is_paid)
+    columns |= _result_columns(cells, plan, is_paid)
+    columns |= _sampling_columns(cells, plan, is_decision)
     columns |= feature_columns(cells, plan)
     if following := [(x, x.next_column) for x in plan.features if x.next_column]:
         present = [_is_present(cells.raw(name)) for _, name in following]
@@ -77,6 +91,10 @@ def typed_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
         if plan.columns(role):
             columns[role] = allowed_column(cells, plan, role)
     columns |= {EXTRA + name: _extra(cells, name, plan) for name in plan.columns("extras")}
+    columns |= {UNUSED + name: _unused(cells, name) for name in plan.audited}
+    if SOURCE in plan.profile.columns:
+        own_name = plan.profile.sources[cells.batch.source]
+        columns["source"] = cells.text(SOURCE).fill_null(own_name)
     return columns | _hash_columns(cells, plan)
 
 
@@ -102,12 +120,15 @@ def place_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
     return columns
 
 
-def key_column(cells: Cells, names: list[str], as_number: bool, prefix: str = "") -> pa.Array:
+def key_column(
+    cells: Cells, names: list[str], as_number: bool, prefix: str = "", needed: bool = True
+) -> pa.Array:
     """Whole numbers, or else text, in which several columns are joined by `|`."""
     parts = []
     for name in names:
         parts.append(cells.numbers(name, pa.int64()) if as_number else _key_text(cells, name))
-        cells.require(name, parts[-1], "key")
+        if needed:
+            cells.require(name, parts[-1], "key")
     if len(parts) > 1:
         parts = [pc.replace_substring_regex(part, r"[|\\]", r"\\\0") for part in parts]
         parts = [pc.binary_join_element_wise(*parts, "|")]
@@ -189,15 +210,42 @@ def _action_part(cells: Cells, part: Part, ragged: bool) -> list[pa.Array]:
     return [pa.array(values, mask=np.isnan(values))]
 
 
-def _outcome_columns(cells: Cells, plan: Plan, is_paid: Column) -> dict[str, pa.Array]:
+def result_values(cells: Cells, name: str, missing: str | None, needed: Column | bool) -> Column:
+    """A reward or another outcome, with NaN where it is unknown."""
+    values = to_numpy(cells.numbers(name))
+    fix = "Give --missing-reward zero if that means 0, or unknown if it was not observed."
+    cells.finite(name, values, needed=False if missing else needed, if_empty=fix)
+    return values if missing == "unknown" else np.nan_to_num(values)
+
+
+def _result_columns(cells: Cells, plan: Plan, is_paid: Column) -> dict[str, pa.Array]:
+    columns, missing = {}, plan.options.missing_reward
+    if name := plan.column("reward"):
+        values = result_values(cells, name, missing, is_paid)
+        if missing == "unknown":
+            columns["observed"], values = ~np.isnan(values), np.nan_to_num(values)
+        columns["reward"] = values
+    for name in plan.columns("outcomes"):
+        columns[OUTCOME + name] = result_values(cells, name, missing, is_paid)
+    if name := plan.column("cost"):
+        columns["cost"] = result_values(cells, name, "zero", is_paid)
+    if name := plan.column("discount"):
+        values = to_numpy(cells.numbers(name))
+        cells.finite(name, values, needed=is_paid)
+        cells.check(name, (values < 0) | (values > 1), "is not a discount in 0..1")
+        columns["discount"] = np.nan_to_num(values, nan=1.0)
+    return {name: pa.array(values) for name, values in columns.items()}
+
+
+def _sampling_columns(cells: Cells, plan: Plan, is_decision: Column) -> dict[str, pa.Array]:
+    """How a decision came to be made and to be in the log, and the id that its rewards carry."""
     columns = {}
-    for role in ("reward", "cost", "discount"):
-        if name := plan.column(role):
-            values = to_numpy(cells.numbers(name))
-            cells.finite(name, values, needed=is_paid if role != "cost" else False)
-            if role == "discount":
-                cells.check(name, (values < 0) | (values > 1), "is not a discount in 0..1")
-            columns[role] = pa.array(np.nan_to_num(values, nan=float(role == "discount")))
+    if name := plan.column("weight"):
+        weights = to_numpy(cells.numbers(name))
+        cells.finite(name, weights, needed=is_decision)
+        fix = "A weight says how many rows this one stands for."
+        cells.check(name, weights <= 0, "is not a weight above 0", fix)
+        columns["weight"] = pa.array(np.nan_to_num(weights, nan=1.0))
     if name := plan.column("propensity"):
         columns["propensity"] = pa.array(to_numpy(cells.numbers(name)))
     elif name := plan.column("log_propensity"):
@@ -283,6 +331,17 @@ def _extra(cells: Cells, name: str, plan: Plan) -> pa.Array:
     if found.types == {"whole"} and is_full:
         return cells.numbers(name, pa.uint64())
     return cells.numbers(name, pa.float32() if found.types == {"float32"} else pa.float64())
+
+
+def _unused(cells: Cells, name: str) -> pa.Array:
+    """Nobody asked for this column, so cells that cannot be read are no error."""
+    kind = cells.profile.columns[name].kind
+    try:
+        if kind == "text":
+            return by_distinct(cells.text(name), lambda x: pa.array(hash_values(x))).fill_null(0)
+        return cells.times(name) if kind == "time" else cells.numbers(name)
+    except LogError:
+        return pa.nulls(cells.rows, TIME if kind == "time" else pa.float64())
 
 
 def _hash_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:

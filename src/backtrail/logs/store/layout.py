@@ -24,6 +24,7 @@ from backtrail.spec import (
     check_version,
     spell,
 )
+from backtrail.spec.spaces import Scalar
 from backtrail.tables.arrays import (
     from_ndarray,
     is_list,
@@ -37,12 +38,15 @@ from backtrail.tables.arrays import (
 )
 from backtrail.tables.format import IDENTITY, KEY_HASH
 
-VERSION = 1
+VERSION = 2
 HEADER, TOTALS = b"backtrail.store", b"backtrail.totals"
 FEATURE, NEXT, EXTRA, ACTION = "feature/", "next/", "extra/", "action/"
+OUTCOME, UNUSED = "outcome/", "__unused/"
 """Starts of the slots in `Header.columns`. The other slots are named by role."""
+SOURCE = "__source"
+"""The slot, and the column, for the file that each row first came from."""
 
-_PLAIN = ("propensity", "discount", "elapsed", "trainable")
+_PLAIN = ("propensity", "discount", "elapsed", "trainable", "observed", "weight")
 
 
 class Header(Frozen):
@@ -56,6 +60,11 @@ class Header(Frozen):
     spec: LogSpec
     options: ReadOptions
     """The roles in the logs that it was made from."""
+    stated: dict[str, Scalar] = {}  # noqa: RUF012
+    """What was said of those logs' chances. The stored ones have taken it into account."""
+    minimise: bool = False
+    """The reward column is net of any cost, and in the user's sign."""
+    source_names: tuple[str, ...] = ()
     ends: Literal["terminated", "truncated", "open"] | None = None
     has_next: bool = True
     columns: dict[str, str] = {}  # noqa: RUF012
@@ -87,7 +96,14 @@ def to_table(episodes: Episodes, header: Header, first_row: int = 0) -> tuple[pa
         raise LogError(f"Some of these episodes have {', '.join(odd)}, and others do not.")
     if not header.columns:
         shapes = {name: x.shape[1:] for name, x in episodes.extras.items() if x.ndim > 1}
-        header = header.model_copy(update={"columns": _names(slots), "shapes": shapes})
+        header = header.model_copy(
+            update={
+                "columns": _names(slots),
+                "shapes": shapes,
+                "minimise": episodes.minimise,
+                "source_names": episodes.source_names,
+            }
+        )
     return pa.table({name: slots[slot] for slot, name in header.columns.items()}), header
 
 
@@ -95,13 +111,20 @@ def _names(slots: Mapping[str, Any]) -> dict[str, str]:
     """Roles have the first pick. SQL ignores case, so names must differ by more than that."""
     names: dict[str, str] = {}
     taken = set()
-    for slot in sorted(slots, key=lambda slot: ("/" in slot) + slot.startswith((NEXT, EXTRA))):
-        name = slot.replace(NEXT, "next_", 1) if slot.startswith(NEXT) else slot.split("/", 1)[-1]
+    for slot in sorted(slots, key=_precedence):
+        kind, _, name = slot.partition("/")
+        name = {NEXT: f"next_{name}", UNUSED: slot}.get(f"{kind}/", name or slot)
         while name.casefold() in taken:
             name += "_"
         taken.add(name.casefold())
         names[slot] = name
     return {slot: names[slot] for slot in slots}
+
+
+def _precedence(slot: str) -> int:
+    if "/" not in slot:
+        return 0
+    return 1 if slot.startswith((FEATURE, ACTION)) else 2
 
 
 def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str, pa.Array]]:
@@ -121,7 +144,10 @@ def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str
     for feature in spec.features:
         yield FEATURE + feature.name, _feature(feature, episodes.features[feature.name])
     yield from _actions(episodes)
-    yield "reward", pa.array(episodes.reward, pa.float64())
+    unknown = None if episodes.observed is None else ~episodes.observed
+    yield "reward", pa.array(episodes.as_logged(episodes.reward), pa.float64(), mask=unknown)
+    for name, values in episodes.outcomes.items():
+        yield OUTCOME + name, pa.array(values, from_pandas=True)
     yield "terminated", pa.array(episodes.terminated)
     yield "truncated", pa.array(episodes.truncated)
     for role in _PLAIN:
@@ -132,6 +158,9 @@ def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str
         yield "allowed", _allowed(labels, episodes.allowed)
     for name, values in episodes.extras.items():
         yield EXTRA + name, _lists(values) if values.ndim > 1 else from_ndarray(values)
+    yield from ((UNUSED + name, pa.array(values)) for name, values in episodes.unused.items())
+    if episodes.source is not None:
+        yield SOURCE, pa.array(episodes.source)
     if has_next:
         after = _spread(episodes.after_rows, episodes.rows)
         yield "__has_next", after.is_valid()
@@ -242,7 +271,11 @@ def from_table(table: pa.Table, header: Header, features: Sequence[Feature]) -> 
         }
         if "allowed" in columns:
             optional["after_allowed"] = _masks(columns["next_allowed"].take(after), labels)
-    extras = {x.removeprefix(EXTRA): columns[x] for x in columns if x.startswith(EXTRA)}
+
+    def having(start: str) -> dict[str, Any]:
+        return {x.removeprefix(start): columns[x] for x in columns if x.startswith(start)}
+
+    reward = to_numpy(columns["reward"], 0)
     return Episodes(
         spec=LogSpec(features=tuple(features), actions=header.spec.actions),
         offsets=offsets,
@@ -251,9 +284,15 @@ def from_table(table: pa.Table, header: Header, features: Sequence[Feature]) -> 
         ),
         features={f.name: _values(columns[FEATURE + f.name], f) for f in features},
         action=_array(action, (header.spec.actions.size,) if is_list(action.type) else ()),
-        reward=to_numpy(columns["reward"]),
+        reward=0.0 - reward if header.minimise else reward,
+        minimise=header.minimise,
+        outcomes={name: to_numpy(values) for name, values in having(OUTCOME).items()},
+        unused={name: to_numpy(values) for name, values in having(UNUSED).items()},
+        source=to_numpy(columns[SOURCE]) if SOURCE in columns else None,
+        source_names=header.source_names,
         extras={
-            name: _array(values, header.shapes.get(name, ())) for name, values in extras.items()
+            name: _array(values, header.shapes.get(name, ()))
+            for name, values in having(EXTRA).items()
         },
         key_hash=to_numpy(columns[KEY_HASH].take(firsts)),
         identity=to_numpy(columns[IDENTITY].take(firsts)),

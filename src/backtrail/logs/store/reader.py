@@ -13,7 +13,7 @@ from backtrail.episodes import Episodes, extend_actions, with_actions
 from backtrail.logs.store.layout import HEADER, TOTALS, Header, from_table, needed_columns
 from backtrail.spec import Actions, BacktrailError, ContinuousActions, LogError, LogSpec
 from backtrail.storage import LogFile
-from backtrail.tables.parquet import open_parquet
+from backtrail.tables.parquet import is_parquet, open_parquet
 
 _ALWAYS_OPTIONAL = ("next/", "next_allowed", "__has_next", "trainable", "__is_start")
 
@@ -81,6 +81,15 @@ class Store:
         return with_actions(episodes, self.spec.actions).replace(spec=self.spec)
 
 
+def stored_header(file: LogFile) -> bytes | None:
+    """The header of a store's file. A copy that another tool has rewritten has none of its totals."""
+    if not is_parquet(file):
+        return None
+    with open_parquet(file) as parquet:
+        stored = parquet.metadata.metadata or {}
+    return stored.get(HEADER) if TOTALS in stored else None
+
+
 def _open(file: LogFile, headers: dict[bytes, Header]) -> _Part:
     with open_parquet(file) as parquet:
         footer = parquet.metadata
@@ -105,7 +114,8 @@ def _alike(first: Header, second: Header) -> bool:
         slots = {slot for slot in header.columns if not slot.startswith(_ALWAYS_OPTIONAL)}
         features = [(f.name, f.kind, f.shape) for f in header.spec.features]
         actions = header.spec.actions
-        return header.id, slots, features, actions.kind, actions.kind == "discrete" or actions.size
+        size = None if actions.kind == "discrete" else actions.size
+        return header.id, header.minimise, slots, features, actions.kind, size
 
     return outline(first) == outline(second)
 

@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from backtrail import storage as files
 from backtrail.episodes import Episodes, EpisodeSource
 from backtrail.episodes.blocks import BLOCK_BYTES, block_edges, episode_range, nbytes
-from backtrail.logs.formats.store import stored_header
 from backtrail.logs.store.layout import HEADER, TOTALS, Header, to_table
+from backtrail.logs.store.reader import Store, stored_header
 from backtrail.spec import BacktrailError, LogError, OptionError, ReadOptions, suggest
-from backtrail.storage.locations import Location, StorageOptions, storage_errors
+from backtrail.storage import AnyPath, Location, StorageOptions, find_files
 
 _PART = re.compile(r"part-(\d+)(-\w+)?\.parquet")
 _BLOCKS_PER_PART = 16
@@ -39,21 +38,24 @@ def write_part(
     header: Header,
     first_row: int = 0,
     compression: str | None = "snappy",
+    temporary: bool = False,
 ) -> int:
     """One local file, with a row group for each block. Returns the number of episodes.
 
     No file is made if there are none. `first_row` counts the store's rows before this file.
+    Only a `temporary` file holds the unused columns, since what users ignore may be private.
     """
     totals: Counter[str] = Counter()
     agents: set[str] = set()
     with ExitStack() as stack:
         writer = None
         for block in filter(len, blocks):
-            table, header = to_table(block, header, first_row + totals["rows"])
+            kept = block if temporary else block.replace(unused={})
+            table, header = to_table(kept, header, first_row + totals["rows"])
             if writer is None:
                 writer = stack.enter_context(_open(path, table.schema, header, compression))
             writer.write_table(table.cast(writer.schema), row_group_size=table.num_rows)
-            totals.update(rows=block.rows, episodes=len(block), nbytes=nbytes(block))
+            totals.update(rows=block.rows, episodes=len(block), nbytes=nbytes(kept))
             agents.update(() if block.agent is None else np.unique(block.agent).tolist())
         if writer is not None:
             writer.add_key_value_metadata(
@@ -77,23 +79,14 @@ def _open(path: Path, schema: pa.Schema, header: Header, compression: str | None
     )
 
 
-def write_store(
-    path: Location,
-    source: EpisodeSource,
-    header: Header,
-    storage_options: StorageOptions = None,
-    filesystem: Any = None,
-) -> None:
+def write_store(path: AnyPath, source: EpisodeSource, header: Header) -> None:
     """A folder of files, or one file if the path ends in `.parquet`. It appears whole or not at all."""
-    shown, count = files.redact(path), len(source.block_rows)
+    location, count = Location(path), len(source.block_rows)
     if not count:
-        raise LogError(f"There are no rows to write to {shown}.")
-    check_writable(path, storage_options, filesystem)
-    with (
-        storage_errors(shown, "write"),
-        files.uploading(path, storage_options, filesystem) as draft,
-    ):
-        if shown.lower().endswith(".parquet"):
+        raise LogError(f"There are no rows to write to {location}.")
+    check_writable(location)
+    with location.errors("write"), location.uploading() as draft:
+        if str(location).lower().endswith(".parquet"):
             write_part(draft, map(source.block, range(count)), header.replace(parts=1))
             return
         draft.mkdir()
@@ -112,22 +105,21 @@ def write_store(
             list(pool.map(write, starts))
 
 
-def check_writable(
-    path: Location, storage_options: StorageOptions = None, filesystem: Any = None
-) -> None:
+def check_writable(path: AnyPath, storage_options: StorageOptions = None) -> None:
     """A store may replace nothing but an earlier store."""
-    names = files.entries(path, storage_options, filesystem)
+    location = Location(path, storage_options)
+    names = location.entries()
     if names == []:
         return
     try:
         is_ours = all(map(_PART.fullmatch, names or ())) and all(
-            map(stored_header, files.find_files(path, storage_options, filesystem)[:1])
+            map(stored_header, find_files(location)[:1])
         )
     except BacktrailError:
         is_ours = False
     if not is_ours:
         raise OptionError(
-            f"{files.redact(path)} exists and is not an episode store. Choose another path, or delete it."
+            f"{location} exists and is not an episode store. Choose another path, or delete it."
         )
 
 
@@ -136,7 +128,7 @@ class StoreWriter:
 
     def __init__(
         self,
-        path: Location,
+        path: AnyPath,
         options: ReadOptions | None = None,
         compression: str | None = "snappy",
         storage_options: StorageOptions = None,
@@ -145,23 +137,21 @@ class StoreWriter:
         if (compression or "none") not in _COMPRESSIONS:
             hint = suggest(str(compression), _COMPRESSIONS)
             raise OptionError(f"There is no compression {compression!r}. {hint}")
-        self.path, self._storage = path, (storage_options, filesystem)
+        self.location = Location(path, storage_options, filesystem)
         self._options, self._compression = options or ReadOptions.parse({}), compression
         self._id, self._part, self._rows = uuid.uuid4().hex, 0, 0
-        names = files.entries(path, *self._storage)
+        names = self.location.entries()
         # A kill may have left a hidden draft behind.
         parts = [_PART.fullmatch(name) for name in names or () if not name.startswith(".")]
         if names is None or not all(parts):
             raise OptionError(
-                f"{files.redact(path)} exists and is not a folder of episodes. Choose another path."
+                f"{self.location} exists and is not a folder of episodes. Choose another path."
             )
         if parts:
             self._continue(max(int(part[1]) for part in parts if part))
 
     def _continue(self, last_part: int) -> None:
-        from backtrail.logs.store.reader import Store
-
-        store = Store(files.find_files(self.path, *self._storage))
+        store = Store(find_files(self.location))
         self._id, self._part, self._rows = store.header.id, last_part + 1, sum(store.block_rows)
 
     def append(self, episodes: Episodes) -> None:
@@ -170,11 +160,9 @@ class StoreWriter:
             return
         header = Header(id=self._id, spec=episodes.spec, options=self._options)
         # The random ending keeps two writers in one folder from taking the same name.
-        target = f"{str(self.path).rstrip('/')}/part-{self._part:05}-{uuid.uuid4().hex[:8]}.parquet"
-        with (
-            storage_errors(files.redact(target), "write"),
-            files.uploading(target, *self._storage) as draft,
-        ):
+        target = self.location / f"part-{self._part:05}-{uuid.uuid4().hex[:8]}.parquet"
+        episodes = episodes.replace(source=None, source_names=())
+        with target.errors("write"), target.uploading() as draft:
             write_part(draft, in_blocks(episodes), header, self._rows, self._compression)
         self._part += 1
         self._rows += episodes.rows

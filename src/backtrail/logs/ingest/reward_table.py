@@ -16,27 +16,27 @@ from backtrail.logs.ingest.names import match
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.survey import time_numbers
-from backtrail.logs.ingest.typed import key_column, time_column
+from backtrail.logs.ingest.typed import OUTCOME, key_column, result_values, time_column
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
 from backtrail.tables.arrays import to_numpy, whole
 from backtrail.tables.options import TableOptions
 
 _BY_ID = """
-SELECT d.position, fsum(o.reward), count(*) FROM outcomes o JOIN decisions d USING (link)
-WHERE {timely} GROUP BY d.position
+SELECT o.position, d.position FROM outcomes o JOIN decisions d USING (link)
+WHERE {timely}
 """
 _BY_KEY = """
-SELECT d.position, fsum(o.reward), count(*) FROM outcomes o
+SELECT o.position, d.position FROM outcomes o
 ASOF JOIN (SELECT link, time, max(position) AS position FROM decisions GROUP BY link, time) d
 ON o.link = d.link AND o.time >= d.time
-WHERE {timely} GROUP BY d.position
+WHERE {timely}
 """
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class RewardTable:
     table: pa.Table
-    """`link` (the decision's id or the key, as text), `reward`, and `time` if there is a window."""
+    """`link` (the decision's id or the key, as text), the amounts, and `time` if there is a window."""
     by_id: bool
     warnings: tuple[str, ...] = ()
 
@@ -46,7 +46,7 @@ class Outcomes:
         return float(time_numbers(self.table).max()) if has_times else -np.inf
 
 
-def read_outcomes(request: Request, plan: Plan) -> Outcomes | None:
+def read_reward_table(request: Request, plan: Plan) -> RewardTable | None:
     options = plan.options
     if not options.rewards:
         return None
@@ -84,7 +84,8 @@ def read_outcomes(request: Request, plan: Plan) -> Outcomes | None:
         if identifier and by_id
         else [find(name, "--episode") for name in plan.columns("episode")]
     )
-    amount = find(options.reward or "reward", "--reward")
+    amounts = {"reward": find(options.reward or "reward", "--reward")}
+    amounts |= {OUTCOME + name: find(name, "--outcomes") for name in plan.joined_outcomes}
     time = None
     if options.reward_window:
         dates = [name for name, found in profile.columns.items() if found.kind == "time"]
@@ -96,9 +97,9 @@ def read_outcomes(request: Request, plan: Plan) -> Outcomes | None:
     tables = []
     for batch in batches:
         cells = Cells(batch, profile, TableOptions.of(options, strict=False))
-        values = to_numpy(cells.numbers(amount))
-        cells.finite(amount, values, needed=True)
-        columns = {"link": key_column(cells, links, as_number=False), "reward": pa.array(values)}
+        columns = {"link": key_column(cells, links, as_number=False, needed=False)}
+        for role, name in amounts.items():
+            columns[role] = pa.array(result_values(cells, name, options.missing_reward, True))
         if time:
             columns["time"] = time_column(cells, time, plan.has_clock)
             raw = {name: cells.raw(name) for name in profile.columns}
@@ -110,26 +111,26 @@ def read_outcomes(request: Request, plan: Plan) -> Outcomes | None:
         if repeats := table.num_rows - len(firsts):
             warnings.append(f"{repeats:,} outcomes repeat another exactly, and count once.")
         table = table.take(np.sort(firsts)).drop_columns("content")
-    return Outcomes(table, by_id, tuple(warnings))
+    return RewardTable(table, by_id, tuple(warnings))
 
 
 def credit(
-    outcomes: Outcomes,
+    rewards: RewardTable,
     table: pa.Table,
     rows: Column,
     window: float | None,
     plan: Plan,
     tally: Counter[str],
-) -> Column:
-    """The sum of the outcomes of each decision, given as positions in the table."""
-    link = whole(table["decision_id" if outcomes.by_id else "key"]).take(rows).cast(pa.string())
+) -> dict[str, Column]:
+    """For the decisions at `rows`, the sum of each amount, with NaN where it is unknown."""
+    link = whole(table["decision_id" if rewards.by_id else "key"]).take(rows).cast(pa.string())
     decisions: dict[str, Any] = {"link": link, "position": np.arange(len(rows))}
-    later = {name: outcomes.table[name] for name in ("link", "reward")}
+    later = {"link": rewards.table["link"], "position": np.arange(rewards.table.num_rows)}
     timely, parameters = "true", []
     if window is not None:
-        decisions["time"], later["time"] = time_numbers(table)[rows], time_numbers(outcomes.table)
+        decisions["time"], later["time"] = time_numbers(table)[rows], time_numbers(rewards.table)
         timely, parameters = "o.time - d.time BETWEEN 0 AND ?", [window]
-    if outcomes.by_id:
+    if rewards.by_id:
         codes = to_numpy(link.dictionary_encode().indices)
         again = np.bincount(codes)[codes] > 1
         if again.any():
@@ -139,11 +140,17 @@ def credit(
     with connect() as database:
         database.register("decisions", pa.table(decisions))
         database.register("outcomes", pa.table(later))
-        query = (_BY_ID if outcomes.by_id else _BY_KEY).format(timely=timely)
-        positions, sums, counts = map(
-            to_numpy, database.sql(query, params=parameters).to_arrow_table()
-        )
-    rewards = np.zeros(len(rows))
-    rewards[positions] = sums
-    tally["credited"] += int(counts.sum())
-    return rewards
+        query = (_BY_ID if rewards.by_id else _BY_KEY).format(timely=timely)
+        events, owners = map(to_numpy, database.sql(query, params=parameters).to_arrow_table())
+    tally["credited"] += len(events)
+    sums = {}
+    for name in ("reward", *(OUTCOME + name for name in plan.joined_outcomes)):
+        amounts = to_numpy(rewards.table[name])[events]
+        # Added up by size, so that the order of the rows cannot change the last digit.
+        order = np.argsort(amounts)
+        sums[name] = np.zeros(len(rows))
+        np.add.at(sums[name], owners[order], np.nan_to_num(amounts[order]))
+        if plan.options.missing_reward == "unknown":
+            is_known = np.bincount(owners[~np.isnan(amounts)], minlength=len(rows)) > 0
+            sums[name][~is_known] = np.nan
+    return sums
