@@ -140,7 +140,7 @@ def test_iql(v, side):
 
 # The actor plays 0.5, and the critics' values at the next state are 6 + 4a and 1 + 2a.
 TWIN = {
-    "player.head.output.bias": math.atanh(0.5),
+    "actor.head.output.bias": math.atanh(0.5),
     "q_heads.0.output.weight": [0, 6, 4],
     "q_heads.1.output.weight": [0, 1, 2],
 }
@@ -150,9 +150,9 @@ def test_td3_bootstraps_from_the_lower_critic_and_delays_the_actor():
     td3 = TD3(target_noise=0)
     state, found = update(td3, CONTINUOUS, one_step([0.0]), TWIN)
     assert found["loss"] == pytest.approx(2 * (1 + 2 / 2) ** 2)
-    assert state.player.network.head.output.bias == 0
+    assert state.actor.network.head.output.bias == 0
     state, _ = update(td3, CONTINUOUS, one_step([0.0]), TWIN, step=1)
-    assert state.player.network.head.output.bias == pytest.approx(td3.learning_rate, rel=1e-3)
+    assert state.actor.network.head.output.bias == pytest.approx(td3.learning_rate, rel=1e-3)
 
 
 def test_ddpg_has_one_critic_and_no_noise():

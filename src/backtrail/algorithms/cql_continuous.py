@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from backtrail.algorithms.base import Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import gaussian_log_density, td_error
-from backtrail.algorithms.networks import Critic, Player, player_and_critic
+from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate
 from backtrail.models import Actor
 from backtrail.models.heads import GaussianHead
@@ -38,16 +38,16 @@ def sampled_gap(drawn_q: PerDraw, log_density: PerDraw, logged_q: PerRow) -> Per
 
 
 def _draw(
-    player: Player, latent: Array, noise: Array, key: PRNGKeyArray | None = None
+    actor: ActorNetwork, latent: Array, noise: Array, key: PRNGKeyArray | None = None
 ) -> tuple[Array, Array]:
     """Actions and log densities for noise of shape (rows, draws, size)."""
-    assert isinstance(player.head, GaussianHead)
-    mean, log_std, _ = player.head.unsquashed(latent, key)
+    assert isinstance(actor.head, GaussianHead)
+    mean, log_std, _ = actor.head.unsquashed(latent, key)
     return squash(mean[:, None], log_std[:, None], noise)
 
 
 class CQLState(eqx.Module):
-    player: Trained[Player]
+    actor: Trained[ActorNetwork]
     critic: Trained[Critic]
     target: Critic
     log_temperature: Trained[Array]
@@ -67,9 +67,9 @@ class ContinuousCQL(Algorithm):
     """Actions from each of the uniform, the policy here and the policy at the next state."""
 
     def init(self, task: Task, seed: int) -> CQLState:
-        player, critic = player_and_critic(task, seed, q_heads=2, squashed=True)
+        actor, critic = actor_and_critic(task, seed, q_heads=2, squashed=True)
         log_temperature: Array = np.full((), -1.0, np.float32)  # type: ignore[assignment]
-        return CQLState(Trained.of(player), Trained.of(critic), critic, Trained.of(log_temperature))
+        return CQLState(Trained.of(actor), Trained.of(critic), critic, Trained.of(log_temperature))
 
     def update(
         self, state: CQLState, batch: Batch, step: Step, key: PRNGKeyArray
@@ -79,7 +79,7 @@ class ContinuousCQL(Algorithm):
             lambda n: jax.random.uniform(key, (n, 4, self.draws, size), minval=-1 + 1e-6), rows
         ).swapaxes(0, 1)
         noise = math.sqrt(2) * jax.lax.erf_inv(spread[1:])
-        acting = state.player.network
+        acting = state.actor.network
         here = acting.latent(batch, old)
         there = acting.next_latent(batch, old) if batch.bootstraps else here
         proposals = [
@@ -112,9 +112,9 @@ class ContinuousCQL(Algorithm):
             metrics = {"loss": loss, "td_loss": td_loss, "conservative_gap": gap}
             return loss, Report(metrics | {"q": batch.mean(values[0][:, 0])}, jnp.abs(errors[0]))
 
-        def actor_loss(player: Player) -> tuple[Array, Array]:
-            latent = player.latent(batch, old, subkey(key, 2))
-            action, log_density = _draw(player, latent, noise[2, :, :1], subkey(key, 3))
+        def actor_loss(actor: ActorNetwork) -> tuple[Array, Array]:
+            latent = actor.latent(batch, old, subkey(key, 2))
+            action, log_density = _draw(actor, latent, noise[2, :, :1], subkey(key, 3))
             entropy = -batch.mean(log_density[:, 0])
             value = batch.mean(old.lowest_q(batch.encode(old.encoder), action[:, 0]))
             distance = batch.mean(((action[:, 0] - batch.action) ** 2).sum(-1))
@@ -122,12 +122,12 @@ class ContinuousCQL(Algorithm):
             return cloning - value - jnp.exp(state.log_temperature.network) * entropy, entropy
 
         critic, report = state.critic.descend(critic_loss, self.learning_rate)
-        player, entropy = state.player.descend(actor_loss, self.learning_rate)
+        actor, entropy = state.actor.descend(actor_loss, self.learning_rate)
         log_temperature, _ = state.log_temperature.descend(
             lambda value: (value * (entropy + size), None), _TEMPERATURE_RATE
         )
         slow = move_towards(state.target, critic.network, warmed_rate(self.target_rate, step))
-        return CQLState(player, critic, slow, log_temperature), report
+        return CQLState(actor, critic, slow, log_temperature), report
 
     def actor(self, state: CQLState) -> Actor:
-        return state.player.network.as_actor(state.critic.network)
+        return state.actor.network.as_actor(state.critic.network)

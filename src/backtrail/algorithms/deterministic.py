@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 
 from backtrail.algorithms.base import Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import td_error
-from backtrail.algorithms.networks import Critic, Player, player_and_critic
+from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate, when
 from backtrail.models import Actor
 from backtrail.models.model import subkey
@@ -23,9 +23,9 @@ ActorLoss = Callable[[Critic, Array, Array], Array]
 
 
 class TD3State(eqx.Module):
-    player: Trained[Player]
+    actor: Trained[ActorNetwork]
     critic: Trained[Critic]
-    target_player: Player
+    target_actor: ActorNetwork
     target_critic: Critic
 
 
@@ -44,12 +44,12 @@ class Deterministic(Algorithm):
     critics: int = Field(2, ge=1, le=10)
 
     def actor(self, state: TD3State) -> Actor:
-        return state.player.network.as_actor(state.critic.network)
+        return state.actor.network.as_actor(state.critic.network)
 
 
 def td3_state(settings: Deterministic, task: Task, seed: int, **networks: Any) -> TD3State:
-    player, critic = player_and_critic(task, seed, q_heads=settings.critics, **networks)
-    return TD3State(Trained.of(player), Trained.of(critic), player, critic)
+    actor, critic = actor_and_critic(task, seed, q_heads=settings.critics, **networks)
+    return TD3State(Trained.of(actor), Trained.of(critic), actor, critic)
 
 
 def normalised_value(q: PerRow, batch: Batch) -> Array:
@@ -70,8 +70,8 @@ def td3_step(
     """Critics move towards r + d (min Q'(s', a') - next_penalty(a')), with a' the target actor's, blurred."""
 
     def next_value() -> PerRow:
-        player, critic = state.target_player, state.target_critic
-        action = player.head(player.next_latent(batch, critic))["mean"]
+        actor, critic = state.target_actor, state.target_critic
+        action = actor.head(actor.next_latent(batch, critic))["mean"]
         rows, size = action.shape
         noise = settings.target_noise * own_rows(lambda n: jax.random.normal(key, (n, size)), rows)
         action = jnp.clip(
@@ -93,17 +93,17 @@ def td3_step(
     def improve_actor(state: TD3State) -> TD3State:
         critic = state.critic.network
 
-        def loss(player: Player) -> tuple[Array, None]:
-            action = player.head(player.latent(batch, critic, subkey(key, 2)), key=subkey(key, 3))
+        def loss(actor: ActorNetwork) -> tuple[Array, None]:
+            action = actor.head(actor.latent(batch, critic, subkey(key, 2)), key=subkey(key, 3))
             return actor_loss(critic, batch.encode(critic.encoder), action["mean"]), None
 
-        player, _ = state.player.descend(loss, settings.learning_rate)
+        actor, _ = state.actor.descend(loss, settings.learning_rate)
         rate = warmed_rate(settings.target_rate, step)
-        slow_player = move_towards(state.target_player, player.network, rate)
+        slow_actor = move_towards(state.target_actor, actor.network, rate)
         return TD3State(
-            player, state.critic, slow_player, move_towards(state.target_critic, critic, rate)
+            actor, state.critic, slow_actor, move_towards(state.target_critic, critic, rate)
         )
 
     critic, report = state.critic.descend(critic_loss, settings.learning_rate)
-    stepped = TD3State(state.player, critic, state.target_player, state.target_critic)
+    stepped = TD3State(state.actor, critic, state.target_actor, state.target_critic)
     return when((step + 1) % settings.delay == 0, improve_actor, stepped), report

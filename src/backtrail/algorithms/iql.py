@@ -12,7 +12,7 @@ from pydantic import Field
 
 from backtrail.algorithms.base import Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import advantage_weights, cloning_loss, td_error
-from backtrail.algorithms.networks import Critic, Player, player_and_critic
+from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate
 from backtrail.models import Actor
 from backtrail.models.model import subkey
@@ -25,7 +25,7 @@ def expectile_loss(advantage: PerRow, expectile: float) -> PerRow:
 
 
 class IQLState(eqx.Module):
-    player: Trained[Player]
+    actor: Trained[ActorNetwork]
     critic: Trained[Critic]
     target: Critic
 
@@ -47,8 +47,8 @@ class IQL(Algorithm):
     largest_weight: float = Field(20.0, ge=1)
 
     def init(self, task: Task, seed: int) -> IQLState:
-        player, critic = player_and_critic(task, seed, q_heads=2, v_head=True)
-        return IQLState(Trained.of(player), Trained.of(critic), _without_v(critic))
+        actor, critic = actor_and_critic(task, seed, q_heads=2, v_head=True)
+        return IQLState(Trained.of(actor), Trained.of(critic), _without_v(critic))
 
     def update(
         self, state: IQLState, batch: Batch, step: Step, key: PRNGKeyArray
@@ -74,19 +74,19 @@ class IQL(Algorithm):
             advantage, self.temperature, self.smallest_weight, self.largest_weight
         )
 
-        def policy_loss(player: Player) -> tuple[Array, Array]:
-            latent = player.latent(batch, old, subkey(key, 3))
-            loss = batch.mean(weights * cloning_loss(player.head, latent, batch, subkey(key, 4)))
+        def policy_loss(actor: ActorNetwork) -> tuple[Array, Array]:
+            latent = actor.latent(batch, old, subkey(key, 3))
+            loss = batch.mean(weights * cloning_loss(actor.head, latent, batch, subkey(key, 4)))
             return loss, loss
 
-        player, cloning = state.player.descend(policy_loss, self.learning_rate)
+        actor, cloning = state.actor.descend(policy_loss, self.learning_rate)
         metrics |= {
             "loss": metrics["td_loss"] + metrics["value_loss"] + cloning,
             "policy_loss": cloning,
         }
         rate = warmed_rate(self.target_rate, step)
         slow = move_towards(state.target, _without_v(critic.network), rate)
-        return IQLState(player, critic, slow), Report(metrics, errors)
+        return IQLState(actor, critic, slow), Report(metrics, errors)
 
     def actor(self, state: IQLState) -> Actor:
-        return state.player.network.as_actor(state.critic.network)
+        return state.actor.network.as_actor(state.critic.network)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from backtrail.algorithms.base import Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import advantage_weights, cloning_loss, td_error
-from backtrail.algorithms.networks import Critic, Player, player_and_critic
+from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, warmed_rate
 from backtrail.models import Actor
 from backtrail.models.model import subkey
@@ -19,7 +19,7 @@ from backtrail.replay.devices import across_devices
 
 
 class MARWILState(eqx.Module):
-    player: Trained[Player]
+    actor: Trained[ActorNetwork]
     critic: Trained[Critic]
     mean_square: Array
     """A running mean of the squared advantage, which starts from the first batch's."""
@@ -37,8 +37,8 @@ class MARWIL(Algorithm):
     largest_weight: float = Field(100.0, ge=1)
 
     def init(self, task: Task, seed: int) -> MARWILState:
-        player, critic = player_and_critic(task, seed, q_heads=0, v_head=True)
-        return MARWILState(Trained.of(player), Trained.of(critic), np.ones((), np.float32))  # type: ignore[arg-type]
+        actor, critic = actor_and_critic(task, seed, q_heads=0, v_head=True)
+        return MARWILState(Trained.of(actor), Trained.of(critic), np.ones((), np.float32))  # type: ignore[arg-type]
 
     def update(
         self, state: MARWILState, batch: Batch, step: Step, key: PRNGKeyArray
@@ -58,14 +58,14 @@ class MARWIL(Algorithm):
         scale = self.beta / jnp.sqrt(mean_square + 1e-8)
         weights = advantage_weights(advantage, scale, self.smallest_weight, self.largest_weight)
 
-        def policy_loss(player: Player) -> tuple[Array, Array]:
-            latent = player.latent(batch, old, subkey(key, 2))
-            loss = batch.mean(weights * cloning_loss(player.head, latent, batch, subkey(key, 3)))
+        def policy_loss(actor: ActorNetwork) -> tuple[Array, Array]:
+            latent = actor.latent(batch, old, subkey(key, 2))
+            loss = batch.mean(weights * cloning_loss(actor.head, latent, batch, subkey(key, 3)))
             return loss, loss
 
-        player, cloning = state.player.descend(policy_loss, self.learning_rate)
+        actor, cloning = state.actor.descend(policy_loss, self.learning_rate)
         metrics = {"loss": cloning + square / 2, "policy_loss": cloning, "value_loss": square / 2}
-        return MARWILState(player, critic, mean_square), Report(metrics, jnp.abs(advantage))
+        return MARWILState(actor, critic, mean_square), Report(metrics, jnp.abs(advantage))
 
     def actor(self, state: MARWILState) -> Actor:
-        return state.player.network.as_actor(state.critic.network)
+        return state.actor.network.as_actor(state.critic.network)

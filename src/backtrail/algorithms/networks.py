@@ -66,7 +66,7 @@ class Critic(eqx.Module):
         return self.gain * self.v_head.values(latent, key)[..., 0]
 
 
-class Player(eqx.Module):
+class ActorNetwork(eqx.Module):
     """The actor's side. With a shared encoder it has none, and the critic's loss alone trains that."""
 
     encoder: Encoder | None
@@ -85,14 +85,14 @@ class Player(eqx.Module):
         return Actor.of(self.encoder_beside(critic), self.head)
 
 
-def player_and_critic(
+def actor_and_critic(
     task: Task,
     seed: int,
     q_heads: int,
     v_head: bool = False,
     critic_layers: Layers | None = None,
     **head_settings: Any,
-) -> tuple[Player, Critic]:
+) -> tuple[ActorNetwork, Critic]:
     seeds = iter(range(seed * 100, seed * 100 + 100))
     encoders = ActorCriticConfig(encoder=task.encoder, shared=task.shared).build(seed=next(seeds))
     head = acting_head(task, **head_settings).build(seed=next(seeds))
@@ -115,4 +115,4 @@ def player_and_critic(
         value_head(v) if v_head else None,
         task.value_spread,
     )
-    return Player(None if task.shared else encoders.actor, head), critic
+    return ActorNetwork(None if task.shared else encoders.actor, head), critic

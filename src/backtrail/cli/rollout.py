@@ -72,7 +72,7 @@ def rollout(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a policy in an environment, and record it if asked."""
-    from backtrail import cluster
+    from backtrail import cluster, rollouts
     from backtrail.rollouts.environments import parse_options
 
     try:

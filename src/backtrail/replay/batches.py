@@ -10,9 +10,10 @@ import numpy as np
 
 from backtrail.coding import Coding, fit_coding
 from backtrail.episodes import Episodes, EpisodeSource, View
+from backtrail.logs import Logs
 from backtrail.replay.batch_options import BatchOptions
 from backtrail.replay.feed import Blocks, Feed, LatestPolicy, no_rows
-from backtrail.replay.gathering import Recipe, usable_rows
+from backtrail.replay.gathering import BatchContents, usable_rows
 from backtrail.replay.groups import DEFAULT, Group, find_groups
 from backtrail.replay.observations import ObservationLayout
 from backtrail.replay.stream import BlockPlan, check_shard
@@ -107,14 +108,16 @@ class Batches(Iterator[dict[str, Any]]):
                 missing=options.missing,
                 coding=self.codings.get(name),
             )
-            recipe = Recipe(layout, options.gamma, options.n_step, options.rows == "all", views)
+            contents = BatchContents(
+                layout, options.gamma, options.n_step, options.rows == "all", views
+            )
             generator = np.random.default_rng([options.seed, shard[0], place, 2])
             drawing = _block_sampler(sampler, options.size, generator)
-            self._feeds[name] = Feed(blocks, group.select, recipe, options, generator, drawing)
+            self._feeds[name] = Feed(blocks, group.select, contents, options, generator, drawing)
 
         limit = None
         if options.epochs and (shard[1] > 1 or len(groups) > 1):
-            limit = _common_length(source, groups, options, block_rows, shard[1], recipe)
+            limit = _common_length(source, groups, options, block_rows, shard[1], contents)
         epochs = options.epochs if limit is None else None
         streams = {name: feed.batches(epochs) for name, feed in self._feeds.items()}
         self._batches = _together(streams, limit, latest, self._several)
@@ -161,7 +164,7 @@ def _common_length(
     options: BatchOptions,
     block_rows: int,
     shards: int,
-    recipe: Recipe,
+    contents: BatchContents,
 ) -> int:
     """The number of batches that every shard and policy gives.
 
@@ -171,11 +174,11 @@ def _common_length(
     for index in range(shards):
         plan = BlockPlan(source, block_rows=block_rows, seed=0, shard=(index, shards))
         for block in map(plan.block, range(plan.blocks_per_epoch)):
-            usable = usable_rows(block, recipe.every_row)
+            usable = usable_rows(block, contents.every_row)
             members = (group.members(block)[block.episode_of_row] for group in groups.values())
             counts[index] += [np.count_nonzero(usable & member) for member in members]
     if not counts.all():
-        raise LogError(no_rows(recipe))
+        raise LogError(no_rows(contents))
     rows = counts * (options.epochs or 1)
     return int(rows.min() // options.size if options.drop_last else -(-rows.max() // options.size))
 
@@ -217,19 +220,9 @@ class _Held:
         self.spec, self.block_rows, self.block = source.spec, source.block_rows, cache(source.block)
 
 
-class _Whole:
-    in_memory = True
-
-    def __init__(self, episodes: Episodes) -> None:
-        self.spec, self.block_rows, self._episodes = episodes.spec, [episodes.rows], episodes
-
-    def block(self, index: int) -> Episodes:
-        return self._episodes
-
-
 def _source_of(logs: EpisodeSource | Episodes) -> EpisodeSource:
     if isinstance(logs, Episodes):
-        return _Whole(logs)
+        return Logs.from_episodes(logs)
     if not hasattr(logs, "block_rows"):
         raise OptionError(f"batches takes what backtrail.read returns, not {type(logs).__name__}.")
     return logs

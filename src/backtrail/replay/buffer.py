@@ -7,7 +7,7 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes, EpisodeSource, View, with_actions
 from backtrail.replay.batch_options import BatchOptions
-from backtrail.replay.gathering import Batch, Gatherer, Recipe
+from backtrail.replay.gathering import BatchContents, Gatherer, NumpyBatch
 from backtrail.replay.observations import ObservationLayout
 from backtrail.spec import LogError, LogSpec, OptionError
 
@@ -44,7 +44,7 @@ class ReplayBuffer:
 
             self._sampler = HostSampler(sampler, self._generator)
             self.capacity = min(self.capacity, self._sampler.capacity or self.capacity)
-        self._recipe: Recipe | None = None
+        self._contents: BatchContents | None = None
         self._columns: dict[str, Column] = {}
         self._added = 0
 
@@ -76,14 +76,16 @@ class ReplayBuffer:
                     f"The buffer needs the feature {feature.name!r}, a {feature.kind} of shape "
                     f"{feature.shape}, which these episodes lack."
                 )
-        if self._recipe is None:
+        if self._contents is None:
             options = self._options
             layout = ObservationLayout(spec.features, missing=options.missing)
             every_row = options.rows == "all"
-            self._recipe = Recipe(layout, options.gamma, options.n_step, every_row, self._views)
-        return Gatherer(with_actions(episodes, spec.actions), self._recipe)
+            self._contents = BatchContents(
+                layout, options.gamma, options.n_step, every_row, self._views
+            )
+        return Gatherer(with_actions(episodes, spec.actions), self._contents)
 
-    def _store(self, batch: Batch, slots: Column) -> None:
+    def _store(self, batch: NumpyBatch, slots: Column) -> None:
         if not self._columns:
             self._columns = {
                 name: np.zeros((self.capacity, *values.shape[1:]), _lasting_type(values))
@@ -100,7 +102,7 @@ class ReplayBuffer:
             self._columns[name] = self._columns[name].astype(wide, copy=False)
             self._columns[name][slots] = values
 
-    def sample(self, size: int = 256) -> Batch:
+    def sample(self, size: int = 256) -> NumpyBatch:
         """`size` rows drawn with replacement, with their `weight` and `index`."""
         if not len(self):
             raise OptionError("The buffer is empty. Add episodes before sampling.")

@@ -10,7 +10,7 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes, concatenate
 from backtrail.replay.batch_options import BatchOptions
-from backtrail.replay.gathering import Batch, Gatherer, Recipe, join
+from backtrail.replay.gathering import BatchContents, Gatherer, NumpyBatch, join
 from backtrail.replay.stream import BlockPlan, prefetched
 from backtrail.replay.transforms import Transforms
 from backtrail.spec import LogError
@@ -87,19 +87,19 @@ class Feed:
         self,
         blocks: Blocks,
         select: Callable[[Episodes], Episodes],
-        recipe: Recipe,
+        contents: BatchContents,
         options: BatchOptions,
         generator: np.random.Generator,
         sampler: "BlockSampler | None",
     ) -> None:
-        self._blocks, self._select, self._recipe = blocks, select, recipe
+        self._blocks, self._select, self._contents = blocks, select, contents
         self._options, self._generator, self.sampler = options, generator, sampler
 
     def _prepare(self, episodes: Episodes) -> Gatherer | None:
         chosen = self._select(episodes)
-        return Gatherer(chosen, self._recipe) if len(chosen) else None
+        return Gatherer(chosen, self._contents) if len(chosen) else None
 
-    def batches(self, epochs: int | None) -> Generator[Batch, None, None]:
+    def batches(self, epochs: int | None) -> Generator[NumpyBatch, None, None]:
         size, drop_last = self._options.size, self._options.drop_last
         waiting: list[tuple[Gatherer, Column]] = []
         lacking, epoch, seen = size, 0, 0
@@ -118,24 +118,24 @@ class Feed:
                         lacking -= len(order) - start
                 if ends_epoch:
                     if not seen:
-                        raise LogError(no_rows(self._recipe))
+                        raise LogError(no_rows(self._contents))
                     epoch, seen = epoch + 1, 0
                     if epoch == epochs and (drop_last or not waiting):
                         return
 
-    def _batch(self, parts: list[tuple[Gatherer, Column]]) -> Batch:
+    def _batch(self, parts: list[tuple[Gatherer, Column]]) -> NumpyBatch:
         if self.sampler is not None:
             # The shuffled rows only set the pace: a block gives batches in proportion to its size.
             return self.sampler.draw(parts[-1][0])
         if len(parts) == 1:
             return parts[0][0].take(parts[0][1])
-        batch: Batch = join([
+        batch: NumpyBatch = join([
             gatherer.take(np.concatenate([rows for _, rows in run]))
             for gatherer, run in groupby(parts, lambda part: part[0])
         ])  # fmt: skip
         return batch
 
 
-def no_rows(recipe: Recipe) -> str:
-    advice = "" if recipe.every_row else " Pass rows='all' to draw those with no next state too."
+def no_rows(contents: BatchContents) -> str:
+    advice = "" if contents.every_row else " Pass rows='all' to draw those with no next state too."
     return f"No rows are left to make batches of, in this shard and after any transforms.{advice}"

@@ -10,7 +10,7 @@ from backtrail.episodes import Column, Episodes, View, gather, transitions
 from backtrail.replay.observations import ObservationLayout
 from backtrail.spec import DiscreteActions, OptionError, suggest
 
-Batch = dict[str, Any]
+NumpyBatch = dict[str, Any]
 
 KEYS = (
     "obs", "action", "reward", "next_obs", "terminated", "truncated", "n_step", "discount",
@@ -19,7 +19,7 @@ KEYS = (
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BatchContents:
     """What a batch holds."""
 
     layout: ObservationLayout
@@ -45,10 +45,10 @@ def usable_rows(episodes: Episodes, every_row: bool) -> Column:
 class Gatherer:
     """`rows` are the rows that may be drawn, and `take` gives a batch of some of them."""
 
-    def __init__(self, episodes: Episodes, recipe: Recipe) -> None:
-        self.rows = np.flatnonzero(usable_rows(episodes, recipe.every_row))
-        self._observations = recipe.layout.of(episodes)
-        steps = transitions(episodes, recipe.gamma, recipe.n_step)
+    def __init__(self, episodes: Episodes, contents: BatchContents) -> None:
+        self.rows = np.flatnonzero(usable_rows(episodes, contents.every_row))
+        self._observations = contents.layout.of(episodes)
+        steps = transitions(episodes, contents.gamma, contents.n_step)
         discrete = isinstance(episodes.spec.actions, DiscreteActions)
         self._action = episodes.action.astype(np.int64 if discrete else np.float32)
         narrow = {
@@ -60,7 +60,7 @@ class Gatherer:
         }
         if episodes.propensity is not None:
             narrow["propensity"] = episodes.propensity.astype(np.float32)
-        if recipe.every_row:
+        if contents.every_row:
             narrow["has_target"] = steps.has_target
         self._records = _records({"following": steps.following, "action": self._action, **narrow})
         self._allowed = episodes.observations_allowed()
@@ -68,7 +68,7 @@ class Gatherer:
             f"logged_{name}" if name in KEYS else name: column
             for name, column in episodes.extras.items()
         }
-        self._views = recipe.views
+        self._views = contents.views
         if self._views:
             self._prepare_views(episodes)
 
@@ -85,9 +85,9 @@ class Gatherer:
             raise OptionError(f"There is no column {column!r}. {suggest(column, known, 'columns')}")
         self._edges = episodes.offsets, episodes.episode_of_row, episodes.following
 
-    def take(self, rows: Column) -> Batch:
+    def take(self, rows: Column) -> NumpyBatch:
         records = self._records.take(rows)
-        batch: Batch = {name: records[name].copy() for name in records.dtype.names or ()}
+        batch: NumpyBatch = {name: records[name].copy() for name in records.dtype.names or ()}
         following = batch.pop("following")
         batch["obs"] = self._observations.take(rows)
         batch["next_obs"] = self._observations.take(following)

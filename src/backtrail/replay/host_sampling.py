@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.replay.gathering import Batch, Gatherer
+from backtrail.replay.gathering import Gatherer, NumpyBatch
 from backtrail.replay.samplers import SAMPLERS, Prioritised, Sampler
 from backtrail.spec import OptionError, suggest
 
@@ -90,7 +90,7 @@ class BlockSampler:
         self._rows: Column = np.zeros(0, np.int64)
         self._first_index = 0
 
-    def draw(self, block: Gatherer) -> Batch:
+    def draw(self, block: Gatherer) -> NumpyBatch:
         if block is not self._block:
             self._first_index += len(self._rows)
             self._block, self._rows = block, block.rows[-(self._sampler.capacity or 0) :]

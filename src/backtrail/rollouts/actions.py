@@ -3,49 +3,49 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from backtrail.episodes import Column
+from backtrail.interop.spaces import Leaf, map_space, space_leaves
 from backtrail.spec import (
     Actions,
     CompositeActions,
     ContinuousActions,
     DiscreteActions,
     LogError,
-    OptionError,
 )
 from backtrail.spec.spaces import MAX_COMBINATIONS
 
 _UNBOUNDED = 1e30
 
 
-class ActionLayout:
+class ActionEntries:
     """`labels` are the environment's names for the actions of a `Discrete` space, if it has any."""
 
     def __init__(self, space: spaces.Space[Any], labels: Sequence[str] = ()) -> None:
         self.space = space
-        self._leaves = list(_leaves(space, ()))
-        bounds = [_bounds(leaf) for _, leaf in self._leaves]
-        low, high = (np.concatenate([np.ravel(b[side]) for b in bounds]) for side in (0, 1))
+        self._leaves = space_leaves(space)
+        lows, highs = zip(*(leaf.bounds() for leaf in self._leaves), strict=True)
+        low, high = np.concatenate(lows, axis=None), np.concatenate(highs, axis=None)
         self.low = np.where(low < -_UNBOUNDED, -np.inf, low.astype(float))
         self.high = np.where(high > _UNBOUNDED, np.inf, high.astype(float))
         self.size = len(self.low)
         self.bounded = np.isfinite(self.low) & np.isfinite(self.high)
-        sizes = [np.size(low) for low, _ in bounds]
-        self.discrete = np.repeat([not isinstance(s, spaces.Box) for _, s in self._leaves], sizes)
-        self.whole = np.repeat([np.dtype(s.dtype).kind != "f" for _, s in self._leaves], sizes)
+        sizes = [leaf_low.size for leaf_low in lows]
+        self.discrete = np.repeat([leaf.is_discrete for leaf in self._leaves], sizes)
+        self.whole = np.repeat([leaf.space.dtype.kind != "f" for leaf in self._leaves], sizes)
         self.counts = np.where(self.discrete, self.high - self.low + 1, 0).astype(np.int64)
         """The choices of each discrete entry, whose masks lie side by side in this order."""
         self.mask_starts = np.cumsum(self.counts) - self.counts
         fits = isinstance(space, spaces.Discrete) and len(labels) == space.n
         self.labels = tuple(labels) if fits else ()
         self.names = [
-            ".".join(map(str, ("action", *path, *([entry] if size > 1 else []))))
-            for (path, _), size in zip(self._leaves, sizes, strict=True)
+            leaf.name("action") + (f".{entry}" if size > 1 else "")
+            for leaf, size in zip(self._leaves, sizes, strict=True)
             for entry in range(size)
         ]
 
@@ -54,13 +54,13 @@ class ActionLayout:
             return list(entries[:, 0].astype(np.int64).tolist())
         if isinstance(self.space, spaces.Box):
             return [row.reshape(self.space.shape) for row in entries.astype(self.space.dtype)]
-        return [_assemble(self.space, iter(row)) for row in entries.tolist()]
+        return [map_space(partial(_next_value, iter(row)), self.space) for row in entries.tolist()]
 
     def from_environment(self, action: Any) -> Column:
         if isinstance(action, str) and action in self.labels:
             return np.array([self.low[0] + self.labels.index(action)])
         try:
-            parts = [np.ravel(_follow(action, path)) for path, _ in self._leaves]
+            parts = [np.ravel(leaf.pick(action)) for leaf in self._leaves]
             entries = np.concatenate(parts).astype(float).reshape(self.size)
         except (ValueError, TypeError, LookupError):
             entries = np.full(self.size, np.nan)
@@ -131,39 +131,8 @@ class ActionLayout:
         return CompositeActions(spaces=tuple(inner), parts=parts), places
 
 
-def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        inner = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, part in inner:
-            yield from _leaves(part, (*path, key))
-    else:
-        yield path, space
-
-
-def _bounds(space: Any) -> tuple[Any, Any]:
-    if isinstance(space, spaces.Box):
-        return space.low, space.high
-    if isinstance(space, spaces.Discrete):
-        return space.start, space.start + space.n - 1
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.start, space.start + space.nvec - 1
-    if isinstance(space, spaces.MultiBinary):
-        return np.zeros(space.shape), np.ones(space.shape)
-    raise OptionError(f"Actions from a {space} are not supported. Wrap the environment.")
-
-
-def _follow(value: Any, path: tuple[Any, ...]) -> Any:
-    for key in path:
-        value = value[key]
-    return value
-
-
-def _assemble(space: Any, entries: Iterator[float]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _assemble(part, entries) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_assemble(part, entries) for part in space.spaces)
-    if isinstance(space, spaces.Discrete):
+def _next_value(entries: Iterator[float], leaf: Leaf) -> Any:
+    if leaf.kind == "Discrete":
         return int(next(entries))
-    values = list(itertools.islice(entries, math.prod(space.shape)))
-    return np.array(values).astype(space.dtype).reshape(space.shape)
+    values = list(itertools.islice(entries, math.prod(leaf.space.shape)))
+    return np.array(values).astype(leaf.space.dtype).reshape(leaf.space.shape)

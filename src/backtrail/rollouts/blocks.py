@@ -7,8 +7,8 @@ import numpy as np
 from backtrail.collect.outputs import Finished
 from backtrail.episodes import Column, Episodes, concatenate, extend_actions, with_actions
 from backtrail.episodes.hashing import hash_text, mix
+from backtrail.rollouts.copies import SINGLE_AGENT
 from backtrail.rollouts.environments import Spaces
-from backtrail.rollouts.worlds import SOLE
 from backtrail.spec import (
     Actions,
     CompositeActions,
@@ -56,7 +56,7 @@ def block_of(finished: Finished, spaces: Spaces, masked: bool) -> Episodes:
         key=key,
         key_hash=key_hash,
         identity=mix(mix(key_hash, hash_text(agent)), _content_hash(finished)),
-        agent=None if agent[0] == SOLE else agent,
+        agent=None if agent[0] == SINGLE_AGENT else agent,
         after_rows=finished.offsets[1:] - 1,
         after={name: column[rows:] for name, column in columns.items()},
         after_allowed=after_allowed,

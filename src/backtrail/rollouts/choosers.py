@@ -9,9 +9,9 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.policy.live import NEW, Player
+from backtrail.rollouts.copies import Turn
 from backtrail.rollouts.environments import Spaces
 from backtrail.rollouts.matching import ActionMatch, match_features
-from backtrail.rollouts.worlds import Turn
 from backtrail.spec import LogError, PolicyError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Situation:
-    """The agents of one team that have to act, with a row each."""
+    """The agents of one group that have to act, with a row each."""
 
     turns: Sequence[Turn]
     columns: dict[str, Column]

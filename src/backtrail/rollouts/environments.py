@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from backtrail.rollouts.actions import ActionLayout
-from backtrail.rollouts.observations import ObservationLayout
-from backtrail.rollouts.worlds import SOLE, is_multi_agent
+from backtrail.rollouts.actions import ActionEntries
+from backtrail.rollouts.copies import SINGLE_AGENT, is_multi_agent
+from backtrail.rollouts.observations import ObservationColumns
 from backtrail.spec import BacktrailError, OptionError, import_extra, suggest
 
 _FACTORIES = ("parallel_env", "env")
@@ -25,8 +25,8 @@ _FACTORIES = ("parallel_env", "env")
 class Spaces:
     """What an agent sees and can do. Agents with equal spaces share one of these."""
 
-    observations: ObservationLayout
-    actions: ActionLayout
+    observations: ObservationColumns
+    actions: ActionEntries
 
 
 def is_environment(value: Any) -> bool:
@@ -112,9 +112,11 @@ def parse_options(pairs: Mapping[str, Any]) -> dict[str, Any]:
 def spaces_of(environment: Any) -> dict[Any, Spaces]:
     """By agent."""
     if isinstance(environment, VectorEnv):
-        pairs = {SOLE: (environment.single_observation_space, environment.single_action_space)}
+        pairs = {
+            SINGLE_AGENT: (environment.single_observation_space, environment.single_action_space)
+        }
     elif not is_multi_agent(environment):
-        pairs = {SOLE: (environment.observation_space, environment.action_space)}
+        pairs = {SINGLE_AGENT: (environment.observation_space, environment.action_space)}
     elif agents := getattr(environment, "possible_agents", None):
         pairs = {a: (environment.observation_space(a), environment.action_space(a)) for a in agents}
     else:
@@ -125,7 +127,7 @@ def spaces_of(environment: Any) -> dict[Any, Spaces]:
     for agent, pair in pairs.items():
         shared = next((spaces for known, spaces in distinct if known == pair), None)
         if shared is None:
-            shared = Spaces(ObservationLayout(pair[0]), ActionLayout(pair[1], labels))
+            shared = Spaces(ObservationColumns(pair[0]), ActionEntries(pair[1], labels))
             distinct.append((pair, shared))
         by_agent[agent] = shared
     return by_agent

@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from backtrail.episodes import Column, Columns
-from backtrail.rollouts.actions import ActionLayout
-from backtrail.rollouts.observations import MASK, Leaf, ObservationLayout
+from backtrail.interop.spaces import Leaf
+from backtrail.rollouts.actions import ActionEntries
+from backtrail.rollouts.observations import ObservationColumns
 from backtrail.spec import (
     Actions,
     CompositeActions,
@@ -28,39 +30,37 @@ _ROOT = re.compile(r"^(obs|observations?|state)(\.|$)")
 
 
 def match_features(
-    features: Sequence[Feature], layout: ObservationLayout, shared: bool = False
+    features: Sequence[Feature], layout: ObservationColumns, shared: bool = False
 ) -> FeatureReader:
     """From an environment's columns to a policy's features: by name, or else by position.
 
     A policy that is `shared` by different agents may have features that this one lacks.
     """
-    by_name = {_ROOT.sub("", leaf.feature.name): leaf for leaf in layout.leaves}
-    by_name |= {leaf.feature.name: leaf for leaf in layout.leaves}
-    found = [by_name.get(f.name) or by_name.get(_ROOT.sub("", f.name)) for f in features]
-    pairs = list(zip(features, found, strict=True))
-    if all(leaf and _size_fits(feature, leaf) for feature, leaf in pairs):
-        return lambda columns: _by_name(pairs, columns)
+    by_name = {_ROOT.sub("", seen.name): seen for seen in layout.with_mask}
+    by_name |= {seen.name: seen for seen in layout.with_mask}
+    pairs = [(f, by_name.get(f.name) or by_name.get(_ROOT.sub("", f.name))) for f in features]
+    texts = {name for name, leaf in layout.leaves.items() if leaf.kind == "Text"}
+    if all(
+        seen and seen.size == wanted.size and (wanted.kind == "category" or seen.name not in texts)
+        for wanted, seen in pairs
+    ):
+        return partial(_by_name, pairs)
 
     size = sum(feature.size for feature in features)
-    unmasked = [leaf for leaf in layout.leaves if leaf.path != (MASK,)]
-    for leaves in (unmasked, layout.leaves):
-        for one_hot in (False, True):
-            if _width(leaves, one_hot) == size:
-                return _by_position(features, leaves, one_hot)
+    for offered in [] if texts else [layout.features, layout.with_mask]:
+        leaves = [layout.leaves[seen.name] for seen in offered]
+        if sum(seen.size for seen in offered) == size:
+            return _by_position(features, leaves, one_hot=False)
+        if sum(spaces.flatdim(leaf.space) for leaf in leaves) == size:
+            return _by_position(features, leaves, one_hot=True)
 
-    narrower = all(not leaf or leaf.feature.size <= feature.size for feature, leaf in pairs)
-    if shared and any(found) and narrower:
-        return lambda columns: _by_name(pairs, columns)
+    narrower = [seen.size <= wanted.size for wanted, seen in pairs if seen]
+    if shared and narrower and all(narrower):
+        return partial(_by_name, pairs)
     raise PolicyError(
         f"The policy takes {size} values ({_listed(features)}), but the environment's observations "
         f"have {sum(f.size for f in layout.features)} ({_listed(layout.features)}). Check --env, or "
         "train with --features set to the observation's columns."
-    )
-
-
-def _size_fits(feature: Feature, leaf: Leaf) -> bool:
-    return feature.size == leaf.feature.size and (
-        feature.kind == "category" or leaf.dtype is not object
     )
 
 
@@ -69,20 +69,16 @@ def _listed(features: Sequence[Feature]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
 
 
-def _by_name(pairs: Sequence[tuple[Feature, Leaf | None]], columns: Columns) -> dict[str, Column]:
+def _by_name(
+    pairs: Sequence[tuple[Feature, Feature | None]], columns: Columns
+) -> dict[str, Column]:
     rows, matched = len(next(iter(columns.values()))), {}
-    for feature, leaf in pairs:
-        values = columns[leaf.feature.name].reshape(rows, -1) if leaf else np.zeros((rows, 0))
+    for feature, seen in pairs:
+        values = columns[seen.name].reshape(rows, -1) if seen else np.zeros((rows, 0))
         if lack := feature.size - values.shape[1]:
             values = np.concatenate([values, np.full((rows, lack), np.nan)], axis=1)
         matched[feature.name] = values.reshape(rows, *feature.shape)
     return matched
-
-
-def _width(leaves: Sequence[Leaf], one_hot: bool) -> int:
-    if any(leaf.dtype is object for leaf in leaves):
-        return -1
-    return sum(spaces.flatdim(leaf.space) if one_hot else leaf.feature.size for leaf in leaves)
 
 
 def _by_position(
@@ -96,7 +92,7 @@ def _by_position(
     stops = np.cumsum([feature.size for feature in features])
 
     def read(columns: Columns) -> dict[str, Column]:
-        parts = [_entries(leaf, columns[leaf.feature.name], one_hot) for leaf in leaves]
+        parts = [_entries(leaf, columns[leaf.name("obs")], one_hot) for leaf in leaves]
         flat = np.concatenate(parts, axis=1)
         return {
             feature.name: flat[:, stop - feature.size : stop].reshape(len(flat), *feature.shape)
@@ -108,7 +104,7 @@ def _by_position(
 
 def _entries(leaf: Leaf, column: Column, one_hot: bool) -> Column:
     """With `one_hot`, discrete values are spread out as RLlib's logs hold them."""
-    if one_hot and isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+    if one_hot and leaf.kind in ("Discrete", "MultiDiscrete"):
         return np.array([spaces.flatten(leaf.space, row) for row in column.astype(np.int64)], float)
     return column.reshape(len(column), -1)
 
@@ -120,7 +116,7 @@ class ActionMatch:
     """
 
     def __init__(
-        self, actions: Actions, layout: ActionLayout, rescale: bool, shared: bool = False
+        self, actions: Actions, layout: ActionEntries, rescale: bool, shared: bool = False
     ) -> None:
         self._layout, self._rescale = layout, rescale
         parts = actions.spaces if isinstance(actions, CompositeActions) else (actions,)
@@ -214,7 +210,7 @@ def _span(table: Any) -> Column:
     return np.array([table.min(axis=0), table.max(axis=0)])
 
 
-def _table(actions: Any, layout: ActionLayout) -> Column:
+def _table(actions: Any, layout: ActionEntries) -> Column:
     """The entries that each label stands for."""
     spelled = [spell(label) for label in actions.labels]
     if set(spelled) <= set(layout.labels):

@@ -1,61 +1,39 @@
 """An environment's observations as named columns."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from backtrail.episodes import Column
+from backtrail.interop.spaces import Leaf, space_leaves
 from backtrail.spec import Feature, LogError, OptionError
 
 MASK = "action_mask"
 _MAX_CATEGORIES = 10_000
 
 
-@dataclass(frozen=True)
-class Leaf:
-    """One array, number or text of an observation, and the keys that lead to it."""
-
-    path: tuple[Any, ...]
-    space: spaces.Space[Any]
-    feature: Feature
-
-    @property
-    def dtype(self) -> Any:
-        if isinstance(self.space, spaces.Text):
-            return object
-        if self.feature.kind in ("category", "image"):
-            return self.space.dtype
-        return np.result_type(self.space.dtype, np.float32)
-
-
-class ObservationLayout:
+class ObservationColumns:
     """The leaves of an observation space, under the names that logs give them."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
-        self.leaves = list(_leaves(space, ()))
-        self.features = [leaf.feature for leaf in self.leaves if leaf.path != (MASK,)]
-        self._reading = [(leaf.path, leaf.dtype) for leaf in self.leaves]
+        self.leaves = {leaf.name("obs"): leaf for leaf in space_leaves(space)}
+        self.with_mask = [_feature(name, leaf.space) for name, leaf in self.leaves.items()]
+        self.features = [feature for feature in self.with_mask if feature.name != f"obs.{MASK}"]
+        self._dtypes = list(map(_dtype, self.leaves.values(), self.with_mask))
 
     def parts(self, observation: Any) -> list[Column]:
         """Copies, since an environment may write its next observation into the same array."""
-        parts = []
-        for path, dtype in self._reading:
-            value = observation
-            for key in path:
-                value = value[key]
-            parts.append(np.array(value, dtype))
-        return parts
+        pairs = zip(self.leaves.values(), self._dtypes, strict=True)
+        return [np.array(leaf.pick(observation), dtype) for leaf, dtype in pairs]
 
     def columns(self, rows: Sequence[list[Column]]) -> dict[str, Column]:
         """Several results of `parts`, with a row each."""
         columns = {}
-        for leaf, values in zip(self.leaves, zip(*rows, strict=True), strict=True):
-            feature = leaf.feature
+        for feature, values in zip(self.with_mask, zip(*rows, strict=True), strict=True):
             try:
-                column = np.stack(values) if leaf.dtype is object else np.array(values)
+                column = np.stack(values) if values[0].dtype == object else np.array(values)
                 columns[feature.name] = column.reshape(len(rows), *feature.shape)
             except ValueError:
                 raise LogError(
@@ -65,13 +43,12 @@ class ObservationLayout:
         return columns
 
 
-def _leaves(space: spaces.Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        inner = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, part in inner:
-            yield from _leaves(part, (*path, key))
-    else:
-        yield Leaf(path, space, _feature(".".join(map(str, ("obs", *path))), space))
+def _dtype(leaf: Leaf, feature: Feature) -> Any:
+    if leaf.kind == "Text":
+        return object
+    if feature.kind in ("category", "image"):
+        return leaf.space.dtype
+    return np.result_type(leaf.space.dtype, np.float32)
 
 
 def _feature(name: str, space: spaces.Space[Any]) -> Feature:

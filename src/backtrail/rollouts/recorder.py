@@ -11,8 +11,8 @@ from backtrail.collect.router import Router
 from backtrail.episodes import Column, Columns, Episodes
 from backtrail.policy.live import NEW
 from backtrail.rollouts.blocks import ALLOWED, block_of, join_blocks
+from backtrail.rollouts.copies import Turn
 from backtrail.rollouts.environments import Spaces
-from backtrail.rollouts.worlds import Turn
 
 FILE_ROWS = 100_000
 _FILE_BYTES = 1 << 26

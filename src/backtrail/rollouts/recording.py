@@ -6,28 +6,28 @@ from functools import cache
 
 from backtrail.episodes import Episodes
 from backtrail.spec import OptionError, ReadOptions
+from backtrail.storage import Location
 
 
-def roles_of(is_team: bool) -> ReadOptions:
+def roles_of(has_agents: bool) -> ReadOptions:
     """A policy that learns from several agents remembers to ask for the agent."""
-    return ReadOptions.parse({"agent": "agent"} if is_team else {})
+    return ReadOptions.parse({"agent": "agent"} if has_agents else {})
 
 
 def open_recording(
     path: str | os.PathLike[str], compression: str, append: bool
 ) -> Callable[[Episodes], None]:
     """Writes each block as one more file. Two runs share a folder only if that is asked for."""
-    from backtrail import storage as files
     from backtrail.logs.store import StoreWriter
 
     @cache
-    def writer(is_team: bool) -> StoreWriter:
-        return StoreWriter(path, roles_of(is_team), compression)
+    def writer(has_agents: bool) -> StoreWriter:
+        return StoreWriter(path, roles_of(has_agents), compression)
 
     writer(False)  # A bad path or compression is refused before anything is played.
-    if not append and any(not name.startswith(".") for name in files.entries(path) or ()):
+    if not append and any(not name.startswith(".") for name in Location(path).entries() or ()):
         raise OptionError(
-            f"{files.redact(path)} already holds episodes. Record to a new folder, or add to this "
+            f"{Location(path)} already holds episodes. Record to a new folder, or add to this "
             "one with --append."
         )
     return lambda episodes: writer(episodes.agent is not None).append(episodes)

@@ -9,9 +9,9 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes
 from backtrail.rollouts.blocks import join_blocks
+from backtrail.rollouts.copies import SINGLE_AGENT
 from backtrail.rollouts.recording import roles_of
-from backtrail.rollouts.runner import Outcome
-from backtrail.rollouts.worlds import SOLE
+from backtrail.rollouts.runner import EpisodeReturn
 from backtrail.spec import OptionError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Rollout:
     """Returns are plain sums of rewards. As in a log, each agent's episode counts as one return."""
 
-    _outcomes: Sequence[Outcome]
+    _outcomes: Sequence[EpisodeReturn]
     steps: int
     """Steps of the environment."""
     record: str | None = None
@@ -57,7 +57,7 @@ class Rollout:
         """Each agent's mean return, where there are several."""
         returns: dict[str, list[float]] = {}
         for outcome in self._outcomes:
-            if outcome.agent != SOLE:
+            if outcome.agent != SINGLE_AGENT:
                 returns.setdefault(str(outcome.agent), []).append(outcome.total)
         return {agent: float(np.mean(own)) for agent, own in returns.items()}
 

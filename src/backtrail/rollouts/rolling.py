@@ -9,7 +9,7 @@ from typing import Any
 
 from backtrail.episodes import Episodes
 from backtrail.rollouts.environments import is_environment
-from backtrail.rollouts.job import RANDOM, Job, play, play_apart
+from backtrail.rollouts.playing import RANDOM, RolloutRequest, play, play_apart
 from backtrail.rollouts.progress import progress_of
 from backtrail.rollouts.recorder import FILE_ROWS
 from backtrail.rollouts.recording import open_recording
@@ -71,7 +71,7 @@ def rollout(
         actors = actor.values() if isinstance(actor, Mapping) else [actor]
         copies = 1 if any(map(callable, actors)) else _COPIES
         copies = min(copies, math.ceil(steps / _STEPS_PER_COPY)) if steps else copies
-    job = Job(
+    request = RolloutRequest(
         actor=actor,
         environment=env,
         options=dict(env_options or {}),
@@ -89,10 +89,10 @@ def rollout(
     sink = blocks.append if record is None else open_recording(record, compression, append)
     with progress_of(steps or count, "steps" if steps else "episodes", progress) as report:
         if executor is None:
-            outcomes, made = play(job, sink, report)
+            outcomes, made = play(request, sink, report)
         else:
             outcomes, made = [], 0
-            for wave in _waves(job, workers):
+            for wave in _waves(request, workers):
                 for own, own_steps, own_blocks in executor(play_apart, wave):
                     outcomes, made = outcomes + own, made + own_steps
                     for block in own_blocks:
@@ -145,19 +145,21 @@ def _actor(policy: Any, sample: bool | None, explore: float | None) -> Any:
     return policy
 
 
-def _waves(job: Job, workers: int) -> Iterator[list[Job]]:
+def _waves(request: RolloutRequest, workers: int) -> Iterator[list[RolloutRequest]]:
     """Tasks, a round for all workers at a time, so that their episodes are written as they come."""
-    if job.steps:
-        shares = [len(range(worker, job.steps, workers)) for worker in range(workers)]
+    if request.steps:
+        shares = [len(range(worker, request.steps, workers)) for worker in range(workers)]
         tasks = [
-            replace(job, episodes=job.episodes[worker::workers], steps=share)
+            replace(request, episodes=request.episodes[worker::workers], steps=share)
             for worker, share in enumerate(shares)
             if share
         ]
     else:
-        size = min(math.ceil(len(job.episodes) / workers), _EPISODES_PER_TASK)
-        parts = [job.episodes[start : start + size] for start in job.episodes[::size]]
-        tasks = [replace(job, episodes=part, copies=min(job.copies, len(part))) for part in parts]
+        size = min(math.ceil(len(request.episodes) / workers), _EPISODES_PER_TASK)
+        parts = [request.episodes[start : start + size] for start in request.episodes[::size]]
+        tasks = [
+            replace(request, episodes=part, copies=min(request.copies, len(part))) for part in parts
+        ]
     tasks[1:] = [replace(task, video=None) for task in tasks[1:]]
     for start in range(0, len(tasks), workers):
         yield tasks[start : start + workers]

@@ -10,13 +10,13 @@ from backtrail.episodes import Column
 from backtrail.policy.live import NEW
 from backtrail.rollouts.chance import drift, stream_of, uniform
 from backtrail.rollouts.choosers import Chooser, Situation
+from backtrail.rollouts.copies import EnvironmentCopies, Turn
 from backtrail.rollouts.environments import Spaces
 from backtrail.rollouts.recorder import Recorder
-from backtrail.rollouts.worlds import Turn, World
 from backtrail.spec import LogError
 
 
-class Outcome(NamedTuple):
+class EpisodeReturn(NamedTuple):
     """One agent's episode."""
 
     episode: int
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Team:
+class AgentGroup:
     """Agents with equal spaces and one chooser, which decide in one batch."""
 
     spaces: Spaces
@@ -35,7 +35,7 @@ class Team:
 
 
 @dataclass(slots=True, eq=False)
-class _Seat:
+class _LiveAgent:
     """A running agent."""
 
     copy: int
@@ -50,7 +50,7 @@ class _Seat:
 
 
 class _Event(NamedTuple):
-    seat: _Seat
+    seat: _LiveAgent
     turn: Turn
     parts: list[Column]
 
@@ -59,26 +59,26 @@ class _Event(NamedTuple):
 class Runner:
     """Episode i starts from `reset(seed=seed + i)`. `watch` is told of every change in an episode."""
 
-    world: World
-    teams: Mapping[Any, Team]
+    environments: EnvironmentCopies
+    groups: Mapping[Any, AgentGroup]
     seed: int
     correlation: float = 0.0
     recorder: Recorder | None = None
     watch: Callable[[int], None] | None = None
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[EpisodeReturn] = field(default_factory=list)
     steps: int = 0
     episodes: int = 0
 
     def __post_init__(self) -> None:
-        self._numbers = {agent: number for number, agent in enumerate(self.teams)}
+        self._numbers = {agent: number for number, agent in enumerate(self.groups)}
         self._episode_of: dict[int, int] = {}
-        self._seats: dict[int, dict[Any, _Seat]] = {}
-        self._events: dict[Team, list[_Event]] = {}
+        self._seats: dict[int, dict[Any, _LiveAgent]] = {}
+        self._events: dict[AgentGroup, list[_Event]] = {}
 
     def run(self, episodes: Iterable[int], steps: int | None, report: Callable[[], None]) -> None:
         """Play these episodes, but stop after `steps` steps of the environment."""
         upcoming = iter(episodes)
-        for copy, episode in zip(range(self.world.copies), upcoming, strict=False):
+        for copy, episode in zip(range(self.environments.copies), upcoming, strict=False):
             self._begin(copy, episode)
         while self._seats and self.steps != steps:
             playing = list(self._seats)
@@ -87,7 +87,7 @@ class Runner:
                 playing = acting[: steps - self.steps]
             actions = self._decide(playing)
             self.steps += sum(map(bool, actions.values()))
-            for copy, turns in self.world.step(actions).items():
+            for copy, turns in self.environments.step(actions).items():
                 self._note(copy, turns)
                 if not self._seats[copy]:
                     del self._seats[copy]
@@ -99,7 +99,7 @@ class Runner:
 
     def _begin(self, copy: int, episode: int) -> None:
         self._episode_of[copy], self._seats[copy] = episode, {}
-        self._note(copy, self.world.reset(copy, self.seed + episode))
+        self._note(copy, self.environments.reset(copy, self.seed + episode))
 
     def _note(self, copy: int, turns: Sequence[Turn]) -> None:
         seats, episode = self._seats[copy], self._episode_of[copy]
@@ -109,10 +109,10 @@ class Runner:
                 if done:  # It never got to act.
                     continue
                 stream = stream_of(self.seed + episode, self._numbers[agent])
-                seats[agent] = _Seat(copy, episode, agent, stream)
-            seat, team = seats.pop(agent) if done else seats[agent], self.teams[agent]
-            event = _Event(seat, turn, team.spaces.observations.parts(turn.observation))
-            self._events.setdefault(team, []).append(event)
+                seats[agent] = _LiveAgent(copy, episode, agent, stream)
+            seat, group = seats.pop(agent) if done else seats[agent], self.groups[agent]
+            event = _Event(seat, turn, group.spaces.observations.parts(turn.observation))
+            self._events.setdefault(group, []).append(event)
         if self.watch:
             self.watch(episode)
 
@@ -120,21 +120,23 @@ class Runner:
         """Take in the turns that have come, and answer those of these copies."""
         actions: dict[int, dict[Any, Any]] = {copy: {} for copy in copies}
         events, self._events = self._events, {}
-        for team, own in events.items():
+        for group, own in events.items():
             later = [e for e in own if e.seat.copy not in actions and not _is_last(e.turn)]
             if later:
-                self._events[team] = later
+                self._events[group] = later
                 own = [e for e in own if e.seat.copy in actions or _is_last(e.turn)]
-            if own and (waiting := self._take_in(team, own)):
-                for seat, action in self._answer(team, *waiting):
+            if own and (waiting := self._take_in(group, own)):
+                for seat, action in self._answer(group, *waiting):
                     actions[seat.copy][seat.agent] = action
         return actions
 
-    def _take_in(self, team: Team, events: list[_Event]) -> tuple[list[_Seat], Situation] | None:
+    def _take_in(
+        self, group: AgentGroup, events: list[_Event]
+    ) -> tuple[list[_LiveAgent], Situation] | None:
         """Complete the steps that led to these turns. Gives the agents that go on, if any do."""
         seats, turns, parts = zip(*events, strict=True)
-        columns = team.spaces.observations.columns(parts)
-        masks = team.spaces.actions.masks([turn.mask for turn in turns])
+        columns = group.spaces.observations.columns(parts)
+        masks = group.spaces.actions.masks([turn.mask for turn in turns])
         rewards = np.array([turn.reward for turn in turns], float).reshape(len(turns))
         if not np.isfinite(rewards).all():
             wrong = int(np.isfinite(rewards).argmin())
@@ -149,7 +151,7 @@ class Runner:
                 seat.recorded = handle
         going = [row for row, turn in enumerate(turns) if not _is_last(turn)]
         if len(going) < len(turns):
-            self._retire(team, [e.seat for e in events if _is_last(e.turn)], finished=True)
+            self._retire(group, [e.seat for e in events if _is_last(e.turn)], finished=True)
         if not going:
             return None
         waiting = [seats[row] for row in going]
@@ -160,10 +162,10 @@ class Runner:
             None if masks is None else masks[rows],
             rewards[rows],
             np.array([seat.handle for seat in waiting]),
-            self._chance(waiting, team.chooser.chances),
+            self._chance(waiting, group.chooser.chances),
         )
 
-    def _chance(self, seats: list[_Seat], count: int) -> Column:
+    def _chance(self, seats: list[_LiveAgent], count: int) -> Column:
         chance = uniform([seat.stream for seat in seats], [seat.steps for seat in seats], count)
         if self.correlation:
             start = np.full(count, np.nan)
@@ -174,9 +176,9 @@ class Runner:
         return chance
 
     def _answer(
-        self, team: Team, seats: list[_Seat], situation: Situation
-    ) -> Iterable[tuple[_Seat, Any]]:
-        entries, propensity, handles = team.chooser.choose(situation)
+        self, group: AgentGroup, seats: list[_LiveAgent], situation: Situation
+    ) -> Iterable[tuple[_LiveAgent, Any]]:
+        entries, propensity, handles = group.chooser.choose(situation)
         for seat, handle in zip(seats, handles.tolist(), strict=True):
             seat.handle = handle
             seat.steps += 1
@@ -184,12 +186,12 @@ class Runner:
             # With correlated noise, an action's chance depends on noise that no log holds.
             known = np.full(len(seats), np.nan) if self.correlation else propensity
             self.recorder.act([seat.recorded for seat in seats], entries, known)
-        return zip(seats, team.spaces.actions.to_environment(entries), strict=True)
+        return zip(seats, group.spaces.actions.to_environment(entries), strict=True)
 
-    def _retire(self, team: Team, seats: Sequence[_Seat], finished: bool) -> None:
-        team.chooser.forget([seat.handle for seat in seats])
+    def _retire(self, group: AgentGroup, seats: Sequence[_LiveAgent], finished: bool) -> None:
+        group.chooser.forget([seat.handle for seat in seats])
         self.outcomes += [
-            Outcome(seat.episode, seat.agent, seat.total, seat.steps, finished)
+            EpisodeReturn(seat.episode, seat.agent, seat.total, seat.steps, finished)
             for seat in seats
             if seat.steps
         ]
@@ -199,10 +201,10 @@ class Runner:
         noted = {event.seat for own in self._events.values() for event in own}
         for copy, seats in self._seats.items():
             if idle := [agent for agent, seat in seats.items() if seat not in noted]:
-                self._note(copy, [self.world.interrupt(copy, agent) for agent in idle])
-        for team, own in self._events.items():
-            if waiting := self._take_in(team, own):
-                self._retire(team, waiting[0], finished=False)
+                self._note(copy, [self.environments.interrupt(copy, agent) for agent in idle])
+        for group, own in self._events.items():
+            if waiting := self._take_in(group, own):
+                self._retire(group, waiting[0], finished=False)
                 if self.recorder:
                     self.recorder.leave([seat.recorded for seat in waiting[0]])
         self._events, self._seats = {}, {}

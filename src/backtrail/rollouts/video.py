@@ -14,7 +14,7 @@ MAX_FRAMES = 2_000
 _DEFAULT_FRAMES_PER_SECOND = 30
 
 
-class Film:
+class Video:
     """The frames of an environment that renders to arrays."""
 
     def __init__(self, environment: Any, path: str | os.PathLike[str]) -> None:
@@ -24,7 +24,7 @@ class Film:
         if self._path.suffix.lower() != ".gif" or self._path.is_dir():
             raise OptionError(f"--video writes a file whose name ends in .gif, not {str(path)!r}.")
 
-    def shoot(self) -> None:
+    def add_frame(self) -> None:
         if len(self._frames) == MAX_FRAMES:
             self._cut = True
             return

@@ -10,10 +10,10 @@ import gymnasium
 import numpy as np
 
 from backtrail.policy.live import NEW
+from backtrail.rollouts.copies import SINGLE_AGENT, Turn, mask_of, mask_source
 from backtrail.rollouts.environments import spaces_of
 from backtrail.rollouts.recorder import FILE_ROWS, Recorder
 from backtrail.rollouts.recording import open_recording
-from backtrail.rollouts.worlds import SOLE, Turn, mask_of, mask_source
 from backtrail.spec import LogError, OptionError
 
 
@@ -37,7 +37,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise OptionError("Record wraps one Gymnasium environment; rollout records the others.")
         super().__init__(env)
         spaces = spaces_of(env)
-        self._spaces, self._masks = spaces[SOLE], mask_source(env)
+        self._spaces, self._masks = spaces[SINGLE_AGENT], mask_source(env)
         self._recorder = Recorder(spaces, open_recording(path, compression, append), file_rows)
         # Several wrappers may add to one folder, and their episodes must not share keys.
         self._episode = secrets.randbits(30) << 32 if append else 0
@@ -51,7 +51,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         self._leave()
         observation, info = self.env.reset(seed=seed, options=options)
-        self._see(Turn(SOLE, observation, mask_of(observation, info, self._masks)))
+        self._see(Turn(SINGLE_AGENT, observation, mask_of(observation, info, self._masks)))
         self._episode += 1
         return observation, info
 
@@ -71,7 +71,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.propensity = None
         self._recorder.act([self._handle], entries[None], np.array([chance], float))
         mask = mask_of(observation, info, self._masks)
-        self._see(Turn(SOLE, observation, mask, float(reward), terminated, truncated))
+        self._see(Turn(SINGLE_AGENT, observation, mask, float(reward), terminated, truncated))
         return observation, reward, terminated, truncated, info
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from backtrail.spec import PolicyError, check_version, warn
 from backtrail.spec.plain import plain
 from backtrail.storage.atomic import write_atomically
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 CHECKPOINT = "checkpoint.safetensors"
 
 

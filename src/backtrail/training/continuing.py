@@ -23,9 +23,9 @@ from backtrail.spec import (
 )
 from backtrail.training.growth import carry_over, with_actor
 from backtrail.training.settings import CommonSettings, Settings, bind, make_task
-from backtrail.training.survey import Survey
+from backtrail.training.statistics import LogStatistics
 
-LEARNER_VERSION = 1
+LEARNER_VERSION = 2
 
 
 class Blueprint(Frozen):
@@ -42,7 +42,7 @@ class Blueprint(Frozen):
 def continued(
     name: str,
     group: Group,
-    survey: Survey,
+    log: LogStatistics,
     options: TrainOptions,
     settings: Settings,
     start: Policy,
@@ -57,7 +57,7 @@ def continued(
             "Give the same --policy-of as it was trained with."
         )
     decider, algorithm = start.deciders[name], settings.algorithm
-    coding = survey.statistics.extend(decider.coding, group.spec)
+    coding = log.columns.extend(decider.coding, group.spec)
     earlier, leading = _blueprint(start, name), decider.components[0]
     model = earlier or Blueprint(
         algorithm="",
@@ -67,12 +67,12 @@ def continued(
     task = Task(
         bind(model.encoder, coding), model.layers, coding.actions, model.shared, model.value_spread
     )
-    _check_same_shape(task, options, settings, survey.rows, coding)
+    _check_same_shape(task, options, settings, log.rows, coding)
     _warn_of_what_stays(task, coding, group, settings.common)
     state, relu = algorithm.init(task, options.seed), task.layers.activation == "relu"
     actor = algorithm.actor(state)
     if earlier and start.learner and earlier.algorithm == algorithm.name:
-        state = carry_over(state, part_of(start.learner.arrays, f"{name}/state/"), relu)
+        state = carry_over(state, stored_state(start.learner.arrays, f"{name}/state/", state), relu)
         average = carry_over(actor, part_of(start.learner.arrays, f"{name}/average/"), relu)
         return coding, task, state, average, earlier.born
     warn(
@@ -123,6 +123,15 @@ def _check_same_shape(
 
 def part_of(arrays: Mapping[str, Column], prefix: str) -> dict[str, Column]:
     return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+
+
+def stored_state(arrays: Mapping[str, Column], prefix: str, state: Any) -> dict[str, Column]:
+    """The arrays under the names that `state` gives them. Version 1 called the actor `player`."""
+    wanted = weights_of(state)
+    return {
+        name if name in wanted else name.replace("player.", "actor.", 1): array
+        for name, array in part_of(arrays, prefix).items()
+    }
 
 
 def with_absent_parts(policy: Policy, start: Policy) -> Policy:

@@ -7,21 +7,21 @@ import jax
 
 from backtrail.algorithms import Trained
 from backtrail.models.model import count_parameters
-from backtrail.training.pupil import Pupil
+from backtrail.training.setup import PolicySetup
 
 
-def describe(pupils: Mapping[str, Pupil]) -> str:
+def describe(setups: Mapping[str, PolicySetup]) -> str:
     lines = []
-    for name, pupil in pupils.items():
-        task, acting = pupil.task, count_parameters(pupil.average)
-        parts = jax.tree.leaves(pupil.state, is_leaf=lambda part: isinstance(part, Trained))
+    for name, setup in setups.items():
+        task, acting = setup.task, count_parameters(setup.average)
+        parts = jax.tree.leaves(setup.state, is_leaf=lambda part: isinstance(part, Trained))
         trained = count_parameters([part.network for part in parts if isinstance(part, Trained)])
         outputs = f"{task.actions.size} {task.actions.kind} action{'s' * (task.actions.size > 1)}"
         stages = [*_stages(task.encoder), *map(str, task.layers.hidden), outputs]
         counts = f"{acting.trainable:,} parameters act"
         counts += f", {trained.trainable:,} are trained" * (trained.trainable > acting.trainable)
         counts += f", {acting.fixed:,} are fixed" * bool(acting.fixed)
-        title = "Model" if len(pupils) == 1 else f"Model {name!r}"
+        title = "Model" if len(setups) == 1 else f"Model {name!r}"
         lines.append(f"{title}: {' -> '.join(stages)} ({counts})")
     return "\n".join(lines)
 

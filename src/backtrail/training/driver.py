@@ -16,10 +16,10 @@ from backtrail.replay.stream import prefetched
 from backtrail.replay.table import Table
 from backtrail.spec import RunError, parse_duration
 from backtrail.training.checkpoints import CHECKPOINT
+from backtrail.training.data import TrainingData
 from backtrail.training.loop import MOST_UPDATES_PER_CALL, held_out_loss, run_updates
 from backtrail.training.monitor import Monitor, Progress
 from backtrail.training.run import Run
-from backtrail.training.supply import Supply
 
 Callback = Callable[[Progress], Any]
 """Called every `log_every` updates, or as often as its own attribute `every` says."""
@@ -32,17 +32,17 @@ class Driver:
     def __init__(
         self,
         run: Run,
-        supply: Supply,
+        data: TrainingData,
         slots: int,
         monitor: Monitor,
         workspace: Path | None,
         callbacks: Sequence[Callback],
     ) -> None:
-        self._run, self._supply, self._slots = run, supply, slots
+        self._run, self._data, self._slots = run, data, slots
         self._monitor, self._workspace = monitor, workspace
         self._callbacks = [(c, getattr(c, "every", run.options.log_every)) for c in callbacks]
-        self._programs = {name: pupil.program for name, pupil in run.pupils.items()}
-        self._traced = run.team.replicate({name: p.traced for name, p in run.pupils.items()})
+        self._programs = {name: setup.program for name, setup in run.setups.items()}
+        self._traced = run.processes.replicate({name: p.traced for name, p in run.setups.items()})
         self._tables: dict[str, Table] = {}
         self._held_out: dict[str, tuple[Table, Any]] = {}
         self._sums: Counter[str] = Counter()
@@ -72,37 +72,37 @@ class Driver:
             if (
                 self._workspace
                 and self._good
-                and run.team.size == 1
+                and run.processes.size == 1
                 and not isinstance(error, OSError)
             ):
                 self._good.checkpoint(self._workspace)
             raise
 
     def _prepare_held_out(self) -> None:
-        episodes = self._supply.hold_out(self._run.policy)
-        for name, pupil in self._run.pupils.items():
-            if episodes is not None and (table := pupil.table(episodes)).valid:
-                size = pupil.program.items * self._run.team.devices * _HELD_OUT_BATCHES
+        episodes = self._data.hold_out(self._run.policy)
+        for name, setup in self._run.setups.items():
+            if episodes is not None and (table := setup.table(episodes)).valid:
+                size = setup.program.items * self._run.processes.devices * _HELD_OUT_BATCHES
                 items = (np.arange(size) * int(table.valid) // size).astype(np.int32)
                 self._held_out[name] = jax.device_put((table, items))
 
     def _blocks(self) -> Any:
-        run, supply = self._run, self._supply
-        first = run.step // supply.updates_per_block if supply.updates_per_block else 0
+        run, data = self._run, self._data
+        first = run.step // data.updates_per_block if data.updates_per_block else 0
 
         def tables(episodes: Episodes) -> dict[str, tuple[Table, int]]:
-            made = {name: pupil.table(episodes, self._slots) for name, pupil in run.pupils.items()}
+            made = {name: setup.table(episodes, self._slots) for name, setup in run.setups.items()}
             return {
-                n: (run.team.spread([t] * run.team.own_devices), int(t.valid))
+                n: (run.processes.spread([t] * run.processes.own_devices), int(t.valid))
                 for n, t in made.items()
             }
 
         # A block that depends on the weights cannot be made before they are reached.
-        depth = int(supply.streams and not supply.follows_policy)
-        return prefetched(map(tables, supply.blocks(first, run.policy)), depth)
+        depth = int(data.streams and not data.follows_policy)
+        return prefetched(map(tables, data.blocks(first, run.policy)), depth)
 
     def _at_block_edge(self) -> bool:
-        per_block = self._supply.updates_per_block
+        per_block = self._data.updates_per_block
         return per_block is not None and self._run.step % per_block == 0
 
     def _next_block(self, blocks: Iterator[dict[str, tuple[Table, int]]]) -> None:
@@ -118,15 +118,15 @@ class Driver:
         numbers = np.uint32(run.options.seed), np.int32(run.step), np.int32(count)
         learning, sums, finite = run_updates(
             self._programs, self._traced, run.learning, self._tables,
-            *run.team.replicate(numbers), run.team.mesh,
+            *run.processes.replicate(numbers), run.processes.mesh,
         )  # fmt: skip
-        return learning, run.team.fetch(sums), bool(run.team.fetch(finite))
+        return learning, run.processes.fetch(sums), bool(run.processes.fetch(finite))
 
     def _wake(self) -> bool:
         """One call of the loop and whatever is due after it. Says whether a callback asks to stop."""
         run = self._run
         periods = [run.options.log_every, *(every for _, every in self._callbacks)]
-        periods += [self._supply.updates_per_block] if self._supply.updates_per_block else []
+        periods += [self._data.updates_per_block] if self._data.updates_per_block else []
         count = min(self._per_call, run.last_step - run.step, *(p - run.step % p for p in periods))
         began = time.perf_counter()
         learning, sums, finite = self._updates(count)
@@ -144,14 +144,14 @@ class Driver:
         metrics = {name: total / self._summed for name, total in self._sums.items()}
         if run.step % run.options.log_every == 0 or run.step == run.last_step:
             self._report(metrics)
-        exact = self._at_block_edge() or not self._supply.follows_policy
+        exact = self._at_block_edge() or not self._data.follows_policy
         if exact:
             self._good = replace(run, learning=dict(learning), curves=list(run.curves))
         due = [callback for callback, every in self._callbacks if run.step % every == 0]
         stop = any([callback(Progress(run.step, metrics, run.policy)) is True for callback in due])  # noqa: C419
         waited = time.monotonic() - self._saved_at >= parse_duration(run.options.checkpoint_every)
         # Clocks differ, and workers must make the same calls, so the first one decides for all.
-        pace, save, stop = run.team.gather((pace, waited and exact, stop))[0]
+        pace, save, stop = run.processes.gather((pace, waited and exact, stop))[0]
         self._per_call = min(max(pace, 1), MOST_UPDATES_PER_CALL)
         if save and self._workspace:
             run.checkpoint(self._workspace)
@@ -161,9 +161,9 @@ class Driver:
     def _report(self, metrics: dict[str, float]) -> None:
         run = self._run
         for name, (table, items) in self._held_out.items():
-            pupil, state = run.pupils[name], run.team.fetch(run.learning[name].state)
+            setup, state = run.setups[name], run.processes.fetch(run.learning[name].state)
             loss = held_out_loss(
-                pupil.program, pupil.traced, state, table, items, np.int32(run.step)
+                setup.program, setup.traced, state, table, items, np.int32(run.step)
             )
             metrics[self._label(name, "held_out_loss")] = float(loss)
         run.curves.append(

@@ -19,16 +19,16 @@ from backtrail.replay.transforms import Transforms
 from backtrail.spec import OptionError, TrainOptions, spell, warn
 from backtrail.training.checkpoints import check_same_run, read_checkpoint
 from backtrail.training.continuing import with_absent_parts
+from backtrail.training.data import TrainingData
 from backtrail.training.description import describe
 from backtrail.training.driver import Callback, Driver
 from backtrail.training.loop import Learning
 from backtrail.training.monitor import Monitor
-from backtrail.training.pupil import Pupil, enrol
+from backtrail.training.parallel import ProcessGroup
 from backtrail.training.run import Run
 from backtrail.training.settings import default_updates, resolve_settings
-from backtrail.training.supply import Supply
-from backtrail.training.survey import Survey
-from backtrail.training.team import Team
+from backtrail.training.setup import PolicySetup, set_up
+from backtrail.training.statistics import LogStatistics
 
 _DECIDING_OPTIONS = ("batch_size", "gamma", "n_step", "seed", "sequence_length", "policy_of")
 
@@ -46,49 +46,59 @@ def fit(
     transforms: Any = (),
     callbacks: Sequence[Callback] = (),
     progress: bool = False,
-    team: Team | None = None,
+    processes: ProcessGroup | None = None,
+    team: ProcessGroup | None = None,
 ) -> Policy:
     """Train for `options.updates` more updates than `start` has had.
 
     `resume` takes up the checkpoint in `workspace`, if there is one. It may also be the policy of
     the same run finished earlier, which then goes on to the larger number of updates.
     """
-    began, team = time.perf_counter(), team or Team.local(options.devices)
-    if options.batch_size % team.devices:
+    began, processes = time.perf_counter(), processes or team or ProcessGroup.local(options.devices)
+    if options.batch_size % processes.devices:
         raise OptionError(
-            f"The batch size must be a multiple of the {team.devices} devices or workers."
+            f"The batch size must be a multiple of the {processes.devices} devices or workers."
         )
     groups = find_groups(logs, _policy_of(options, logs, start))
     settings = {
         n: resolve_settings(options, g.spec.actions, algorithm, sampler) for n, g in groups.items()
     }
     transforms = transforms if isinstance(transforms, Transforms) else Transforms(transforms)
-    supply = Supply(logs, options, next(iter(settings.values())).common, transforms, team)
-    surveys = supply.survey(groups, options.gamma)
-    pupils = {
-        name: enrol(
-            name, group, surveys[name], options, settings[name], encoder, start, team.devices
+    data = TrainingData(logs, options, next(iter(settings.values())).common, transforms, processes)
+    statistics = data.statistics(groups, options.gamma)
+    setups = {
+        name: set_up(
+            name,
+            group,
+            statistics[name],
+            options,
+            settings[name],
+            encoder,
+            start,
+            processes.devices,
         )
         for name, group in groups.items()
     }
 
-    identities = np.unique(np.concatenate([i for s in surveys.values() for i in s.identities]))
+    identities = np.unique(np.concatenate([i for s in statistics.values() for i in s.identities]))
     first_step = int(start.training.get("global_step", 0)) if start else 0
     run = Run(
-        pupils=pupils,
+        setups=setups,
         options=options,
         read_options=logs.options,
-        team=team,
+        processes=processes,
         rows=logs.rows,
         trained_on=np.union1d(identities, start.trained_on) if start else identities,
-        identity=_identity(pupils, options, identities, logs.rows, start)
-        | {"updates per block": supply.updates_per_block},
+        identity=_identity(setups, options, identities, logs.rows, start)
+        | {"updates per block": data.updates_per_block},
         first_step=first_step,
-        last_step=first_step + _updates(options, pupils, surveys),
+        last_step=first_step + _updates(options, setups, statistics),
         step=first_step,
-        learning={n: team.replicate(Learning(p.state, p.average, ())) for n, p in pupils.items()},
+        learning={
+            n: processes.replicate(Learning(p.state, p.average, ())) for n, p in setups.items()
+        },
     )
-    leads = team.rank == 0
+    leads = processes.rank == 0
     if resume:
         _resume(run, workspace, resume)
     title = run.identity["algorithm"]
@@ -96,12 +106,12 @@ def fit(
         title, run.first_step, run.last_step, progress and leads, workspace if leads else None
     )
     with closing(monitor):
-        monitor.say(describe(pupils))
+        monitor.say(describe(setups))
         if run.step > run.first_step:
             monitor.say(f"Resuming after {run.step - run.first_step:,} updates.")
-        after_rows = min(sum(survey.after_rows for survey in surveys.values()), supply.max_rows)
-        slots = supply.max_rows + after_rows if supply.streams or team.size > 1 else 0
-        Driver(run, supply, slots, monitor, workspace, callbacks).train()
+        after_rows = min(sum(log.after_rows for log in statistics.values()), data.max_rows)
+        slots = data.max_rows + after_rows if data.streams or processes.size > 1 else 0
+        Driver(run, data, slots, monitor, workspace, callbacks).train()
     _warn_of_runaway_values(run)
     run.seconds = time.perf_counter() - began
     policy = run.policy(with_learner=True)
@@ -116,30 +126,32 @@ def _policy_of(options: TrainOptions, logs: Logs, start: Policy | None) -> dict[
 
 
 def _updates(
-    options: TrainOptions, pupils: Mapping[str, Pupil], surveys: Mapping[str, Survey]
+    options: TrainOptions,
+    setups: Mapping[str, PolicySetup],
+    statistics: Mapping[str, LogStatistics],
 ) -> int:
     if options.updates is not None:
         return options.updates
     return max(
         default_updates(
-            surveys[name].rows,
-            surveys[name].horizon if pupil.program.layout.bootstraps and pupil.n_step else 1,
-            pupil.task.encoder.recurrent,
+            statistics[name].rows,
+            statistics[name].horizon if setup.program.layout.bootstraps and setup.n_step else 1,
+            setup.task.encoder.recurrent,
         )
-        for name, pupil in pupils.items()
+        for name, setup in setups.items()
     )
 
 
 def _identity(
-    pupils: Mapping[str, Pupil],
+    setups: Mapping[str, PolicySetup],
     options: TrainOptions,
     episodes: Any,
     rows: int,
     start: Policy | None,
 ) -> dict[str, Any]:
     """Flat, so that a later release can add entries and still resume this one's checkpoints."""
-    first = next(iter(pupils.values()))
-    settings, codings = first.settings, [pupil.coding for pupil in pupils.values()]
+    first = next(iter(setups.values()))
+    settings, codings = first.settings, [setup.coding for setup in setups.values()]
     # Rounded, since the last digits of a sum differ from machine to machine.
     scalers = [f"{x:.4g}" for c in codings for x in (c.value_offset, c.reward_scale, *c.scale)]
     return {
@@ -171,9 +183,9 @@ def _resume(run: Run, workspace: Path | None, finished: bool | Policy) -> None:
 
 def _warn_of_runaway_values(run: Run) -> None:
     latest = run.curves[-1] if run.curves else {}
-    for name, pupil in run.pupils.items():
-        q, limit = latest.get("q", latest.get(f"{name}/q")), max(map(abs, pupil.values))
-        value = 0 if q is None else q * pupil.coding.reward_scale + pupil.coding.value_offset
+    for name, setup in run.setups.items():
+        q, limit = latest.get("q", latest.get(f"{name}/q")), max(map(abs, setup.values))
+        value = 0 if q is None else q * setup.coding.reward_scale + setup.coding.value_offset
         if abs(value) > 1.2 * limit > 0:
             warn(
                 f"Learned values average {value:.3g}, but the logged rewards cannot add up to more "

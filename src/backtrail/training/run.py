@@ -14,20 +14,20 @@ from backtrail.policy import Component, Decider, Learner, Policy
 from backtrail.spec import ReadOptions, TrainOptions
 from backtrail.spec.plain import plain
 from backtrail.training.checkpoints import write_checkpoint
-from backtrail.training.continuing import LEARNER_VERSION, part_of
+from backtrail.training.continuing import LEARNER_VERSION, part_of, stored_state
 from backtrail.training.loop import Learning
-from backtrail.training.pupil import Pupil
-from backtrail.training.team import Team
+from backtrail.training.parallel import ProcessGroup
+from backtrail.training.setup import PolicySetup
 
 _MOST_CURVE_POINTS = 200
 
 
 @dataclass
 class Run:
-    pupils: Mapping[str, Pupil]
+    setups: Mapping[str, PolicySetup]
     options: TrainOptions
     read_options: ReadOptions
-    team: Team
+    processes: ProcessGroup
     rows: int
     trained_on: Column
     identity: Mapping[str, Any]
@@ -50,29 +50,29 @@ class Run:
             list(info["curves"]),
         )
         self.stored_sampling = {key: a for key, a in arrays.items() if "/sampling/" in key}
-        for name, pupil in self.pupils.items():
-            state = with_weights(pupil.state, part_of(arrays, f"{name}/state/"))
-            average = with_weights(pupil.average, part_of(arrays, f"{name}/average/"))
-            self.learning[name] = self.team.replicate(Learning(state, average, ()))
+        for name, setup in self.setups.items():
+            state = with_weights(setup.state, stored_state(arrays, f"{name}/state/", setup.state))
+            average = with_weights(setup.average, part_of(arrays, f"{name}/average/"))
+            self.learning[name] = self.processes.replicate(Learning(state, average, ()))
 
     def begin_block(self, name: str, slots: int, count: int) -> None:
         """Give the sampler a fresh state, or the stored one if the run resumes within this block."""
-        fresh = self.pupils[name].settings.sampler.init(slots, count)
-        first = self.team.rank * self.team.own_devices
+        fresh = self.setups[name].settings.sampler.init(slots, count)
+        first = self.processes.rank * self.processes.own_devices
         states = []
-        for device in range(first, first + self.team.own_devices):
+        for device in range(first, first + self.processes.own_devices):
             stored = part_of(self.stored_sampling, f"{name}/sampling/{device}/")
             states.append(with_weights(fresh, stored) if stored else fresh)
-        self.learning[name] = self.learning[name]._replace(sampling=self.team.spread(states))
+        self.learning[name] = self.learning[name]._replace(sampling=self.processes.spread(states))
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Column]]:
         """What a checkpoint and a policy's learner state both hold. Every worker must call it."""
         arrays: dict[str, Column] = {}
         for name, learning in self.learning.items():
-            state, average = self.team.fetch(learning[:2])
+            state, average = self.processes.fetch(learning[:2])
             parts = {"state": state, "average": average}
             parts |= {
-                f"sampling/{i}": s for i, s in enumerate(self.team.collect(learning.sampling))
+                f"sampling/{i}": s for i, s in enumerate(self.processes.collect(learning.sampling))
             }
             for part, tree in parts.items():
                 arrays |= {f"{name}/{part}/{key}": a for key, a in weights_of(tree).items()}
@@ -82,26 +82,26 @@ class Run:
             "step": self.step,
             "curves": self.curves,
             "policies": {
-                name: p.blueprint.model_dump(mode="json") for name, p in self.pupils.items()
+                name: p.blueprint.model_dump(mode="json") for name, p in self.setups.items()
             },
         }
         return plain(info), arrays
 
     def checkpoint(self, workspace: Path) -> None:
         info, arrays = self.snapshot()
-        if self.team.rank == 0:
+        if self.processes.rank == 0:
             write_checkpoint(workspace, info, arrays)
 
     def policy(self, with_learner: bool = False) -> Policy:
         options, deciders, learner = self.options, {}, None
-        for name, pupil in self.pupils.items():
-            actor = self.team.fetch(self.learning[name].average)
+        for name, setup in self.setups.items():
+            actor = self.processes.fetch(self.learning[name].average)
             component = Component(actor.config, actor, sample=options.sample)
-            deciders[name] = Decider(pupil.coding, (component,), options.explore)
+            deciders[name] = Decider(setup.coding, (component,), options.explore)
         if with_learner:
             info, arrays = self.snapshot()
             learner = Learner(info | {"version": LEARNER_VERSION}, arrays)
-        policy_of = {a: name for name, p in self.pupils.items() for a in p.group.agents or ()}
+        policy_of = {a: name for name, p in self.setups.items() for a in p.group.agents or ()}
         return Policy(
             deciders,
             policy_of,
@@ -126,8 +126,8 @@ class Run:
                 "options": self.options.model_dump(mode="json", exclude_unset=True),
                 "curves": {name: [point.get(name, np.nan) for point in points] for name in names},
                 "parameters": {
-                    name: count_parameters(pupil.average)._asdict()
-                    for name, pupil in self.pupils.items()
+                    name: count_parameters(setup.average)._asdict()
+                    for name, setup in self.setups.items()
                 },
             }
         )

@@ -22,13 +22,13 @@ from backtrail.spec import (
 from backtrail.training.continuing import Blueprint, continued
 from backtrail.training.loop import Program
 from backtrail.training.settings import Settings, make_task
-from backtrail.training.survey import Survey
+from backtrail.training.statistics import LogStatistics
 
 _FEWEST_SEQUENCES = 8
 
 
 @dataclass(frozen=True)
-class Pupil:
+class PolicySetup:
     group: Group
     coding: Coding
     task: Task
@@ -66,43 +66,41 @@ class Pupil:
         )
 
 
-def enrol(
+def set_up(
     name: str,
     group: Group,
-    survey: Survey,
+    log: LogStatistics,
     options: TrainOptions,
     settings: Settings,
     encoder: EncoderConfig | None,
     start: Policy | None,
     devices: int,
-) -> Pupil:
+) -> PolicySetup:
     algorithm = settings.algorithm
-    if algorithm.bootstraps and not survey.targets:
+    if algorithm.bootstraps and not log.targets:
         raise LogError(
             f"{algorithm.name} has nothing to learn from: no row ends its episode or has a next "
             "state. Check --episode and --ends, or clone the log with --algorithm bc."
         )
     if start is None:
-        coding = survey.statistics.coding(group.spec)
+        coding = log.columns.coding(group.spec)
         if settings.common.reward_scale:
             coding = coding.replace(reward_scale=settings.common.reward_scale)
-        task = make_task(coding, options, settings, encoder, survey.rows)
-        task = replace(task, value_spread=survey.value_spread(coding.reward_scale))
+        task = make_task(coding, options, settings, encoder, log.rows)
+        task = replace(task, value_spread=log.value_spread(coding.reward_scale))
         state = algorithm.init(task, options.seed)
         average, born = algorithm.actor(state), 0
     else:
-        coding, task, state, average, born = continued(
-            name, group, survey, options, settings, start
-        )
+        coding, task, state, average, born = continued(name, group, log, options, settings, start)
 
-    layout, items = _layout(task, survey, options, settings)
+    layout, items = _layout(task, log, options, settings)
     blank, traced = algorithm.split_traced()
     program = Program(
         blank, settings.sampler, layout, -(-items // devices), settings.common.averaging, born
     )
     arrays = {key: np.asarray(value, np.float32) for key, value in traced.items()}
     n_step = None if algorithm.whole_returns else options.n_step
-    return Pupil(
+    return PolicySetup(
         group,
         coding,
         task,
@@ -113,24 +111,24 @@ def enrol(
         average,
         options.gamma,
         n_step,
-        survey.values,
+        log.values,
     )
 
 
 def _layout(
-    task: Task, survey: Survey, options: TrainOptions, settings: Settings
+    task: Task, log: LogStatistics, options: TrainOptions, settings: Settings
 ) -> tuple[Layout, int]:
     """The layout, and how many items make a batch."""
     algorithm, views = settings.algorithm, tuple(task.encoder.views.items())
     if any(view.after for _, view in views):
         raise OptionError("An encoder cannot view later rows, since acting has not seen them.")
-    layout = Layout(views, algorithm.bootstraps and survey.has_future, extras=algorithm.extras)
+    layout = Layout(views, algorithm.bootstraps and log.has_future, extras=algorithm.extras)
     if not task.encoder.recurrent:
         return layout, options.batch_size
-    length, burn_in = min(survey.longest, options.sequence_length), 0
-    if length < survey.longest:
+    length, burn_in = min(log.longest, options.sequence_length), 0
+    if length < log.longest:
         burn_in = length // 4 if settings.common.burn_in is None else settings.common.burn_in
         if burn_in >= length:
             raise OptionError(f"burn_in must be below the sequence length, which is {length}.")
-    sequences = math.ceil(options.batch_size / min(survey.mean_length, length))
+    sequences = math.ceil(options.batch_size / min(log.mean_length, length))
     return replace(layout, sequence=length, burn_in=burn_in), max(sequences, _FEWEST_SEQUENCES)

@@ -11,9 +11,9 @@ from backtrail.episodes import End, gather
 from backtrail.policy import Decider
 from backtrail.rollouts import Record, rollout
 from backtrail.spec import LogError
-from tests.collect.environments import Count
+from tests.rollouts.environments import Count
 
-CHORES = "tests.collect.environments:Chores"
+CHORES = "tests.rollouts.environments:Chores"
 SMALL = ["--hidden", 32, "--set", "held_out=0"]
 
 
@@ -129,9 +129,9 @@ def test_a_pendulum_is_cloned_within_its_bounds(cli, tmp_path):
     teacher = rollout(brake, "Pendulum-v1", episodes=16, copies=16, record=tmp_path / "logs")
     training = ["--algorithm", "bc", "--updates", 1500, "--set", "learning_rate=0.003"]
     assert cli("train", tmp_path / "logs", "--out", tmp_path / "p", *SMALL, *training).status == 0
-    pupil = cli("rollout", tmp_path / "p", "--env", "Pendulum-v1", "--episodes", 16, "--json").json
+    clone = cli("rollout", tmp_path / "p", "--env", "Pendulum-v1", "--episodes", 16, "--json").json
     # Random play gets about -1,200, and braking -1,850.
-    assert pupil["mean_return"] == pytest.approx(teacher.mean_return, abs=60)
+    assert clone["mean_return"] == pytest.approx(teacher.mean_return, abs=60)
 
 
 def test_a_team_of_two_policies_beats_the_random_one(learned):

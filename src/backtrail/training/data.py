@@ -13,9 +13,9 @@ from backtrail.replay.groups import Group
 from backtrail.replay.stream import BlockPlan
 from backtrail.replay.transforms import PolicyGetter, Transforms
 from backtrail.spec import LogError, TrainOptions, warn
+from backtrail.training.parallel import ProcessGroup
 from backtrail.training.settings import CommonSettings
-from backtrail.training.survey import Survey
-from backtrail.training.team import Team
+from backtrail.training.statistics import LogStatistics
 
 _COPIES_HELD_WHOLE = 4
 """Raw rows, coded columns, their padded table and the device's copy."""
@@ -27,18 +27,18 @@ _HELD_OUT_SEED = 0x4E1D
 _MOST_HELD_OUT_ROWS = 10_000
 
 
-class Supply:
+class TrainingData:
     def __init__(
         self,
         logs: Logs,
         options: TrainOptions,
         common: CommonSettings,
         transforms: Transforms,
-        team: Team,
+        processes: ProcessGroup,
     ) -> None:
-        self._logs, self._transforms, self._team = logs, transforms, team
+        self._logs, self._transforms, self._processes = logs, transforms, processes
         budget = memory_budget(options.memory)
-        fits = logs.nbytes * _COPIES_HELD_WHOLE <= budget * team.size
+        fits = logs.nbytes * _COPIES_HELD_WHOLE <= budget * processes.size
         hold = options.hold
         if hold == "auto":
             whole = fits and not common.block_rows
@@ -58,15 +58,15 @@ class Supply:
             room = budget * logs.rows // (_COPIES_STREAMED * max(logs.nbytes, 1))
             block_rows = common.block_rows or max(min(room, _LARGEST_BLOCK), 1000)
         self._plan = None
-        if self.streams or team.size > 1:
-            shard = (team.rank, team.size)
+        if self.streams or processes.size > 1:
+            shard = (processes.rank, processes.size)
             self._plan = BlockPlan(
                 self._logs, block_rows=block_rows, seed=options.seed, shard=shard
             )
-        self.max_rows = max(team.gather(self._plan.max_rows if self._plan else logs.rows))
+        self.max_rows = max(processes.gather(self._plan.max_rows if self._plan else logs.rows))
         self.updates_per_block: int | None = None
         if self.streams:
-            passes = -(-_PASSES_PER_BLOCK * self.max_rows * team.size // options.batch_size)
+            passes = -(-_PASSES_PER_BLOCK * self.max_rows * processes.size // options.batch_size)
             self.updates_per_block = (
                 min(passes, common.refresh_every) if self.follows_policy else passes
             )
@@ -74,21 +74,23 @@ class Supply:
         self._held_out_share = min(common.held_out, _MOST_HELD_OUT_ROWS / logs.rows)
         self._held_out_below = 0.0
 
-    def survey(self, groups: Mapping[str, Group], gamma: float) -> dict[str, Survey]:
+    def statistics(self, groups: Mapping[str, Group], gamma: float) -> dict[str, LogStatistics]:
         """Transforms that need a policy cannot run yet, so scalers see the logs without them."""
-        found: dict[str, list[Survey]] = {name: [] for name in groups}
+        found: dict[str, list[LogStatistics]] = {name: [] for name in groups}
         for block in self._one_pass():
             for name, group in groups.items():
                 if len(own := group.select(block)):
-                    found[name].append(Survey.of(own, group.spec, gamma))
-        merged = self._team.gather({name: [sum(s[1:], s[0])] for name, s in found.items() if s})
-        surveys = {}
+                    found[name].append(LogStatistics.of(own, group.spec, gamma))
+        merged = self._processes.gather(
+            {name: [sum(s[1:], s[0])] for name, s in found.items() if s}
+        )
+        statistics = {}
         for name in groups:
             parts = [part for worker in merged for part in worker.get(name, [])]
             if not any(part.trainable for part in parts):
                 raise LogError("No rows are left to learn from. Check the logs, and any filters.")
-            surveys[name] = sum(parts[1:], parts[0])
-        return surveys
+            statistics[name] = sum(parts[1:], parts[0])
+        return statistics
 
     def _one_pass(self) -> Iterator[Episodes]:
         plan, logs = self._plan, self._logs
@@ -97,7 +99,7 @@ class Supply:
             if not self._transforms.needs_policy:
                 self._held = self._transforms(self._held)
             return iter([self._held])
-        if plan and self._team.size > 1:
+        if plan and self._processes.size > 1:
             blocks = map(plan.block, range(plan.blocks_per_epoch))
         else:
             blocks = map(logs.block, range(len(logs.block_rows)))
@@ -106,7 +108,9 @@ class Supply:
     def hold_out(self, policy: PolicyGetter) -> Episodes | None:
         """Set a few episodes aside, if there are enough to spare one. Every worker picks the same."""
         whole = (
-            self._held is not None and self._team.size == 1 and not self._transforms.needs_policy
+            self._held is not None
+            and self._processes.size == 1
+            and not self._transforms.needs_policy
         )
         first = self._held if whole and self._held is not None else self._logs.block(0)
         places = unit_interval(first.key_hash, _HELD_OUT_SEED)

@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 import backtrail as bt
 from backtrail.rollouts import rollout
-from backtrail.rollouts.actions import ActionLayout
+from backtrail.rollouts.actions import ActionEntries
 from backtrail.rollouts.matching import ActionMatch, match_features
-from backtrail.rollouts.observations import ObservationLayout
+from backtrail.rollouts.observations import ObservationColumns
 from backtrail.spec import (
     BacktrailWarning,
     ContinuousActions,
@@ -18,15 +18,15 @@ from backtrail.spec import (
     OptionError,
     PolicyError,
 )
-from tests.collect.environments import Count, Echo
 from tests.policy.examples import fixed_policy
+from tests.rollouts.environments import Count, Echo
 
 ONE = spaces.Box(0, 1, (1,))
 UNIT = ContinuousActions(low=(-1.0,), high=(1.0,))
 
 
 def matched(features, space, observation):
-    layout = ObservationLayout(space)
+    layout = ObservationColumns(space)
     columns = match_features(features, layout)(layout.columns([layout.parts(observation)]))
     return {name: column[0].tolist() for name, column in columns.items()}
 
@@ -123,5 +123,5 @@ def test_the_logs_of_other_libraries_fit_their_environments(data, log, env):
         np.hstack([found[feature.name] for feature in spec.features]).tolist()
         == observation.tolist()
     )
-    match = ActionMatch(spec.actions, ActionLayout(environment.action_space), rescale=False)
+    match = ActionMatch(spec.actions, ActionEntries(environment.action_space), rescale=False)
     assert match.entries(np.array([1])).tolist() == [[1]]

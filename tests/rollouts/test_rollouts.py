@@ -8,9 +8,9 @@ from PIL import Image
 from backtrail.episodes import End
 from backtrail.rollouts import Decision, rollout
 from backtrail.spec import LogError
-from tests.collect.environments import Chores, Count, Echo
+from tests.rollouts.environments import Chores, Count, Echo
 
-COUNT = "tests.collect.environments:Count-v0"
+COUNT = "tests.rollouts.environments:Count-v0"
 
 
 def test_episode_i_starts_from_seed_plus_i():
@@ -74,6 +74,18 @@ def test_vector_environments_keep_the_true_final_observation(mode, copy):
         episodes = rollout("random", vector(), steps=steps).logs().load()
         assert episodes.rows == steps
         assert episodes.reward.tolist() == (episodes.step + 1).tolist()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_vector_masks(mode):
+    vector = SyncVectorEnv([lambda: CopyingCount(masked="method")] * 3, autoreset_mode=mode)
+    # Another vector environment of the same task may have written to the shared metadata.
+    other = next(one for one in AutoresetMode if one != mode)
+    vector.metadata = vector.metadata | {"autoreset_mode": other}
+    episodes = rollout("random", vector, episodes=20).logs().load()
+    assert episodes.features["obs"][:, 0].tolist() == episodes.step.tolist()
+    assert (episodes.allowed == (np.arange(3) != episodes.step[:, None] % 3)).all()
+    assert (episodes.action != episodes.step % 3).all()
 
 
 class CopyingCount(Count):

@@ -10,18 +10,18 @@ from gymnasium.vector import VectorEnv
 from backtrail.episodes import Episodes
 from backtrail.rollouts.blocks import declared_spec, joint_spec
 from backtrail.rollouts.choosers import AtRandom, ByFunction, ByPolicy, Chooser
+from backtrail.rollouts.copies import SINGLE_AGENT, EnvironmentCopies, SeparateCopies, VectorCopies
 from backtrail.rollouts.environments import Spaces, is_environment, make_environment, spaces_of
 from backtrail.rollouts.recorder import Recorder
-from backtrail.rollouts.runner import Outcome, Runner, Team
-from backtrail.rollouts.video import Film
-from backtrail.rollouts.worlds import SOLE, Separate, Vector, World
+from backtrail.rollouts.runner import AgentGroup, EpisodeReturn, Runner
+from backtrail.rollouts.video import Video
 from backtrail.spec import OptionError, suggest
 
 RANDOM = "random"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class RolloutRequest:
     actor: Any
     """A policy, a function or `RANDOM`; or a dict of those by agent."""
     environment: Any
@@ -38,57 +38,63 @@ class Job:
 
 
 def play(
-    job: Job, sink: Callable[[Episodes], object], report: Callable[[int], None]
-) -> tuple[list[Outcome], int]:
+    request: RolloutRequest, sink: Callable[[Episodes], object], report: Callable[[int], None]
+) -> tuple[list[EpisodeReturn], int]:
     """The outcomes and the number of steps. Recorded episodes go to `sink`, even after an error."""
     with ExitStack() as stack:
 
         def made(**more: Any) -> Any:
-            environment = make_environment(job.environment, {**job.options, **more})
+            environment = make_environment(request.environment, {**request.options, **more})
             stack.callback(getattr(environment, "close", lambda: None))
             return environment
 
-        given = is_environment(job.environment)
-        rendering = {"render_mode": "rgb_array"} if job.video else {}
-        first = job.environment if given else made(**rendering)
+        given = is_environment(request.environment)
+        rendering = {"render_mode": "rgb_array"} if request.video else {}
+        first = request.environment if given else made(**rendering)
         spaces = spaces_of(first)
-        teams = _teams(job, spaces)
-        film = Film(first, job.video) if job.video else None
-        world: World
+        groups = _groups(request, spaces)
+        video = Video(first, request.video) if request.video else None
+        environments: EnvironmentCopies
         if isinstance(first, VectorEnv):
-            world = Vector(first)
+            environments = VectorCopies(first)
         else:
-            world = Separate([first, *(made() for _ in range(0 if given else job.copies - 1))])
-        runner = Runner(world, teams, job.seed, job.correlation)
-        if job.recorded:
+            environments = SeparateCopies(
+                [first, *(made() for _ in range(0 if given else request.copies - 1))]
+            )
+        runner = Runner(environments, groups, request.seed, request.correlation)
+        if request.recorded:
             joint_spec([declared_spec(own) for own in dict.fromkeys(spaces.values())])
-            runner.recorder = Recorder(spaces, sink, job.file_rows)
+            runner.recorder = Recorder(spaces, sink, request.file_rows)
             stack.callback(runner.recorder.flush)
-        if film:
-            runner.watch = lambda episode: film.shoot() if episode == job.episodes[0] else None
+        if video:
+            runner.watch = lambda episode: (
+                video.add_frame() if episode == request.episodes[0] else None
+            )
         runner.run(
-            job.episodes, job.steps, lambda: report(runner.steps if job.steps else runner.episodes)
+            request.episodes,
+            request.steps,
+            lambda: report(runner.steps if request.steps else runner.episodes),
         )
-        if film:
-            film.save()
+        if video:
+            video.save()
     return runner.outcomes, runner.steps
 
 
-def play_apart(job: Job) -> tuple[list[Outcome], int, list[Episodes]]:
+def play_apart(request: RolloutRequest) -> tuple[list[EpisodeReturn], int, list[Episodes]]:
     """The same on a worker, which sends its episodes back."""
     blocks: list[Episodes] = []
-    return *play(job, blocks.append, lambda done: None), blocks
+    return *play(request, blocks.append, lambda done: None), blocks
 
 
-def _teams(job: Job, spaces: Mapping[Any, Spaces]) -> dict[Any, Team]:
+def _groups(request: RolloutRequest, spaces: Mapping[Any, Spaces]) -> dict[Any, AgentGroup]:
     shared = len(set(spaces.values())) > 1
-    teams: dict[tuple[int, Spaces], Team] = {}
+    groups: dict[tuple[int, Spaces], AgentGroup] = {}
     by_agent = {}
     for agent, own in spaces.items():
-        actor = _actor_for(job.actor, agent)
-        if (id(actor), own) not in teams:
-            teams[id(actor), own] = Team(own, _chooser(actor, own, job.rescale, shared))
-        by_agent[agent] = teams[id(actor), own]
+        actor = _actor_for(request.actor, agent)
+        if (id(actor), own) not in groups:
+            groups[id(actor), own] = AgentGroup(own, _chooser(actor, own, request.rescale, shared))
+        by_agent[agent] = groups[id(actor), own]
     return by_agent
 
 
@@ -99,7 +105,7 @@ def _actor_for(actor: Any, agent: Any) -> Any:
             raise OptionError(f"Nothing is given to act for the agent {agent!r}. {hint}")
         actor = actor[agent]
     if hasattr(actor, "decider_for"):
-        return actor.decider_for(None if agent == SOLE else agent)
+        return actor.decider_for(None if agent == SINGLE_AGENT else agent)
     return actor
 
 

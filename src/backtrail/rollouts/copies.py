@@ -1,17 +1,18 @@
 """Gymnasium and PettingZoo environments behind one interface: actions in, turns out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from backtrail.rollouts.observations import MASK
 
-SOLE = ""
+SINGLE_AGENT = ""
 """The name of the agent in an environment that has just one."""
 
 
@@ -26,7 +27,7 @@ class Turn(NamedTuple):
     truncated: bool = False
 
 
-class World(Protocol):
+class EnvironmentCopies(Protocol):
     """Several copies of an environment. An episode is over when all its agents are done."""
 
     @property
@@ -42,39 +43,41 @@ class World(Protocol):
         """What an agent has seen and earned so far, while it waits for its turn."""
 
 
-def mask_of(observation: Any, info: Any, environment: Any = None) -> Any:
+def mask_of(observation: Any, info: Any, action_masks: Callable[[], Any] | None = None) -> Any:
     """The three places where environments keep an action mask."""
     if isinstance(observation, dict) and MASK in observation:
         return observation[MASK]
     if isinstance(info, dict) and MASK in info:
         return info[MASK]
-    return environment.action_masks() if environment is not None else None
+    return action_masks() if action_masks else None
 
 
-def mask_source(environment: Any) -> Any:
-    """The wrapper or environment that has an `action_masks` method, if there is one."""
-    while not callable(getattr(environment, "action_masks", None)):
-        if not isinstance(environment, gymnasium.Wrapper):
+def mask_source(environment: Any) -> Callable[[], Any] | None:
+    """The `action_masks` method of an environment or of one that it wraps."""
+    while not callable(method := getattr(environment, "action_masks", None)):
+        if not isinstance(environment, gymnasium.Wrapper | VectorWrapper):
             return None
         environment = environment.env
-    return environment
+    return method
 
 
-class _Single:
+class _GymnasiumCopy:
     def __init__(self, environment: Any) -> None:
         self.environment, self._masks = environment, mask_source(environment)
 
     def reset(self, seed: int) -> list[Turn]:
         observation, info = self.environment.reset(seed=seed)
-        return [Turn(SOLE, observation, mask_of(observation, info, self._masks))]
+        return [Turn(SINGLE_AGENT, observation, mask_of(observation, info, self._masks))]
 
     def step(self, actions: dict[Any, Any]) -> list[Turn]:
-        observation, reward, terminated, truncated, info = self.environment.step(actions[SOLE])
+        observation, reward, terminated, truncated, info = self.environment.step(
+            actions[SINGLE_AGENT]
+        )
         mask = mask_of(observation, info, self._masks)
-        return [Turn(SOLE, observation, mask, reward, terminated, truncated)]
+        return [Turn(SINGLE_AGENT, observation, mask, reward, terminated, truncated)]
 
 
-class _Together:
+class _ParallelCopy:
     """A PettingZoo parallel environment."""
 
     def __init__(self, environment: Any) -> None:
@@ -105,7 +108,7 @@ class _Together:
         return turns
 
 
-class _InTurns:
+class _TurnBasedCopy:
     """A PettingZoo turn-based (AEC) environment."""
 
     def __init__(self, environment: Any) -> None:
@@ -140,23 +143,29 @@ def is_multi_agent(environment: Any) -> bool:
     return not isinstance(environment, gymnasium.Env | VectorEnv)
 
 
-class Separate:
+class SeparateCopies:
     """Environments that are stepped one by one."""
 
     def __init__(self, environments: Sequence[Any]) -> None:
         first = environments[0]
-        kind = _InTurns if takes_turns(first) else _Together if is_multi_agent(first) else _Single
-        self._games = [kind(environment) for environment in environments]
+        kind = (
+            _TurnBasedCopy
+            if takes_turns(first)
+            else _ParallelCopy
+            if is_multi_agent(first)
+            else _GymnasiumCopy
+        )
+        self._copies = [kind(environment) for environment in environments]
         self.copies = len(environments)
 
     def reset(self, copy: int, seed: int) -> list[Turn]:
-        return self._games[copy].reset(seed)
+        return self._copies[copy].reset(seed)
 
     def step(self, actions: Mapping[int, dict[Any, Any]]) -> dict[int, list[Turn]]:
-        return {copy: self._games[copy].step(own) for copy, own in actions.items()}
+        return {copy: self._copies[copy].step(own) for copy, own in actions.items()}
 
     def interrupt(self, copy: int, agent: Any) -> Turn:
-        environment = self._games[copy].environment
+        environment = self._copies[copy].environment
         observation = environment.observe(agent)
         return Turn(
             agent,
@@ -168,13 +177,15 @@ class Separate:
         )
 
 
-class Vector:
+class VectorCopies:
     """A Gymnasium vector environment, in any autoreset mode. It is seeded once, at its start."""
 
     def __init__(self, environment: Any) -> None:
         self._environment, self.copies = environment, environment.num_envs
-        mode = environment.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(mode)
+        # Up to Gymnasium 1.3 all vector environments of a task share one `metadata`.
+        stated = environment.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(environment.unwrapped, "autoreset_mode", stated))
+        self._masks = _vector_mask_source(environment)
         self._first: dict[int, Turn] | None = None
         self._filler = environment.single_action_space.sample()
 
@@ -186,7 +197,9 @@ class Vector:
     def step(self, actions: Mapping[int, dict[Any, Any]]) -> dict[int, list[Turn]]:
         environment, space = self._environment, self._environment.single_action_space
         # Copies that are restarting or no longer wanted must be given something too.
-        chosen = [actions.get(copy, {}).get(SOLE, self._filler) for copy in range(self.copies)]
+        chosen = [
+            actions.get(copy, {}).get(SINGLE_AGENT, self._filler) for copy in range(self.copies)
+        ]
         empty: Any = create_empty_array(space, self.copies)
         batch = concatenate(space, chosen, empty)
         observations, rewards, terminated, truncated, infos = environment.step(batch)
@@ -197,7 +210,9 @@ class Vector:
             if done[copy] and self._mode == AutoresetMode.SAME_STEP:
                 self._first[copy] = turn
                 final = infos["final_obs"][copy]
-                turn = Turn(SOLE, final, mask_of(final, _own(infos.get("final_info", {}), copy)))
+                turn = Turn(
+                    SINGLE_AGENT, final, mask_of(final, _own(infos.get("final_info", {}), copy))
+                )
             if actions[copy]:
                 turn = Turn(*turn[:3], rewards[copy], terminated[copy], truncated[copy])
             turns[copy] = [turn]
@@ -211,12 +226,21 @@ class Vector:
         raise AssertionError("Every step of a vector environment answers every action.")
 
     def _seen(self, observations: Any, infos: Any) -> list[Turn]:
-        return [
-            Turn(SOLE, observation, mask_of(observation, _own(infos, copy)))
-            for copy, observation in enumerate(
-                iterate(self._environment.observation_space, observations)
-            )
-        ]
+        masks, turns = self._masks() if self._masks else [None] * self.copies, []
+        for copy, seen in enumerate(iterate(self._environment.observation_space, observations)):
+            mask = mask_of(seen, _own(infos, copy))
+            turns.append(Turn(SINGLE_AGENT, seen, masks[copy] if mask is None else mask))
+        return turns
+
+
+def _vector_mask_source(environment: Any) -> Callable[[], Sequence[Any]] | None:
+    """What gives the masks of all copies: a method of its own, or that of each inner environment."""
+    base = environment.unwrapped
+    if own := mask_source(environment):
+        return own
+    if hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks")):
+        return partial(base.call, "action_masks")
+    return None
 
 
 def _own(infos: Any, copy: int) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from backtrail.spec import LogSpec
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Surveys of parts add up to that of the whole."""
+class LogStatistics:
+    """Those of parts add up to that of the whole."""
 
-    statistics: Statistics
+    columns: Statistics
     identities: tuple[Column, ...]
     rows: int
     trainable: int
@@ -27,7 +27,7 @@ class Survey:
     """The sum over rows of the squared return to go, less the one value that fits all states best."""
 
     @classmethod
-    def of(cls, episodes: Episodes, spec: LogSpec, gamma: float) -> "Survey":
+    def of(cls, episodes: Episodes, spec: LogSpec, gamma: float) -> "LogStatistics":
         trainable = (
             np.ones(episodes.rows, bool) if episodes.trainable is None else episodes.trainable
         )
@@ -38,7 +38,7 @@ class Survey:
             episodes.reward - usual * (1 - discounts), discounts, episodes.last_rows
         )
         return cls(
-            statistics=Statistics.of(episodes, spec, gamma),
+            columns=Statistics.of(episodes, spec, gamma),
             identities=(episodes.identity,),
             rows=episodes.rows,
             trainable=int(trainable.sum()),
@@ -50,9 +50,9 @@ class Survey:
             squared_returns=float((returns**2).sum()),
         )
 
-    def __add__(self, other: "Survey") -> "Survey":
-        return Survey(
-            self.statistics + other.statistics,
+    def __add__(self, other: "LogStatistics") -> "LogStatistics":
+        return LogStatistics(
+            self.columns + other.columns,
             self.identities + other.identities,
             self.rows + other.rows,
             self.trainable + other.trainable,
@@ -76,5 +76,5 @@ class Survey:
     @property
     def horizon(self) -> float:
         """How many steps a decision's value looks ahead, given discounts and endings."""
-        ending = float(self.statistics.outcomes.mean[1])
+        ending = float(self.columns.outcomes.mean[1])
         return 1 / max(ending, 1e-3)
