@@ -13,6 +13,9 @@ from backtrail.spec import Actions, Frozen
 
 Step = Int[Array, ""]
 
+ACTOR_CRITIC_UPDATES = 1000
+"""The `earliest_stop` of an actor that follows a critic, and so lags behind the loss."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -48,6 +51,8 @@ class Algorithm(Frozen):
     """Extra columns, logged or made by transforms, that it wants in `batch.extras`."""
     traced: ClassVar[tuple[str, ...]] = ()
     """Numeric settings that arrive in `update` as arrays, so that changing them compiles nothing."""
+    earliest_stop: ClassVar[int | None] = None
+    """The fewest updates after which its held-out `loss` may end a run. None for never."""
 
     learning_rate: float = Field(1e-3, gt=0)
 

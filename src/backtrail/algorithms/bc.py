@@ -17,6 +17,7 @@ class BC(Algorithm):
     name: ClassVar = "bc"
     action_kinds: ClassVar = ("discrete", "continuous", "composite")
     bootstraps: ClassVar = False
+    earliest_stop: ClassVar = 10
     traced: ClassVar = ("learning_rate",)
 
     def init(self, task: Task, seed: int) -> Trained[Actor]:

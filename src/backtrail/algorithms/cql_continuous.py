@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from backtrail.algorithms.base import Algorithm, Report, Step, Task
+from backtrail.algorithms.base import ACTOR_CRITIC_UPDATES, Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import gaussian_log_density, td_error
 from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate
@@ -56,6 +56,7 @@ class CQLState(eqx.Module):
 class ContinuousCQL(Algorithm):
     name: ClassVar = "cql"
     action_kinds: ClassVar = ("continuous",)
+    earliest_stop: ClassVar = ACTOR_CRITIC_UPDATES
     traced: ClassVar = ("learning_rate", "target_rate", "conservatism")
 
     target_rate: float = Field(0.01, gt=0, le=1)

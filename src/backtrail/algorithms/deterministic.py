@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 from pydantic import Field, PositiveInt
 
-from backtrail.algorithms.base import Algorithm, Report, Step, Task
+from backtrail.algorithms.base import ACTOR_CRITIC_UPDATES, Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import td_error
 from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate, when
@@ -33,6 +33,7 @@ class Deterministic(Algorithm):
     """Abstract: each algorithm defines `update` by calling `td3_step`."""
 
     action_kinds: ClassVar = ("continuous",)
+    earliest_stop: ClassVar = ACTOR_CRITIC_UPDATES
     traced: ClassVar[tuple[str, ...]] = ("learning_rate", "target_rate", "target_noise")
 
     target_rate: float = Field(0.02, gt=0, le=1)

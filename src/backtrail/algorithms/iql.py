@@ -3,6 +3,7 @@
 It acts from the actor and never from Q, which is untrained on actions that were not logged.
 """
 
+from dataclasses import replace
 from typing import ClassVar
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 from pydantic import Field
 
-from backtrail.algorithms.base import Algorithm, Report, Step, Task
+from backtrail.algorithms.base import ACTOR_CRITIC_UPDATES, Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import advantage_weights, cloning_loss, td_error
 from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate
@@ -31,12 +32,13 @@ class IQLState(eqx.Module):
 
 
 def _without_v(critic: Critic) -> Critic:
-    return Critic(critic.encoder, critic.q_heads, None, critic.gain)
+    return replace(critic, v_head=None)
 
 
 class IQL(Algorithm):
     name: ClassVar = "iql"
-    action_kinds: ClassVar = ("discrete", "continuous")
+    action_kinds: ClassVar = ("discrete", "continuous", "composite")
+    earliest_stop: ClassVar = ACTOR_CRITIC_UPDATES
     traced: ClassVar = ("learning_rate", "target_rate", "expectile", "temperature")
 
     target_rate: float = Field(0.01, gt=0, le=1)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from pydantic import Field
 
-from backtrail.algorithms.base import Algorithm, Report, Step, Task
+from backtrail.algorithms.base import ACTOR_CRITIC_UPDATES, Algorithm, Report, Step, Task
 from backtrail.algorithms.losses import advantage_weights, cloning_loss, td_error
 from backtrail.algorithms.networks import ActorNetwork, Critic, actor_and_critic
 from backtrail.algorithms.optimising import Trained, warmed_rate
@@ -27,7 +27,8 @@ class MARWILState(eqx.Module):
 
 class MARWIL(Algorithm):
     name: ClassVar = "marwil"
-    action_kinds: ClassVar = ("discrete", "continuous")
+    action_kinds: ClassVar = ("discrete", "continuous", "composite")
+    earliest_stop: ClassVar = ACTOR_CRITIC_UPDATES
     whole_returns: ClassVar = True
     traced: ClassVar = ("learning_rate", "beta")
 

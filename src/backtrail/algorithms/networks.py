@@ -45,6 +45,8 @@ class Critic(eqx.Module):
     v_head: ValueHead | None
     gain: float = eqx.field(static=True, default=1.0)
     """Multiplies the heads' outputs. Over a long horizon values are large, and weights grow slowly."""
+    labels: tuple[int, ...] = eqx.field(static=True, default=())
+    """With mixed actions, the labels of each discrete part. Those parts end an action."""
 
     def q(self, latent: Array, action: Array, key: PRNGKeyArray | None = None) -> list[Array]:
         """Each head's value of one action per row."""
@@ -56,7 +58,12 @@ class Critic(eqx.Module):
         head = self.q_heads[index]
         if jnp.issubdtype(action.dtype, jnp.integer):
             return self.gain * pick(head.values(latent, key), action)
-        return self.gain * head.values(jnp.concatenate([latent, action], axis=-1), key)[..., 0]
+        size = action.shape[-1] - len(self.labels)
+        one_hot = [
+            jax.nn.one_hot(action[:, size + i].astype(int), n) for i, n in enumerate(self.labels)
+        ]
+        inputs = jnp.concatenate([latent, action[:, :size], *one_hot], axis=-1)
+        return self.gain * head.values(inputs, key)[..., 0]
 
     def lowest_q(self, latent: Array, action: Array) -> Array:
         return reduce(jnp.minimum, self.q(latent, action))
@@ -97,12 +104,11 @@ def actor_and_critic(
     encoders = ActorCriticConfig(encoder=task.encoder, shared=task.shared).build(seed=next(seeds))
     head = acting_head(task, **head_settings).build(seed=next(seeds))
     v = ValueHeadConfig(latent=task.encoder.latent, layers=critic_layers or task.layers)
-    size = task.actions.size
-    q = (
-        v.replace(size=size)
-        if task.actions.kind == "discrete"
-        else v.replace(latent=v.latent + size)
-    )
+    if isinstance(head, ScoreHead):
+        labels, q = (), v.replace(size=head.config.size)
+    else:
+        labels = head.config.labels
+        q = v.replace(latent=v.latent + head.config.size + sum(labels))
 
     def value_head(config: ValueHeadConfig) -> ValueHead:
         head: ValueHead = config.build(seed=next(seeds))
@@ -114,5 +120,6 @@ def actor_and_critic(
         tuple(value_head(q) for _ in range(q_heads)),
         value_head(v) if v_head else None,
         task.value_spread,
+        labels,
     )
     return ActorNetwork(None if task.shared else encoders.actor, head), critic

@@ -1,7 +1,7 @@
 """Gradient steps and moving averages."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import equinox as eqx
 import jax
@@ -9,35 +9,107 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array
+from pydantic import Field, NonNegativeInt
 
+from backtrail.models import Fixed
 from backtrail.replay.devices import across_devices
+from backtrail.spec import Frozen
 
 Network = TypeVar("Network")
 Extra = TypeVar("Extra")
 
-_ADAM = optax.scale_by_adam()
+# The state of each starts from zeros.
+_DIRECTIONS = {
+    "adam": optax.scale_by_adam(),
+    "adamw": optax.scale_by_adam(),
+    "lion": optax.scale_by_lion(),
+    "rmsprop": optax.scale_by_rms(),
+    "sgd": optax.trace(0.9),
+}
+
+
+class Optimiser(Frozen):
+    """The keys of `--set` that say how gradients become steps, for any algorithm."""
+
+    optimiser: Literal["adam", "adamw", "lion", "rmsprop", "sgd"] = "adam"
+    weight_decay: float | None = Field(None, ge=0)
+    """Decoupled from the gradient. By default 0.01 for `adamw`, and otherwise none."""
+    clip_norm: float | None = Field(None, gt=0)
+    """The greatest length of one network's gradient."""
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    warm_up: NonNegativeInt = 0
+    """Updates over which the learning rate first rises from 0."""
+
+    def directions(self, gradients: Any, moments: Any, network: Any) -> tuple[Any, Any]:
+        """What each weight falls by, per unit of the learning rate, and the new moments."""
+        if self.clip_norm:
+            gradients, _ = optax.clip_by_global_norm(self.clip_norm).update(gradients, ())
+        directions, moments = _DIRECTIONS[self.optimiser].update(gradients, moments)
+        usual_decay = 0.01 if self.optimiser == "adamw" else 0
+        decay = usual_decay if self.weight_decay is None else self.weight_decay
+
+        def decayed(direction: Any, weight: Any) -> Any:
+            return direction if isinstance(direction, Fixed) else direction + decay * weight
+
+        if decay:
+            weights = eqx.filter(network, eqx.is_inexact_array)
+            directions = jax.tree.map(
+                decayed, directions, weights, is_leaf=lambda part: isinstance(part, Fixed)
+            )
+        return directions, moments
+
+    def scheduled(self, learning_rate: Any, done: Array, total: Array) -> Any:
+        """The learning rate after `done` of a run's `total` updates."""
+        if self.warm_up:
+            learning_rate *= jnp.minimum((done + 1) / self.warm_up, 1)
+        if self.schedule == "constant":
+            return learning_rate
+        share = jnp.minimum(done / jnp.maximum(total, 1), 1)
+        left = 1 - share if self.schedule == "linear" else (1 + jnp.cos(jnp.pi * share)) / 2
+        return learning_rate * left
+
+
+_ADAM = Optimiser.model_construct()
 
 
 class Trained(eqx.Module, Generic[Network]):
-    """A network with the state of its Adam optimiser."""
+    """A network with the state of its optimiser. Training swaps in the one that the user set."""
 
     network: Network
     moments: Any
+    optimiser: Optimiser = eqx.field(static=True, default=_ADAM)
 
     @classmethod
-    def of(cls, network: Network) -> "Trained[Network]":
-        # Adam starts from zeros, and making them in NumPy compiles nothing.
-        shapes = jax.eval_shape(_ADAM.init, eqx.filter(network, eqx.is_inexact_array))
-        return cls(network, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes))
+    def of(cls, network: Network, optimiser: Optimiser = _ADAM) -> "Trained[Network]":
+        # Making the zeros in NumPy compiles nothing.
+        weights = eqx.filter(network, eqx.is_inexact_array)
+        shapes = jax.eval_shape(_DIRECTIONS[optimiser.optimiser].init, weights)
+        moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        return cls(network, moments, optimiser)
 
     def descend(
         self, loss: Callable[[Network], tuple[Array, Extra]], learning_rate: Any
     ) -> tuple["Trained[Network]", Extra]:
         """One step down a loss, which returns its value and anything else worth keeping."""
         gradients, extra = eqx.filter_grad(loss, has_aux=True)(self.network)
-        directions, moments = _ADAM.update(across_devices(gradients), self.moments)
+        directions, moments = self.optimiser.directions(
+            across_devices(gradients), self.moments, self.network
+        )
         steps = jax.tree.map(lambda direction: -learning_rate * direction, directions)
-        return Trained(eqx.apply_updates(self.network, steps), moments), extra
+        return Trained(eqx.apply_updates(self.network, steps), moments, self.optimiser), extra
+
+
+def with_optimiser(state: Any, optimiser: Optimiser) -> Any:
+    """A fresh state in which every trained network has this optimiser."""
+
+    def is_trained(part: Any) -> bool:
+        return isinstance(part, Trained)
+
+    return jax.tree.map(
+        lambda part: Trained.of(part.network, optimiser) if is_trained(part) else part,
+        state,
+        is_leaf=is_trained,
+    )
 
 
 def move_towards(slow: Network, fast: Network, rate: Any) -> Network:

@@ -29,6 +29,7 @@ class QState(eqx.Module):
 class QLearning(Algorithm):
     """Abstract: each algorithm defines `update` by calling `q_step`."""
 
+    earliest_stop: ClassVar = 40
     traced: ClassVar[tuple[str, ...]] = ("learning_rate", "target_rate")
 
     target_rate: float = Field(0.01, gt=0, le=1)

@@ -11,6 +11,7 @@ from backtrail.models.encoder_configs import (
     GRUConfig,
     LSTMConfig,
     MLPConfig,
+    TransformerConfig,
     register_encoder,
 )
 from backtrail.models.head_configs import (
@@ -47,6 +48,7 @@ __all__ = [
     "ScoreHeadConfig",
     "SpecError",
     "TensorSpec",
+    "TransformerConfig",
     "ValueHeadConfig",
     "register_encoder",
     "register_framework",

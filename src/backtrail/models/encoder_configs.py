@@ -1,13 +1,22 @@
 """Configs of encoders, which map inputs and a state to a latent and a new state."""
 
+import math
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, field_validator
+import numpy as np
+from pydantic import (
+    BeforeValidator,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from backtrail.coding import CATEGORIES
-from backtrail.episodes import View
+from backtrail.episodes import Column, View
 from backtrail.models.configs import Layers, ModelConfig
 from backtrail.models.specs import ModelSpec, Specs, TensorSpec
 from backtrail.spec import OptionError, PolicyError
@@ -94,9 +103,10 @@ class EmbeddingConfig(EncoderConfig):
 
 @register_encoder
 class CNNConfig(EncoderConfig):
-    """Unpadded convolutions over one image, then a linear map; ReLU follows each.
+    """Convolutions over one image, then a linear map; ReLU follows each.
 
-    Pixels are divided by 255, and stacked frames join the channels.
+    Pixels are divided by 255, and stacked frames join the channels. Zeros are added below and to
+    the right wherever a stride would otherwise stop short of the edge.
     """
 
     kind: Literal["cnn"] = "cnn"
@@ -109,6 +119,23 @@ class CNNConfig(EncoderConfig):
     )
     """Channels, kernel and stride. A kernel shrinks to fit a smaller image."""
     size: PositiveInt = 64
+    channels: Literal["auto", "first", "last"] = "auto"
+    """With `auto`, two equal neighbouring axes are height and width; or else the shorter end is
+    the channels."""
+    revision: Literal[1, 2] = 2
+    """Revision 1, which stored policies may have, pads nothing and takes at most 4 channels first."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stored_without_revision(cls, values: Any) -> Any:
+        is_stored = isinstance(values, Mapping) and {"kind", "inputs", "filters"} <= values.keys()
+        return {"revision": 1, **values} if is_stored else values
+
+    @model_serializer(mode="wrap")
+    def _stored_as_before(self, serialise: Any) -> Any:
+        """A policy's version is a hash of its configs, and must not change."""
+        later = ("channels", "revision") if self.revision == 1 else ()
+        return {key: value for key, value in serialise(self).items() if key not in later}
 
     @property
     def latent(self) -> int:
@@ -130,8 +157,14 @@ class CNNConfig(EncoderConfig):
 
     @property
     def channels_first(self) -> bool:
-        shape = self.image_shape
-        return len(shape) == 3 and shape[0] <= 4 < shape[2]
+        if len(self.image_shape) != 3:
+            return False
+        first, middle, last = self.image_shape
+        if self.revision == 1:
+            return first <= 4 < last
+        if self.channels != "auto":
+            return self.channels == "first"
+        return first != middle and (middle == last or first < last)
 
     @property
     def planes(self) -> list[tuple[int, int, int]]:
@@ -139,10 +172,19 @@ class CNNConfig(EncoderConfig):
         shape = (*self.image_shape, 1)[:3]
         height, width, channels = (*shape[1:], shape[0]) if self.channels_first else shape
         planes = [(height, width, channels * self.inputs.frames)]
+        rounded = math.floor if self.revision == 1 else math.ceil
         for channels, kernel, stride in self.filters:
-            height, width = (max(side - kernel, 0) // stride + 1 for side in (height, width))
+            height, width = (rounded(max(n - kernel, 0) / stride) + 1 for n in (height, width))
             planes.append((height, width, channels))
         return planes
+
+    @property
+    def padding(self) -> list[tuple[int, ...]]:
+        """The rows and columns of zeros that are added before each convolution."""
+        return [
+            tuple(0 if self.revision == 1 else min(kernel - side, 0) % stride for side in plane[:2])
+            for plane, (_, kernel, stride) in zip(self.planes, self.filters, strict=False)
+        ]
 
 
 @register_encoder
@@ -201,7 +243,7 @@ class MLPConfig(_Wrapping):
 
 
 class RecurrentConfig(_Wrapping):
-    """A cell over the tokens of (batch, time) inputs."""
+    """A model with a state, over the tokens of (batch, time) inputs."""
 
     tokenizer: AnyEncoder = MLPConfig(layers=Layers(hidden=(64,)))
     size: PositiveInt = 64
@@ -227,6 +269,43 @@ class LSTMConfig(RecurrentConfig):
     @property
     def state_specs(self) -> Specs:
         return MappingProxyType(dict.fromkeys(("cell", "hidden"), TensorSpec((self.size,))))
+
+
+@register_encoder
+class TransformerConfig(RecurrentConfig):
+    """Causal self-attention over this step and the `context` steps before it, in each block.
+
+    The state holds those steps' keys and values. Position enters as a penalty on distance (ALiBi,
+    Press et al. 2022), so an episode may be longer than any in training.
+    """
+
+    kind: Literal["transformer"] = "transformer"
+    blocks: PositiveInt = 2
+    heads: PositiveInt = 4
+    context: PositiveInt = 64
+    """`--encoder transformer` makes it cover the longest episode, up to `--sequence-length`."""
+
+    @model_validator(mode="after")
+    def _heads_divide_size(self) -> Self:
+        if self.size % self.heads:
+            raise OptionError(
+                f"A transformer's size, {self.size}, must be a multiple of its {self.heads} heads. "
+                "Change the last of --hidden, or --set encoder.heads."
+            )
+        return self
+
+    @property
+    def state_specs(self) -> Specs:
+        names = [f"{part}{block}" for part in ("keys", "values") for block in range(self.blocks)]
+        cached = dict.fromkeys(names, TensorSpec((self.context, self.size)))
+        return MappingProxyType({"filled": TensorSpec((self.context,)), **cached})
+
+    def attention_bias(self, steps: int) -> Column:
+        """What is added to attention's logits, of shape (heads, steps, context + steps)."""
+        distance = np.arange(steps)[:, None] - np.arange(-self.context, steps)
+        slopes = 2.0 ** (-8 * np.arange(1, self.heads + 1) / self.heads)
+        visible = (distance >= 0) & (distance <= self.context)
+        return np.where(visible, -slopes[:, None, None] * distance, -np.inf).astype(np.float32)
 
 
 class ActorCriticConfig(ModelConfig):

@@ -60,8 +60,8 @@ class CNNEncoder(Encoder):
                 0, 2, 3, 1, 4
             )
             x = x.reshape(len(x), height, width, channels)
-        for convolution in self.convolutions:
-            x = jax.nn.relu(convolution(x))
+        for convolution, padding in zip(self.convolutions, self.config.padding, strict=True):
+            x = jax.nn.relu(convolution(x, padding))
         return jax.nn.relu(self.output(_flat(x))), state
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from backtrail.models import encoder_configs, encoders, head_configs, heads
+from backtrail.models import encoder_configs, encoders, head_configs, heads, transformer
 from backtrail.models.configs import ModelConfig
 
 _MODULES: dict[type[ModelConfig], Any] = {
@@ -15,6 +15,7 @@ _MODULES: dict[type[ModelConfig], Any] = {
     encoder_configs.MLPConfig: encoders.MLPEncoder,
     encoder_configs.GRUConfig: encoders.RecurrentEncoder,
     encoder_configs.LSTMConfig: encoders.RecurrentEncoder,
+    encoder_configs.TransformerConfig: transformer.TransformerEncoder,
     encoder_configs.ActorCriticConfig: encoders.ActorCriticEncoder,
     head_configs.ValueHeadConfig: heads.ValueHead,
     head_configs.ScoreHeadConfig: heads.ScoreHead,

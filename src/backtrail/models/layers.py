@@ -94,7 +94,7 @@ class Embedding(eqx.Module):
     def __call__(self, codes: Int[Array, "..."]) -> Float[Array, "... size"]:
         # A lookup's gradient is a scatter, which is slower than a small product.
         if len(self.table) <= _LARGEST_ONE_HOT:
-            return jnp.matmul(jax.nn.one_hot(codes, len(self.table)), self.table)
+            return jnp.matmul(jax.nn.one_hot(codes, len(self.table), dtype=np.float32), self.table)
         return jnp.take(self.table, codes, axis=0, mode="clip")
 
 
@@ -110,9 +110,12 @@ class Convolution(eqx.Module):
         self.bias = uniform_weight(shape[3:], fan_in, rng)
         self.stride = stride
 
-    def __call__(self, x: Float[Array, "batch h w inputs"]) -> Float[Array, "batch h2 w2 outputs"]:
-        strides, axes = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
-        return (
-            jax.lax.conv_general_dilated(x, self.weight, strides, "VALID", dimension_numbers=axes)
-            + self.bias
+    def __call__(
+        self, x: Float[Array, "batch h w inputs"], padding: tuple[int, ...] = (0, 0)
+    ) -> Float[Array, "batch h2 w2 outputs"]:
+        """`padding` is the rows of zeros to add below, and the columns to the right."""
+        strides, edges = (self.stride, self.stride), [(0, after) for after in padding]
+        convolved = jax.lax.conv_general_dilated(
+            x, self.weight, strides, edges, dimension_numbers=("NHWC", "HWIO", "NHWC")
         )
+        return convolved + self.bias

@@ -28,7 +28,7 @@ class Batch(eqx.Module):
     discount: PerRow
     has_target: Bool[Array, " rows"]
     weight: PerRow
-    """The sampler's weight for each row."""
+    """The sampler's weight for each row, times the log's."""
     real: Bool[Array, " rows"] | None = None
     """False for padding and burn-in."""
     next_inputs: dict[str, Array] | None = None
@@ -120,7 +120,7 @@ def gather_batch(table: Table, layout: Layout, items: Array, weights: Array) -> 
         reward=table.reward[rows],
         discount=table.discount[rows],
         has_target=has_target,
-        weight=weights,
+        weight=weights if table.weight is None else weights * table.weight[rows],
         real=real,
         next_inputs=next_inputs,
         next_slot=next_slot,

@@ -10,6 +10,7 @@ from backtrail.spec.option_types import Pairs
 
 class BatchOptions(Frozen):
     size: PositiveInt = 256
+    sequence_length: PositiveInt | None = None
     n_step: PositiveInt = 1
     gamma: float = Field(0.99, ge=0, le=1)
     seed: NonNegativeInt = 0

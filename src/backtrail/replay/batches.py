@@ -10,12 +10,12 @@ import numpy as np
 
 from backtrail.coding import Coding, fit_coding
 from backtrail.episodes import Episodes, EpisodeSource, View
-from backtrail.logs import Logs
 from backtrail.replay.batch_options import BatchOptions
 from backtrail.replay.feed import Blocks, Feed, LatestPolicy, no_rows
-from backtrail.replay.gathering import BatchContents, usable_rows
+from backtrail.replay.gathering import BatchContents, drawable
 from backtrail.replay.groups import DEFAULT, Group, find_groups
 from backtrail.replay.observations import ObservationLayout
+from backtrail.replay.sources import HasLogs, as_source
 from backtrail.replay.stream import BlockPlan, check_shard
 from backtrail.replay.transforms import Transform, Transforms
 from backtrail.spec import LogError, LogSpec, OptionError, warn
@@ -24,9 +24,10 @@ _BLOCK_BYTES = 128_000_000
 
 
 def batches(
-    logs: EpisodeSource | Episodes,
+    logs: EpisodeSource | Episodes | HasLogs,
     size: int = 256,
     *,
+    sequence_length: int | None = None,
     n_step: int = 1,
     gamma: float = 0.99,
     seed: int = 0,
@@ -50,16 +51,20 @@ def batches(
 
     Each is a dict with `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `n_step`
     and `discount`, so that a target is `reward + discount * V(next_obs)`. Masks, propensities,
-    extra columns and `views` follow where there are any. docs/batches.md explains each option.
+    extra columns and `views` follow where there are any.
+
+    With `sequence_length`, a batch is `size` zero-padded sequences, with their `lengths`, `mask`
+    and `first_step`. docs/batches.md explains each option.
     """
     options = BatchOptions.parse(
         {"size": size, "n_step": n_step, "gamma": gamma, "seed": seed, "epochs": epochs}
         | {"drop_last": drop_last, "rows": rows, "observations": observations, "missing": missing}
         | {"refresh_every": refresh_every, "block_rows": block_rows, "prefetch": prefetch}
+        | {"sequence_length": sequence_length}
         | {"hold": hold, "policy_of": {str(k): v for k, v in (policy_of or {}).items()}}
     )
     check_shard(shard)
-    return Batches(_source_of(logs), options, shard, views or {}, transforms, policy, sampler)
+    return Batches(as_source(logs), options, shard, views or {}, transforms, policy, sampler)
 
 
 class PolicyBatches(dict[str, Any]):
@@ -109,7 +114,12 @@ class Batches(Iterator[dict[str, Any]]):
                 coding=self.codings.get(name),
             )
             contents = BatchContents(
-                layout, options.gamma, options.n_step, options.rows == "all", views
+                layout,
+                options.gamma,
+                options.n_step,
+                options.rows == "all",
+                views,
+                options.sequence_length,
             )
             generator = np.random.default_rng([options.seed, shard[0], place, 2])
             drawing = _block_sampler(sampler, options.size, generator)
@@ -174,9 +184,8 @@ def _common_length(
     for index in range(shards):
         plan = BlockPlan(source, block_rows=block_rows, seed=0, shard=(index, shards))
         for block in map(plan.block, range(plan.blocks_per_epoch)):
-            usable = usable_rows(block, contents.every_row)
-            members = (group.members(block)[block.episode_of_row] for group in groups.values())
-            counts[index] += [np.count_nonzero(usable & member) for member in members]
+            episode = block.episode_of_row[drawable(block, contents)[0]]
+            counts[index] += [group.members(block)[episode].sum() for group in groups.values()]
     if not counts.all():
         raise LogError(no_rows(contents))
     rows = counts * (options.epochs or 1)
@@ -218,11 +227,3 @@ class _Held:
 
     def __init__(self, source: EpisodeSource) -> None:
         self.spec, self.block_rows, self.block = source.spec, source.block_rows, cache(source.block)
-
-
-def _source_of(logs: EpisodeSource | Episodes) -> EpisodeSource:
-    if isinstance(logs, Episodes):
-        return Logs.from_episodes(logs)
-    if not hasattr(logs, "block_rows"):
-        raise OptionError(f"batches takes what backtrail.read returns, not {type(logs).__name__}.")
-    return logs

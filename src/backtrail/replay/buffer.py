@@ -7,8 +7,9 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes, EpisodeSource, View, with_actions
 from backtrail.replay.batch_options import BatchOptions
-from backtrail.replay.gathering import BatchContents, Gatherer, NumpyBatch
+from backtrail.replay.gathering import BatchContents, Gatherer, NumpyBatch, reweighted
 from backtrail.replay.observations import ObservationLayout
+from backtrail.replay.sources import HasLogs, as_source
 from backtrail.spec import LogError, LogSpec, OptionError
 
 
@@ -51,10 +52,11 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._added, self.capacity)
 
-    def add(self, episodes: Episodes | EpisodeSource) -> None:
-        """Add episodes or logs, such as a rollout's."""
+    def add(self, episodes: Episodes | EpisodeSource | HasLogs) -> None:
+        """Add episodes or logs, a rollout, or a collector's batch."""
         if not isinstance(episodes, Episodes):
-            for block in map(episodes.block, range(len(episodes.block_rows))):
+            source = as_source(episodes)
+            for block in map(source.block, range(len(source.block_rows))):
                 self.add(block)
             return
         gatherer = self._prepare(episodes) if len(episodes) else None
@@ -113,7 +115,7 @@ class ReplayBuffer:
         else:
             slots, weights = self._sampler.sample(len(self), size)
         batch = {name: column.take(slots, axis=0) for name, column in self._columns.items()}
-        return batch | {"weight": weights}
+        return reweighted(batch, weights)
 
     def report(self, batch: Mapping[str, Any], losses: Any) -> None:
         """Tell the sampler each row's loss. Rows evicted since the batch was drawn are ignored."""

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.replay.gathering import Gatherer, NumpyBatch
-from backtrail.replay.samplers import SAMPLERS, Prioritised, Sampler
+from backtrail.replay.gathering import Gatherer, NumpyBatch, reweighted
+from backtrail.replay.samplers import SAMPLERS, Prioritised, Sampler, check_pure
 from backtrail.spec import OptionError, suggest
 
 _ADMITTED_AT_ONCE = 1024
@@ -26,6 +26,7 @@ class HostSampler:
         sampler = sampler() if isinstance(sampler, type) else sampler
         if not isinstance(sampler, Sampler):
             raise OptionError(f"sampler must be a name or a Sampler, not {sampler!r}.")
+        check_pure(sampler)
         self.capacity, self._sampler = sampler.capacity, sampler
         self._key = jax.random.key(int(generator.integers(2**31)))
         self._state: Any = None
@@ -98,7 +99,7 @@ class BlockSampler:
             self._sampler.restart(1 << (len(self._rows) - 1).bit_length(), len(self._rows))
         items, weights = self._sampler.sample(len(self._rows), self._size)
         index = self._first_index + items
-        return block.take(self._rows[items]) | {"weight": weights, "index": index}
+        return reweighted(block.take(self._rows[items]), weights) | {"index": index}
 
     def report(self, index: Column, losses: Any) -> None:
         items = np.asarray(index) - self._first_index

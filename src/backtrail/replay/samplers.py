@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import Field, PositiveInt
 
-from backtrail.spec import Frozen
+from backtrail.spec import Frozen, OptionError
 
 Items = Int[Array, " size"]
 Weights = Float[Array, " size"]
@@ -37,6 +37,26 @@ class Sampler(Frozen):
     def observe(self, state: Any, items: Items, losses: Float[Array, " size"]) -> Any:
         """After the update: the new state, given each item's error."""
         return state
+
+
+def check_pure(sampler: Sampler) -> None:
+    """Refuse a sampler whose own chance would be drawn once, when it is compiled, and never again."""
+    if type(sampler) in SAMPLERS.values():
+        return
+
+    def traced() -> str:
+        def sample(state: Any, count: Array, step: Array) -> Any:
+            return sampler.sample(state, count, 64, step, jax.random.key(0))
+
+        return jax.jit(sample).lower(state, np.int32(8192), np.int32(0)).as_text()
+
+    state = sampler.init(8192, 8192)
+    if traced() != traced():
+        raise OptionError(
+            f"The sampler {type(sampler).__name__} draws from np.random, random or other Python "
+            "state. Its `sample` is compiled once, so every batch would be the same. Draw with "
+            "jax.random from its `key`, and keep anything that changes in its `state`."
+        )
 
 
 def _random_bits(key: PRNGKeyArray, size: int) -> Array:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from backtrail.coding import Coding
-from backtrail.episodes import Column, Episodes, View, transitions
+from backtrail.episodes import Column, Episodes, View
 from backtrail.episodes.targets import value_range
+from backtrail.replay.targets import known_transitions
 from backtrail.spec import CompositeActions
 
 
@@ -38,6 +39,8 @@ class Table(NamedTuple):
     discount: Any
     has_target: Any
     trainable: Any
+    weight: Any
+    """Sampling weights over their mean, if the log has any."""
     window_last: Any
     value_range: Any
     """The least and the greatest value that the rewards can add up to."""
@@ -56,6 +59,7 @@ def build_table(
     capacity: int | None = None,
     slots: int = 0,
     values: tuple[float, float] = (0.0, 0.0),
+    round_up: bool = True,
 ) -> Table:
     """The episodes must number actions as the coding does.
 
@@ -74,13 +78,15 @@ def build_table(
         age = rows if episodes.time is None else episodes.time[rows]
         items = items[np.sort(np.argsort(age, kind="stable")[-capacity:])]
 
-    windows = transitions(episodes, gamma, n_step, stops)
+    windows = known_transitions(episodes, gamma, n_step, stops)
     # Shifting every value by one constant changes no policy, and starts the networks near the truth.
     reward = (windows.reward - coding.value_offset * (1 - windows.discount)) / coding.reward_scale
     low, high = value_range(windows.reward, np.where(windows.has_target, windows.discount, gamma))
     bounds = np.array([min(low, values[0]), max(high, values[1])])
     coded, allowed = coding.encode_episodes(episodes), episodes.observations_allowed()
-    slots = padded_size(max(slots, episodes.rows + len(episodes.after_rows)))
+    slots = max(slots, episodes.rows + len(episodes.after_rows))
+    slots = padded_size(slots) if round_up else slots
+    weight = episodes.weight
 
     def padded(column: Column, dtype: Any = None) -> Column:
         result = np.zeros((slots, *column.shape[1:]), dtype or column.dtype)
@@ -99,6 +105,7 @@ def build_table(
         discount=padded(windows.discount, np.float32),
         has_target=padded(windows.has_target),
         trainable=padded(trainable),
+        weight=None if weight is None else padded(weight / weight.mean(), np.float32),
         window_last=padded(windows.last_row, np.int32),
         value_range=((bounds - coding.value_offset) / coding.reward_scale).astype(np.float32),
         items=padded(items, np.int32),

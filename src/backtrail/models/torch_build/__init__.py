@@ -6,7 +6,7 @@ import torch
 
 from backtrail.models import encoder_configs, head_configs
 from backtrail.models.configs import ModelConfig
-from backtrail.models.torch_build import encoders, heads
+from backtrail.models.torch_build import encoders, heads, transformer
 from backtrail.models.torch_build.model import Encoder, carry_weights
 from backtrail.spec import OptionError
 
@@ -19,6 +19,7 @@ _MODULES: dict[type[ModelConfig], Any] = {
     encoder_configs.MLPConfig: encoders.MLPEncoder,
     encoder_configs.GRUConfig: encoders.RecurrentEncoder,
     encoder_configs.LSTMConfig: encoders.RecurrentEncoder,
+    encoder_configs.TransformerConfig: transformer.TransformerEncoder,
     encoder_configs.ActorCriticConfig: encoders.ActorCriticEncoder,
     head_configs.ValueHeadConfig: heads.ValueHead,
     head_configs.ScoreHeadConfig: heads.ScoreHead,

@@ -50,8 +50,8 @@ class CNNEncoder(Encoder):
         if not self.config.channels_first:
             x = x.reshape(-1, frames, height, width, channels // frames).permute(0, 1, 4, 2, 3)
         x = x.reshape(-1, channels, height, width)
-        for convolution in self.convolutions:
-            x = torch.relu(convolution(x))
+        for convolution, (below, right) in zip(self.convolutions, self.config.padding, strict=True):
+            x = torch.relu(convolution(nn.functional.pad(x, (0, right, 0, below))))
         return torch.relu(self.output(_flat(x.permute(0, 2, 3, 1)))), state
 
 
