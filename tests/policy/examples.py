@@ -13,6 +13,7 @@ import numpy as np
 from backtrail import models
 from backtrail.coding import Coding
 from backtrail.policy import Component, Decider, Policy
+from backtrail.policy.network import Network
 from backtrail.spec import ContinuousActions, DiscreteActions, Feature, ReadOptions
 
 LABELS = DiscreteActions(labels=("a", "b", "c"))
@@ -74,7 +75,7 @@ def make_config(coding, encoder=_TOKENS, head=None, **views):
 
 
 def policy_of(coding, config, actor, roles=ROLES, **rule):
-    decider = Decider(coding, (Component(config, actor),))
+    decider = Decider(coding, (Component(Network(actor)),))
     return Policy({"default": decider}, read_options=roles).with_rule(**rule)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from backtrail import models
 from backtrail.models.encoder_configs import ENCODERS
-from backtrail.policy import Learner, check_writable, folder, load, mix
+from backtrail.policy import LearnerState, check_writable, folder, load, mix
 from backtrail.spec import PolicyError, ReadOptions
 from tests.policy.examples import example_policy, fixed_policy, make_coding, make_config, policy_of
 from tests.policy.plugin import GatedConfig
@@ -24,7 +24,7 @@ def policy():
         gamma=0.5,
         trained_on=np.array([2**63 + 1, 4], np.uint64),
         training={"algorithm": "bc", "updates": 1200, "loss": float("nan")},
-        learner=Learner(
+        learner=LearnerState(
             {"step": 3}, {"moment": np.arange(6.0).reshape(2, 3).T, "count": np.array(7)}
         ),
     )
@@ -60,7 +60,7 @@ def test_no_pickle(policy, saved, tmp_path, monkeypatch):
             else content[8 : 8 + int.from_bytes(content[:8], "little")]
         )
         assert isinstance(json.loads(header), dict)
-    edit_manifest(moved, lambda manifest: manifest.update(format_version=2))
+    edit_manifest(moved, lambda manifest: manifest.update(format_version=3))
     with pytest.raises(PolicyError, match="Upgrade backtrail"):
         load(moved)
 
@@ -208,7 +208,7 @@ def test_a_users_encoder_survives_and_is_never_imported_by_name(tmp_path, monkey
     assert jax.tree.all(
         jax.tree.map(
             np.array_equal,
-            *(models.weights_of(p.decider_for().components[0].actor) for p in (policy, loaded)),
+            *(models.weights_of(p.decider_for().scorers[0].actor) for p in (policy, loaded)),
         )
     )
 

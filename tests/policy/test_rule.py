@@ -7,6 +7,7 @@ from scipy import stats
 
 from backtrail.episodes import End
 from backtrail.policy import Component, Decider, mix
+from backtrail.policy.network import Network
 from backtrail.spec import (
     CompositeActions,
     ContinuousActions,
@@ -133,7 +134,7 @@ def test_a_final_observation_is_decided_as_one_more_row_would_be(encoder):
     template, _, views = ENCODERS[encoder]
     coding = make_coding(actions=DiscreteActions(labels=(0, 1)))
     config = make_config(coding, template, **views)
-    decider = Decider(coding, (Component(config, config.build(), sample=True),))
+    decider = Decider(coding, (Component(Network(config.build()), sample=True),))
     cut = make_episodes(
         [2, 3], x=[1, 2, 4, 5, 6], action=[1, 0, 0, 1, 1], reward=[1, 2, 3, 4, 5],
         ends=[End.TRUNCATED] * 2, final={0: 3, 1: 7},

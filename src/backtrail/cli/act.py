@@ -12,7 +12,9 @@ from backtrail.spec import ReadOptions, warn
 
 @with_flags("options", ReadOptions, "Roles (default: those the policy remembers)")
 def act(
-    policy: Annotated[str, typer.Argument(help="The policy's folder.")],
+    policy: Annotated[
+        str, typer.Argument(help="The policy's folder, uniform, always:LABEL or column:NAME.")
+    ],
     rows: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs with the rows.")],
     out: Annotated[str, typer.Option(help="The file to write: .csv, .parquet, .jsonl or .xlsx.")],
     options: ReadOptions,
@@ -31,18 +33,18 @@ def act(
     json: JsonFlag = False,
 ) -> None:
     """Decide an action for every row, and write the rows back with it and its propensity."""
-    from backtrail import storage as files
     from backtrail.logs.writers import escape_note, table_format, write_table
-    from backtrail.policy import load
+    from backtrail.policy import as_policy
     from backtrail.policy.acting import generator
     from backtrail.policy.decisions import OutputColumns
     from backtrail.policy.tables import act_on_table, check_output, with_columns
+    from backtrail.storage import Location
 
     started, format, storage = time.perf_counter(), table_format(out), options.storage_option
-    loaded = load(policy, storage_options=storage).with_rule(sample, explore)
+    loaded = as_policy(policy, options).with_rule(sample, explore)
     OutputColumns(loaded.spec.actions, loaded.read_options, options).check(probabilities)
-    check_output(loaded, rows, out, options)
-    acted = act_on_table(loaded, rows, options, generator(seed))
+    check_output(loaded.agents, rows, out, options)
+    acted = act_on_table(loaded.agents, rows, options, generator(seed))
     given = acted.rows.spelled if format in ("csv", "tsv") else acted.rows.table
     table = with_columns(given, acted.output, acted.decisions, probabilities)
     messages = list(acted.notes.messages())
@@ -53,7 +55,7 @@ def act(
     if json:
         show_json(
             {
-                "out": files.redact(out),
+                "out": str(Location(out)),
                 "rows": table.num_rows,
                 "columns": table.column_names,
                 "policy_version": loaded.version,
@@ -65,7 +67,7 @@ def act(
             }
         )
         return
-    show(f"Wrote {table.num_rows:,} decision{'s' * (table.num_rows != 1)} to {files.redact(out)}.")
+    show(f"Wrote {table.num_rows:,} decision{'s' * (table.num_rows != 1)} to {Location(out)}.")
     if shares := [
         f"{label} {count / table.num_rows:.1%}" for label, count in counts.items() if count
     ]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from backtrail.episodes import Column, Episodes
 from backtrail.spec import (
@@ -47,6 +48,20 @@ class Coding(Frozen):
     reward_scale: float
     value_offset: float
     """Networks learn `(value - value_offset) / reward_scale`, which changes no ranking."""
+
+    @model_validator(mode="after")
+    def _check_scalers(self) -> Self:
+        entries = sum(feature.size for feature in self.numeric_features)
+        fits = len(self.centre) == len(self.scale) == entries
+        if not (fits and all(0 <= place < entries for place in self.flagged)):
+            raise ValueError("the scalers do not fit the features")
+        return self
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The names of the columns that `encode` gives."""
+        images = [IMAGE + feature.name for feature in self.features if feature.kind == "image"]
+        return [NUMBERS, *([CATEGORIES] if self.vocabularies else []), *images]
 
     @cached_property
     def numeric_features(self) -> list[Feature]:
@@ -133,6 +148,13 @@ class Coding(Frozen):
             return np.concatenate([values, missing.take(flagged, 1)], axis=1, dtype=np.float32)
         return values.astype(np.float32)
 
+    def encode_observations(
+        self, episodes: Episodes, unseen: Counts | None = None
+    ) -> dict[str, Column]:
+        """The coded columns of `Episodes.observations`."""
+        count = episodes.rows + len(episodes.after_rows)
+        return self.encode(episodes.observations(), count, episodes.spec.features, unseen)
+
     def encode_episodes(
         self, episodes: Episodes, unseen: Counts | None = None
     ) -> dict[str, Column]:
@@ -140,8 +162,7 @@ class Coding(Frozen):
 
         Observation columns line up with `Episodes.observations`, the others with its rows.
         """
-        count = episodes.rows + len(episodes.after_rows)
-        coded = self.encode(episodes.observations(), count, episodes.spec.features, unseen)
+        coded = self.encode_observations(episodes, unseen)
         coded[ACTION] = self.action_inputs(episodes.action)
         coded[REWARD] = self.reward_inputs(episodes.reward)
         return coded

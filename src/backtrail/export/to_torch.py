@@ -1,34 +1,51 @@
 """A trained policy as a PyTorch module."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from backtrail.models.torch_build import carry_weights
-from backtrail.policy.decider import Decider
-from backtrail.policy.rows import RowCoder
+from backtrail.policy import Decider, Grid, Regression, Scorer, WeightedSum
+from backtrail.policy.baselines import Fixed
+from backtrail.policy.scorer import NETWORK, Arrays
 
 Tensors = dict[str, Tensor]
 
 
 class TorchPolicy(nn.Module):  # type: ignore[misc]
-    """A decider's networks, in `actors`, and its acting rule. It takes what `encode` gives."""
+    """A decider's scorers and its acting rule. It takes what `encode` gives.
+
+    Its networks are in `actors`.
+    """
 
     def __init__(self, decider: Decider) -> None:
         super().__init__()
-        self.actors = nn.ModuleList(part.config.build("torch") for part in decider.components)
-        for component, actor in zip(decider.components, self.actors, strict=True):
-            carry_weights(component.actor, actor)
+        self.actors = nn.ModuleList()
+        # It moves with the module, and so shows the device even where there is no network.
+        self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         self.coding, self.views, self.rule = decider.coding, decider.views, decider.rule
-        self._input_names = decider.input_names
+        self._decider = decider
+        self._scorers = [self._translated(scorer) for scorer in decider.scorers]
         self.eval()
+
+    def _translated(self, scorer: Any) -> Scorer:
+        if scorer.kind == NETWORK:
+            from backtrail.models.torch_build import carry_weights
+
+            self.actors.append(actor := scorer.config.build("torch"))
+            carry_weights(scorer.actor, actor)
+            return _Actor(actor)
+        if isinstance(scorer, WeightedSum):
+            return replace(scorer, scorers=tuple(map(self._translated, scorer.scorers)))
+        if isinstance(scorer, Grid):
+            return replace(scorer, scorer=self._translated(scorer.scorer))
+        return scorer if isinstance(scorer, Regression | Fixed) else _ThroughNumPy(scorer)
 
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensors:
         """Raw rows as coded columns. A policy with memory takes the `views` of these."""
-        device = next(self.parameters()).device
-        coded = RowCoder(self.coding).encode(rows)
+        coded, device = self._decider.rows.encode(rows), self._anchor.device
         return {name: torch.as_tensor(values, device=device) for name, values in coded.items()}
 
     def forward(
@@ -37,32 +54,47 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
         state: Mapping[str, Tensor] | None = None,
         allowed: Tensor | None = None,
     ) -> tuple[Tensors, Tensors]:
-        """The outputs of the network with the largest share, and the next state.
+        """The outputs of the scorer with the largest share, and the next state.
 
         Beside them stand the acting rule's `probabilities` for discrete actions, and for others
-        `action`: that network's numbers in the log's units, without noise.
+        `action`: that scorer's numbers in the log's units, without noise.
         """
-        outputs, after = [], Tensors()
-        for place, (actor, names) in enumerate(zip(self.actors, self._input_names, strict=True)):
-            prefix = f"{place}."
-            own = {
-                k.removeprefix(prefix): v for k, v in (state or {}).items() if k.startswith(prefix)
-            }
-            output, own = actor({name: inputs[key] for name, key in names.items()}, own, allowed)
-            outputs.append(output)
-            after |= {prefix + name: values for name, values in own.items()}
-        main = outputs[self.rule.shares.index(max(self.rule.shares))]
-        if self.coding.actions.kind == "discrete":
-            return main | {"probabilities": self._probabilities(outputs, allowed)}, after
-        low, high = map(main["mean"].new_tensor, (self.rule.layout.low, self.rule.layout.high))
-        return main | {"action": (low + high) / 2 + (high - low) / 2 * main["mean"]}, after
+        with self._anchor.device:
+            steps = [scorer.step for scorer in self._scorers]
+            outputs, after = self._decider.outputs(inputs, state or {}, allowed, steps)
+            outputs = self._decider.offset(outputs)
+            main = outputs[self.rule.shares.index(max(self.rule.shares))]
+            if self.coding.actions.kind == "discrete":
+                return main | {"probabilities": self.rule.probabilities(outputs, allowed)}, after
+        middle, half = map(
+            main["mean"].new_tensor, (self.rule.layout.middle, self.rule.layout.half)
+        )
+        return main | {"action": middle + half * main["mean"]}, after
 
-    def _probabilities(self, outputs: Sequence[Tensors], allowed: Tensor | None) -> Tensor:
-        rule, like = self.rule, outputs[0]["scores"]
-        uniform = torch.ones_like(like) if allowed is None else allowed.to(like.dtype)
-        mixed = rule.explore * uniform / uniform.sum(-1, keepdim=True)
-        for output, share, sample in zip(outputs, rule.shares, rule.sample, strict=True):
-            scores = output["scores"]
-            greedy = nn.functional.one_hot(scores.argmax(-1), scores.shape[-1])
-            mixed = mixed + (1 - rule.explore) * share * (scores.softmax(-1) if sample else greedy)
-        return mixed
+
+@dataclass(frozen=True)
+class _Actor(Scorer):
+    actor: nn.Module
+
+    def step(self, inputs: Arrays, state: Arrays, allowed: Any) -> tuple[Arrays, Arrays]:
+        outputs, state = self.actor(inputs, state, allowed)
+        return outputs, state
+
+
+@dataclass(frozen=True)
+class _ThroughNumPy(Scorer):
+    """A user's scorer runs as it was written, so no gradient passes through it."""
+
+    scorer: Scorer
+
+    def step(self, inputs: Arrays, state: Arrays, allowed: Any) -> tuple[Arrays, Arrays]:
+        inputs, state = (
+            {name: values.numpy(force=True) for name, values in tensors.items()}
+            for tensors in (inputs, state)
+        )
+        mask = None if allowed is None else allowed.numpy(force=True)
+        outputs, state = (
+            {name: torch.tensor(values) for name, values in arrays.items()}
+            for arrays in self.scorer.step(inputs, state, mask)
+        )
+        return outputs, state

@@ -6,22 +6,20 @@ than the network.
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column
+from backtrail.policy.agents import Agents
 from backtrail.policy.cells import ABSENT, SEQUENCES, lookup
 from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import Decisions, OutputColumns, is_set, merge
 from backtrail.policy.history import decide
 from backtrail.policy.rows import Row, RowError
 from backtrail.policy.tables import Notes, act_on_table, with_columns
-from backtrail.spec import Feature, LogError, OptionError, ReadOptions
-
-if TYPE_CHECKING:
-    from backtrail.policy.policy import Policy
+from backtrail.spec import Feature, OptionError, ReadOptions
 
 _FEW_ROWS = 256
 
@@ -51,7 +49,7 @@ def generator(seed: int | None) -> np.random.Generator:
 class Acting:
     """What `act` works out once for a policy."""
 
-    def __init__(self, policy: "Policy") -> None:
+    def __init__(self, policy: Agents) -> None:
         self.policy, options, deciders = policy, policy.read_options, policy.deciders.values()
         self.output = OutputColumns(policy.spec.actions, options, ReadOptions())
         self.has_memory, self.first = policy.has_memory, next(iter(deciders))
@@ -161,7 +159,9 @@ class Acting:
             decisions = self._decide_with(self.first, rows, rng, notes)
         else:
             parts = []
-            for name, places in self._routes(rows, self.agent).items():
+            found = (lookup(row, self.agent) for row in rows)
+            routes = self.policy.route(None if agent is ABSENT else agent for agent in found)
+            for name, places in routes.items():
                 decider = self.policy.deciders[name]
                 try:
                     part = self._decide_with(decider, [rows[i] for i in places], rng, notes)
@@ -171,17 +171,6 @@ class Acting:
             decisions = merge(self.output.actions, len(rows), parts)
         notes.warn()
         return decisions
-
-    def _routes(self, rows: Sequence[Row], field: str) -> dict[str, list[int]]:
-        routes: dict[str, list[int]] = {}
-        for place, row in enumerate(rows):
-            agent = lookup(row, field)
-            try:
-                name = self.policy.name_for(None if agent is ABSENT else agent)
-            except LogError as error:
-                raise RowError(place, field, str(error)) from None
-            routes.setdefault(name, []).append(place)
-        return routes
 
     def _decide_with(
         self, decider: Decider, rows: Sequence[Row], rng: np.random.Generator, notes: Notes

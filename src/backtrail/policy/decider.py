@@ -1,36 +1,47 @@
-"""The networks, coding and acting rule of one group of agents."""
+"""The scorers, coding and acting rule of one group of agents."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-
-import numpy as np
+from importlib import import_module
+from typing import Any
 
 from backtrail.coding import ACTION, REWARD, Coding
 from backtrail.episodes import Column, Episodes, View
-from backtrail.models import Actor, ActorConfig
 from backtrail.policy.distribution import Distribution
-from backtrail.policy.forward import Arrays, Forward
-from backtrail.policy.history import over_episodes
 from backtrail.policy.rows import RowCoder
 from backtrail.policy.rule import Rule
-from backtrail.spec import LogError, LogSpec, OptionError
+from backtrail.policy.scorer import Arrays, Scorer, below
+from backtrail.policy.scorers import Regression
+from backtrail.spec import LogError, LogSpec, OptionError, PolicyError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Component:
-    """One network of a mixture: greedy, or with `sample` drawing from its own distribution."""
+    """One scorer of a mixture: greedy, or with `sample` drawing from its own distribution."""
 
-    config: ActorConfig
-    actor: Actor
+    scorer: Scorer
     share: float = 1.0
     sample: bool = False
+    offsets: Scorer | None = None
+    """Added to the scores before the choice: minus each action's cost, at the price of a limit."""
 
-    @cached_property
-    def forward(self) -> Forward:
-        return Forward(self.actor, self.config.recurrent)
+    def __post_init__(self) -> None:
+        if not isinstance(self.scorer, Scorer):  # Until callers pass Network(actor).
+            network = import_module("backtrail.policy.network").Network(self.share)
+            object.__setattr__(self, "scorer", network)
+            object.__setattr__(self, "share", 1.0)
+        if self.scorer.sample is not None:
+            object.__setattr__(self, "sample", self.scorer.sample)
+
+    @property
+    def config(self) -> Any:  # Until callers ask the scorer.
+        return self.scorer.config  # type: ignore[attr-defined]
+
+    @property
+    def actor(self) -> Any:  # Until callers ask the scorer.
+        return self.scorer.actor  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,7 +70,8 @@ class Decider:
         total = sum(component.share for component in self.components)
         shares = tuple(component.share / total for component in self.components)
         sample = tuple(component.sample for component in self.components)
-        return Rule(self.coding.actions, shares, sample, float(self.explore))
+        temperatures = tuple(component.scorer.temperature for component in self.components)
+        return Rule(self.coding.actions, shares, sample, temperatures, float(self.explore))
 
     @cached_property
     def rows(self) -> RowCoder:
@@ -67,32 +79,44 @@ class Decider:
         return RowCoder(self.coding)
 
     @cached_property
-    def input_names(self) -> list[dict[str, str]]:
-        """For each component, the key in `views` of each of its own inputs.
+    def scorers(self) -> list[Scorer]:
+        """Each scorer once, though several components may hold it at different offsets."""
+        every = [c.scorer for c in self.components] + [c.offsets for c in self.components]
+        return list({id(scorer): scorer for scorer in every if scorer is not None}.values())
 
-        That is the input's own name, unless an earlier component means another view by it.
+    @cached_property
+    def places(self) -> list[tuple[int, int | None]]:
+        """For each component, where its scorer and its offsets stand in `scorers`."""
+        place = {id(scorer): at for at, scorer in enumerate(self.scorers)}
+        return [(place[id(c.scorer)], place.get(id(c.offsets))) for c in self.components]
+
+    @cached_property
+    def input_names(self) -> list[dict[str, str]]:
+        """For each scorer, the key in `views` of each of its own inputs.
+
+        That is the input's own name, unless an earlier scorer means another view by it.
         """
         first: dict[str, View] = {}
         return [
             {
                 name: name if first.setdefault(name, view) == view else f"{name}.{place}"
-                for name, view in component.config.views.items()
+                for name, view in scorer.views(self.coding).items()
             }
-            for place, component in enumerate(self.components)
+            for place, scorer in enumerate(self.scorers)
         ]
 
     @cached_property
     def views(self) -> dict[str, View]:
         """The inputs of `distribution`, as views over the columns of `Coding.encode_episodes`."""
         return {
-            key: component.config.views[name]
-            for component, names in zip(self.components, self.input_names, strict=True)
-            for name, key in names.items()
+            names[name]: view
+            for scorer, names in zip(self.scorers, self.input_names, strict=True)
+            for name, view in scorer.views(self.coding).items()
         }
 
     @cached_property
     def recurrent(self) -> bool:
-        return any(component.config.recurrent for component in self.components)
+        return bool(self.initial_state(1))
 
     @cached_property
     def has_memory(self) -> bool:
@@ -108,28 +132,42 @@ class Decider:
         return any(view.column == REWARD for view in self.views.values())
 
     def initial_state(self, batch: int) -> Arrays:
-        """The state before an episode's first row: empty unless a component is recurrent."""
+        """The state before an episode's first row: empty unless a scorer is recurrent."""
         return {
-            f"{place}.{name}": np.array(values)
-            for place, component in enumerate(self.components)
-            for name, values in component.actor.initial_state(batch).items()
+            f"{place}.{name}": values
+            for place, scorer in enumerate(self.scorers)
+            for name, values in scorer.initial_state(batch).items()
         }
 
     def outputs(
-        self, inputs: Mapping[str, Column], state: Mapping[str, Column], allowed: Column | None
+        self,
+        inputs: Mapping[str, Any],
+        state: Mapping[str, Any],
+        allowed: Any,
+        steps: Sequence[Any] | None = None,
     ) -> tuple[list[Arrays], Arrays]:
-        """What each network gives for one step, before the acting rule, and the next state."""
+        """What each scorer gives for one step, and the next state.
+
+        `steps` stand in for the scorers' own `step` methods.
+        """
         outputs, next_state = [], {}
-        for place, (component, names) in enumerate(
-            zip(self.components, self.input_names, strict=True)
-        ):
-            prefix = f"{place}."
-            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            output, own = component.forward({k: inputs[v] for k, v in names.items()}, own, allowed)
+        for place, (scorer, names) in enumerate(zip(self.scorers, self.input_names, strict=True)):
+            step, prefix = scorer.step if steps is None else steps[place], f"{place}."
+            given = {name: inputs[key] for name, key in names.items()}
+            output, own = step(given, below(prefix, state) if state else {}, allowed)
             outputs.append(output)
             for name, values in own.items():
                 next_state[prefix + name] = values
         return outputs, next_state
+
+    def offset(self, outputs: Sequence[Arrays]) -> list[Arrays]:
+        """From each scorer's outputs to each component's, which the acting rule takes."""
+        return [
+            outputs[own]
+            if added is None
+            else {"scores": outputs[own]["scores"] + outputs[added]["scores"]}
+            for own, added in self.places
+        ]
 
     def distribution(
         self,
@@ -141,17 +179,31 @@ class Decider:
         if allowed is not None and not (some := allowed.any(axis=1)).all():
             raise LogError(f"Row {some.argmin() + 1} allows none of the policy's actions.")
         outputs, state = self.outputs(inputs, state, allowed)
-        return self.rule(outputs, allowed), state
+        return self.rule(self.offset(outputs), allowed), state
 
-    def distribution_over(
-        self, episodes: Episodes, unseen: Counter[str] | None = None
-    ) -> Distribution:
-        """At every entry of `episodes.observations()`, with history from the logged actions.
+    def distribution_over(self, episodes: Episodes) -> Any:  # Until callers ask the policy.
+        return import_module("backtrail.policy.history").over_episodes(self, episodes)
 
-        Labels are this decider's, whatever the episodes' are. Where the log allows none of them,
-        the decider chooses among them all.
+    def with_offsets(self, mixture: Sequence[tuple[float, Any]]) -> "Decider":
+        """The same scorers with offsets added, in place of any that they had.
+
+        Each entry is a share of the decisions and its offsets: a number for each label, or a scorer
+        where they depend on the row. With two entries, rows that the two decide differently are
+        drawn at random, so that even a constant policy can meet a share exactly.
         """
-        return over_episodes(self, episodes, unseen)
+        if self.coding.actions.kind != "discrete":
+            raise PolicyError("Only discrete actions can be given offsets.")
+        offsets = [
+            (share, own if isinstance(own, Scorer) else Regression.constant(own, self.coding))
+            for share, own in mixture
+            if share
+        ]
+        components = tuple(
+            replace(component, share=share * component.share, offsets=own)
+            for component in self.components
+            for share, own in offsets
+        )
+        return Decider(self.coding, components, self.explore)
 
     def with_rule(self, sample: bool | None = None, explore: float | None = None) -> "Decider":
         components = self.components
@@ -163,6 +215,7 @@ class Decider:
         kinds = [
             (f"{component.share:.0%} " if len(self.components) > 1 else "")
             + ("sampled" if component.sample else "greedy")
+            + ("" if component.offsets is None else " at a price")
             for component in self.components
         ]
         return " + ".join(kinds) + (f", explore {self.explore:g}" if self.explore else "")

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -25,6 +26,15 @@ class Layout:
     """The places of the continuous entries in the action."""
     low: Column
     high: Column
+
+    @cached_property
+    def middle(self) -> Column:
+        return (self.low + self.high) / 2
+
+    @cached_property
+    def half(self) -> Column:
+        """Half of each range, which is the unit of the scale -1..1."""
+        return (self.high - self.low) / 2
 
     @classmethod
     def of(cls, actions: Actions) -> "Layout":

@@ -4,81 +4,48 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from backtrail import storage as files
 from backtrail._version import __version__
-from backtrail.coding import Coding
 from backtrail.episodes import Column
-from backtrail.models import ActorConfig, ModelSpec, weights_of, with_weights
-from backtrail.policy.decider import Component, Decider
-from backtrail.policy.learner import Content, Learner
+from backtrail.policy.carried import Content, Deferred, LearnerState
+from backtrail.policy.scorer import below
+from backtrail.policy.stored import restore_deciders, store_deciders
 from backtrail.spec import BacktrailError, PolicyError, ReadOptions, check_version
 from backtrail.spec.plain import plain
-from backtrail.storage.locations import Location, StorageOptions, storage_errors
+from backtrail.storage import AnyPath, Location, StorageOptions
 
-if TYPE_CHECKING:
-    from backtrail.policy.policy import Policy
-
-FORMAT, FORMAT_VERSION = "backtrail policy", 1
+FORMAT, FORMAT_VERSION = "backtrail policy", 2
 MANIFEST, WEIGHTS = "policy.json", "weights.safetensors"
 TRAINING, TRAINED_ON = "training.json", "trained_on.safetensors"
-LEARNER_INFO, LEARNER_ARRAYS = "learner.json", "learner.safetensors"
-_CHECKED = (WEIGHTS, TRAINED_ON, LEARNER_INFO, LEARNER_ARRAYS)
+LEARNER = "learner.json", "learner.safetensors"
+STAGES = "stages.json", "stages.safetensors"
 
-
-def describe(deciders: Mapping[str, Decider]) -> dict[str, Any]:
-    return {
-        name: {
-            "explore": float(decider.explore),
-            "coding": decider.coding.model_dump(mode="json"),
-            "components": [
-                {
-                    "share": float(c.share),
-                    "sample": c.sample,
-                    "model": c.config.model_dump(mode="json"),
-                }
-                for c in decider.components
-            ],
-        }
-        for name, decider in deciders.items()
-    }
-
-
-def weights(deciders: Mapping[str, Decider]) -> dict[str, Column]:
-    return {
-        f"{name}/{place}/{path}": values
-        for name, decider in deciders.items()
-        for place, component in enumerate(decider.components)
-        for path, values in weights_of(component.actor).items()
-    }
+Loaded = TypeVar("Loaded")
 
 
 class _Folder:
     """A place on any file system that may hold a policy."""
 
-    def __init__(self, path: Location, storage_options: StorageOptions, filesystem: Any) -> None:
-        self.name = files.redact(path)
-        self.system, self.inner = files.resolve(path, storage_options, filesystem)
+    def __init__(self, location: Location) -> None:
+        self.location, self.name = location, str(location)
 
     def open(self, name: str) -> Any:
         """The open file, or None if there is none."""
-        with storage_errors(f"{self.name}/{name}", "read"):
-            if self.system.get_file_info(path := f"{self.inner}/{name}").is_file:
-                return self.system.open_input_file(path)
-        return None
+        file = self.location / name
+        return file.open() if file.is_file() else None
 
     def content(self, name: str, file: Any, digest: str | None = None) -> bytes:
         if file is None:
             raise PolicyError(f"The policy {self.name} is damaged: {name} is missing.")
-        with storage_errors(f"{self.name}/{name}", "read"):
+        with (self.location / name).errors("read"):
             content = bytes(file.read_at(file.size(), 0))
         if digest is not None and hashlib.sha256(content).hexdigest() != digest:
             raise PolicyError(
@@ -109,49 +76,66 @@ class _Folder:
             detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
             raise PolicyError(f"The policy {self.name} is damaged ({detail}).") from None
 
+    def deferred(
+        self, names: Sequence[str], digests: Mapping[str, str]
+    ) -> Callable[[], Content] | None:
+        """A JSON file and its arrays, opened now and read later, so the folder may move meanwhile.
+
+        They may also have been deleted to save space, which leaves a policy that can still act.
+        """
+        opened = {name: self.open(name) for name in names if name in digests}
+        if not opened or None in opened.values():
+            return None
+
+        def read() -> Content:
+            with self.reading():
+                info, arrays = (self.content(k, file, digests[k]) for k, file in opened.items())
+                return json.loads(info), safetensors.numpy.load(arrays)
+
+        return read
+
 
 def is_policy(
-    path: Location, storage_options: StorageOptions = None, filesystem: Any = None
+    path: AnyPath, storage_options: StorageOptions = None, filesystem: Any = None
 ) -> bool:
-    return _Folder(path, storage_options, filesystem).manifest() is not None
+    return _Folder(Location(path, storage_options, filesystem)).manifest() is not None
 
 
 def check_writable(
-    path: Location, storage_options: StorageOptions = None, filesystem: Any = None
+    path: AnyPath, storage_options: StorageOptions = None, filesystem: Any = None
 ) -> None:
     """Raise `PolicyError` unless a policy may be saved here: call it before long work."""
-    shown, held = files.redact(path), files.entries(path, storage_options, filesystem)
+    location = Location(path, storage_options, filesystem)
+    held = location.entries()
     if held is None:
-        raise PolicyError(f"{shown} is a file, and a policy is a folder. Choose another path.")
-    if held and not is_policy(path, storage_options, filesystem):
+        raise PolicyError(f"{location} is a file, and a policy is a folder. Choose another path.")
+    if held and not is_policy(location):
         raise PolicyError(
-            f"{shown} is not a policy and holds other files (such as {held[0]}), so it is left "
+            f"{location} is not a policy and holds other files (such as {held[0]}), so it is left "
             "as it is. Choose a new or empty folder."
         )
-    if (local := files.local_path(path, filesystem)) is not None:
+    if (local := location.local) is not None:
         parent = next((above for above in local.resolve().parents if above.exists()), local)
         if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-            raise PolicyError(f"Cannot save to {shown}: {parent} is not a writable folder.")
+            raise PolicyError(f"Cannot save to {location}: {parent} is not a writable folder.")
 
 
-def save(
-    policy: "Policy",
-    path: Location,
-    storage_options: StorageOptions,
-    filesystem: Any,
-    extra_files: Mapping[str, Path],
-) -> None:
-    check_writable(path, storage_options, filesystem)
+def save(fields: Mapping[str, Any], location: Location, extra_files: Mapping[str, Path]) -> None:
+    """Write the fields of a `Policy`."""
+    check_writable(location)
+    weights: dict[str, Column] = {}
+    deciders = store_deciders(fields["deciders"], weights)
     contents = {
-        WEIGHTS: _pack(weights(policy.deciders)),
-        TRAINED_ON: _pack({"identities": np.asarray(policy.trained_on, np.uint64)}),
-        TRAINING: _json(policy.training),
+        WEIGHTS: _pack(weights),
+        TRAINED_ON: _pack(_pack_seen(fields)),
+        TRAINING: _json(fields["training"]),
     }
-    if policy.learner is not None:
-        contents[LEARNER_INFO] = _json(policy.learner.info)
-        contents[LEARNER_ARRAYS] = _pack(policy.learner.arrays)
-    earlier = _Folder(path, storage_options, filesystem).manifest()
-    with files.uploading(path, storage_options, filesystem, last=MANIFEST) as draft:
+    if (learner := fields["learner"]) is not None:
+        contents |= zip(LEARNER, (_json(learner.info), _pack(learner.arrays)), strict=True)
+    if fields["stages"]:
+        contents |= zip(STAGES, _pack_stages([vars(s) for s in fields["stages"]]), strict=True)
+    earlier = _Folder(location).manifest()
+    with location.uploading(last=MANIFEST) as draft:
         draft.mkdir()
         for name, source in extra_files.items():
             if not (draft / name).resolve().is_relative_to(draft.resolve()):
@@ -164,25 +148,22 @@ def save(
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "written_by": f"backtrail {__version__}",
-            "gamma": policy.gamma,
-            "read_options": policy.read_options.model_dump(mode="json", exclude_unset=True),
-            "policy_of": dict(policy.policy_of),
+            "gamma": fields["gamma"],
+            "read_options": fields["read_options"].model_dump(mode="json", exclude_unset=True),
+            "policy_of": dict(fields["policy_of"]),
             "files": sorted(
                 f.relative_to(draft).as_posix() for f in draft.rglob("*") if f.is_file()
             ),
             "sha256": {
-                k: hashlib.sha256(v).hexdigest() for k, v in contents.items() if k in _CHECKED
+                k: hashlib.sha256(v).hexdigest() for k, v in contents.items() if k != TRAINING
             },
-            "deciders": describe(policy.deciders),
+            "deciders": deciders,
         }
         (draft / MANIFEST).write_bytes(_json(manifest))
         if earlier is not None:
             ours = {MANIFEST, *earlier.get("files", ())}
-            if (
-                files.local_path(path, filesystem)
-                or set(files.entries(path, storage_options, filesystem) or ()) - ours
-            ):
-                with files.downloaded(path, storage_options, filesystem) as old:
+            if location.local or set(location.entries() or ()) - ours:
+                with location.downloaded() as old:
                     _carry_over(old, draft, ours)
 
 
@@ -215,11 +196,31 @@ def _pack(arrays: Mapping[str, Column]) -> bytes:
     return safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
 
 
-def load(path: Location, storage_options: StorageOptions, filesystem: Any) -> dict[str, Any]:
-    """The fields of the `Policy` saved at `path`."""
-    folder = _Folder(path, storage_options, filesystem)
+def _pack_seen(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Column]:
+    seen = {"identities": fields["trained_on"], "fingerprints": fields["fingerprints"]}
+    return {prefix + name: np.asarray(hashes, np.uint64) for name, hashes in seen.items()}
+
+
+def _read_seen(arrays: Mapping[str, Column]) -> dict[str, Column]:
+    fingerprints = arrays.get("fingerprints", np.zeros(0, np.uint64))
+    return {"trained_on": arrays["identities"], "fingerprints": fingerprints}
+
+
+def _pack_stages(stages: Sequence[Mapping[str, Any]]) -> tuple[bytes, bytes]:
+    arrays: dict[str, Column] = {}
+    described = []
+    for place, stage in enumerate(stages):
+        arrays |= _pack_seen(stage, f"{place}.")
+        deciders = store_deciders(stage["deciders"], arrays, f"{place}/")
+        described.append({"policy_of": dict(stage["policy_of"]), "deciders": deciders})
+    return _json({"stages": described}), _pack(arrays)
+
+
+def load(location: Location, make: Callable[..., Loaded]) -> Loaded:
+    """The policy saved there, which `make` builds from its fields."""
+    folder = _Folder(location)
     if (manifest := folder.manifest()) is None:
-        raise PolicyError(_why_not(folder, files.exists(path, storage_options, filesystem)))
+        raise PolicyError(_why_not(folder))
     check_version(manifest.get("format_version"), FORMAT_VERSION, f"The policy {folder.name}")
     with folder.reading():
         digests = manifest["sha256"]
@@ -227,63 +228,43 @@ def load(path: Location, storage_options: StorageOptions, filesystem: Any) -> di
         def read(name: str) -> bytes:
             return folder.content(name, folder.open(name), digests.get(name))
 
-        arrays = safetensors.numpy.load(read(WEIGHTS))
-        return {
-            "deciders": {k: _decider(k, v, arrays) for k, v in manifest["deciders"].items()},
-            "policy_of": dict(manifest["policy_of"]),
-            "read_options": ReadOptions.parse(manifest["read_options"]),
-            "gamma": float(manifest["gamma"]),
-            "trained_on": safetensors.numpy.load(read(TRAINED_ON))["identities"],
-            "training": dict(json.loads(read(TRAINING))),
-            "learner": _learner(folder, digests),
-        }
+        weights, seen = (safetensors.numpy.load(read(name)) for name in (WEIGHTS, TRAINED_ON))
+        learner, stages = folder.deferred(LEARNER, digests), folder.deferred(STAGES, digests)
+        options = ReadOptions.parse(manifest["read_options"])
+
+        def build(
+            described: Mapping[str, Any], arrays: Mapping[str, Column], **fields: Any
+        ) -> Loaded:
+            return make(
+                deciders=restore_deciders(described["deciders"], arrays),
+                policy_of=dict(described["policy_of"]),
+                read_options=options,
+                gamma=float(manifest["gamma"]),
+                **fields,
+            )
+
+        def read_stages(info: Mapping[str, Any], arrays: Mapping[str, Column]) -> list[Loaded]:
+            with folder.reading():
+                return [
+                    build(own, below(f"{at}/", arrays), **_read_seen(below(f"{at}.", arrays)))
+                    for at, own in enumerate(info["stages"])
+                ]
+
+        return build(
+            manifest,
+            weights,
+            training=dict(json.loads(read(TRAINING))),
+            learner=learner and LearnerState.deferred(learner),
+            stages=Deferred(lambda: read_stages(*stages())) if stages else (),
+            **_read_seen(seen),
+        )
 
 
-def _why_not(folder: _Folder, exists: bool) -> str:
-    if not exists:
+def _why_not(folder: _Folder) -> str:
+    if not folder.location.exists():
         return f"There is no policy at {folder.name}: no such folder."
     if folder.open(WEIGHTS) is not None:
         return f"The policy {folder.name} is damaged: {MANIFEST} is missing or cannot be read."
     if folder.open("backtrail.toml") is not None:
         return f"{folder.name} is a project. Its live policy is {folder.name.rstrip('/')}/current."
     return f"{folder.name} is not a policy. Give the folder that `backtrail train --out` wrote."
-
-
-def _decider(name: str, description: Mapping[str, Any], arrays: Mapping[str, Column]) -> Decider:
-    coding, components = Coding.model_validate(description["coding"]), []
-    for place, stored in enumerate(description["components"]):
-        config, prefix = ActorConfig.model_validate(stored["model"]), f"{name}/{place}/"
-        if not _fits(config, coding):
-            raise PolicyError("its networks do not fit its features and actions, so it is damaged.")
-        own = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
-        actor = with_weights(config.build(), own)
-        components.append(Component(config, actor, float(stored["share"]), bool(stored["sample"])))
-    return Decider(coding, tuple(components), float(description["explore"]))
-
-
-def _fits(config: ActorConfig, coding: Coding) -> bool:
-    entries = sum(feature.size for feature in coding.numeric_features)
-    given = config.encoder.inputs
-    return (
-        len(coding.centre) == len(coding.scale) == entries
-        and all(0 <= place < entries for place in coding.flagged)
-        and given
-        == ModelSpec.of(coding, given.frames, given.previous_action, given.previous_reward)
-    )
-
-
-def _learner(folder: _Folder, digests: Mapping[str, str]) -> Learner | None:
-    """Its files are opened now and read when needed, so the folder may move or be replaced meanwhile.
-
-    They may also have been deleted to save space, which leaves a policy that can still act.
-    """
-    opened = {name: folder.open(name) for name in (LEARNER_INFO, LEARNER_ARRAYS) if name in digests}
-    if not opened or None in opened.values():
-        return None
-
-    def read() -> Content:
-        with folder.reading():
-            info, arrays = (folder.content(k, file, digests[k]) for k, file in opened.items())
-            return json.loads(info), safetensors.numpy.load(arrays)
-
-    return Learner.deferred(read)

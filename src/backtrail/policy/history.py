@@ -2,29 +2,30 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from backtrail.coding import ACTION, REWARD
 from backtrail.episodes import Column, Episodes, extend_actions, gather, with_actions
+from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import Decisions
 from backtrail.policy.distribution import Distribution
-from backtrail.policy.forward import Arrays
+from backtrail.policy.scorer import Arrays
 from backtrail.spec import Actions, CompositeActions, DiscreteActions
-
-if TYPE_CHECKING:
-    from backtrail.policy.decider import Decider
 
 _SLAB_BYTES = 1 << 26
 
 
 def over_episodes(
-    decider: "Decider", episodes: Episodes, unseen: Counter[str] | None
+    decider: Decider, episodes: Episodes, unseen: Counter[str] | None = None
 ) -> Distribution:
+    """At every entry of `episodes.observations()`, with history from the logged actions.
+
+    Labels are the decider's, whatever the episodes' are. Where the log allows none of them, the
+    decider chooses among them all.
+    """
     coding, rows = decider.coding, episodes.rows
-    count = rows + len(episodes.after_rows)
-    coded = coding.encode(episodes.observations(), count, episodes.spec.features, unseen)
+    coded = coding.encode_observations(episodes, unseen)
     allowed = None
     if decider.sees_actions or episodes.allowed is not None:
         episodes = _renumbered(episodes, coding.actions)
@@ -55,7 +56,7 @@ def over_episodes(
 
 
 def decide(
-    decider: "Decider",
+    decider: Decider,
     coded: Mapping[str, Column],
     allowed: Column | None,
     offsets: Column | None,
@@ -102,7 +103,7 @@ class _History:
 
     def __init__(
         self,
-        decider: "Decider",
+        decider: Decider,
         coded: Mapping[str, Column],
         allowed: Column | None,
         place: Column,
@@ -162,7 +163,7 @@ def _renumbered(episodes: Episodes, actions: Actions) -> Episodes:
 
 
 def _known(action: Column, actions: Actions) -> Column:
-    """A label that the networks have never seen counts as no action."""
+    """A label that the scorers have never seen counts as no action."""
     if isinstance(actions, DiscreteActions):
         return np.where(action < actions.size, action, -1)
     if isinstance(actions, CompositeActions):

@@ -1,17 +1,16 @@
 """A policy's decisions in running episodes, with the history that its views need."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from backtrail.coding import ACTION, REWARD
 from backtrail.collect.collector import Collector
 from backtrail.episodes import Column, Columns
+from backtrail.policy.decider import Decider
+from backtrail.policy.distribution import Distribution
 from backtrail.spec import DiscreteActions
-
-if TYPE_CHECKING:
-    from backtrail.policy import Decider, Distribution
 
 NEW = 0
 """Stands in for the handle of an episode that is about to begin. No real handle is zero."""
@@ -22,7 +21,7 @@ _CHUNK_LENGTH = 8
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    distribution: "Distribution"
+    distribution: Distribution
     action: Column
     propensity: Column
     handles: Column
@@ -32,7 +31,7 @@ class Move:
 class Player:
     """Rollouts and the server both decide through this, so that they see what training saw."""
 
-    def __init__(self, decider: "Decider") -> None:
+    def __init__(self, decider: Decider) -> None:
         self.decider = decider
         self._collector: Collector | None = None
         self._episodes = 0

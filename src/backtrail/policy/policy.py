@@ -1,10 +1,9 @@
-"""A policy: networks, their feature coding and an acting rule, with a record of their training."""
+"""A policy: scorers, their feature coding and an acting rule, with a record of their training."""
 
 import hashlib
 import json
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,27 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.episodes import Column
+from backtrail.coding import Coding
+from backtrail.episodes import Column, Episodes
 from backtrail.policy import folder, summary
-from backtrail.policy.decider import Decider
-from backtrail.policy.decisions import joint_actions
-from backtrail.policy.learner import Learner
-from backtrail.spec import (
-    Feature,
-    LogError,
-    LogSpec,
-    OptionError,
-    PolicyError,
-    ReadOptions,
-    import_extra,
-    spell,
-    suggest,
-)
-
-DEFAULT = "default"
-"""The name of the decider for every agent that `policy_of` does not list."""
-
-Location = str | os.PathLike[str]
+from backtrail.policy.acting import Acting
+from backtrail.policy.agents import DEFAULT, Agents
+from backtrail.policy.carried import Deferred, LearnerState
+from backtrail.policy.decider import Component, Decider
+from backtrail.policy.distribution import Distribution
+from backtrail.policy.scorer import Scorer, check_registered
+from backtrail.policy.stored import store_deciders
+from backtrail.spec import LogSpec, OptionError, PolicyError, ReadOptions, import_extra
+from backtrail.spec.plain import plain
+from backtrail.storage import AnyPath, Location, StorageOptions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,11 +37,20 @@ class Policy:
     trained_on: Column = field(default_factory=lambda: np.zeros(0, np.uint64))
     """The identities of the episodes that it learned from."""
     training: Mapping[str, Any] = field(default_factory=dict)
-    learner: Learner | None = None
+    learner: LearnerState | None = None
+    stages: Sequence["Policy"] = ()
+    """Fits on fewer users, earliest first. They stand in for it on episodes that it learned from."""
+    fingerprints: Column = field(default_factory=lambda: np.zeros(0, np.uint64))
+    """A hash of the features of each row that it learned from, in order of size."""
 
     def __post_init__(self) -> None:
         if not self.deciders:
             raise PolicyError("A policy needs at least one decider.")
+
+    @classmethod
+    def of(cls, coding: Coding, scorer: Scorer, **fields: Any) -> "Policy":
+        """The greedy policy of one scorer, for every agent. Keywords set its other fields."""
+        return cls({DEFAULT: Decider(coding, (Component(scorer),))}, **fields)
 
     def act(self, rows: Any, *, probabilities: bool = False, seed: int | None = None) -> Any:
         """The rows, in their order, plus an action and its propensity for each.
@@ -62,79 +62,70 @@ class Policy:
         return self._acting(rows, probabilities, seed)
 
     @cached_property
-    def _acting(self) -> Any:
-        from backtrail.policy.acting import Acting
+    def _acting(self) -> Acting:
+        return Acting(self.agents)
 
-        return Acting(self.replace())  # A copy, so that no reference cycle keeps weights alive.
+    @cached_property
+    def agents(self) -> Agents:
+        return Agents(self.deciders, self.policy_of, self.read_options)
 
     def name_for(self, agent: Any = None) -> str:
         """The name of the decider that acts for an agent."""
-        name = DEFAULT if agent is None else self.policy_of.get(spell(agent), DEFAULT)
-        if name in self.deciders:
-            return name
-        if agent is None and len(self.deciders) == 1:
-            return next(iter(self.deciders))
-        if agent is None:
-            column, agents = self.read_options.agent or "agent", ", ".join(self.policy_of)
-            raise LogError(
-                f"This policy acts for several agents, so {column!r} is needed: {agents}."
-            )
-        hint = suggest(spell(agent), self.policy_of, "agents")
-        raise LogError(f"This policy does not act for the agent {spell(agent)!r}. {hint}")
+        return self.agents.name_for(agent)
 
     def decider_for(self, agent: Any = None) -> Decider:
         return self.deciders[self.name_for(agent)]
 
-    @cached_property
+    def distributions_over(self, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
+        """For each decider: its places among `episodes.observations()`, and what it does there."""
+        return self.agents.distributions_over(episodes)
+
+    @property
     def spec(self) -> LogSpec:
         """The features and actions of all its agents together."""
-        codings, widest = (
-            [decider.coding for decider in self.deciders.values()],
-            dict[str, Feature](),
-        )
-        for feature in (feature for coding in codings for feature in coding.features):
-            if feature.name not in widest or feature.size > widest[feature.name].size:
-                widest[feature.name] = feature
-        actions = joint_actions([coding.actions for coding in codings])
-        return LogSpec(features=tuple(widest.values()), actions=actions)
+        return self.agents.spec
 
     @property
     def has_memory(self) -> bool:
-        return any(decider.has_memory for decider in self.deciders.values())
+        return self.agents.has_memory
 
     @cached_property
     def version(self) -> str:
-        """A hash of everything that decides its answers: coding, networks and acting rule."""
-        description = [folder.describe(self.deciders), dict(self.policy_of)]
-        digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
-        for _, weights in sorted(folder.weights(self.deciders).items()):
-            digest.update(weights.tobytes())
+        """A hash of everything that decides its answers: coding, scorers and acting rule."""
+        arrays: dict[str, Column] = {}
+        description = [store_deciders(self.deciders, arrays), dict(self.policy_of)]
+        digest = hashlib.sha256(json.dumps(description, sort_keys=True, default=plain).encode())
+        for name in sorted(arrays):
+            digest.update(arrays[name].tobytes())
         return digest.hexdigest()[:12]
 
     def replace(self, **changes: Any) -> "Policy":
         return replace(self, **changes)
 
     def with_rule(self, sample: bool | None = None, explore: float | None = None) -> "Policy":
-        """The same networks under another acting rule. What is not given stays as it is."""
+        """The same scorers under another acting rule. What is not given stays as it is."""
         if sample is None and explore is None:
             return self
         return self.replace(
-            deciders={name: d.with_rule(sample, explore) for name, d in self.deciders.items()}
+            deciders={name: d.with_rule(sample, explore) for name, d in self.deciders.items()},
+            stages=Deferred(lambda: [stage.with_rule(sample, explore) for stage in self.stages]),
         )
 
     def save(
         self,
-        path: Location,
+        path: AnyPath,
         *,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
         filesystem: Any = None,
         extra_files: Mapping[str, Path] | None = None,
     ) -> None:
         """Write a folder, all or nothing. It replaces an earlier policy, but nothing else."""
-        folder.save(self, path, storage_options, filesystem, extra_files or {})
+        for decider in self.deciders.values():
+            check_registered(decider.scorers)
+        folder.save(vars(self), Location(path, storage_options, filesystem), extra_files or {})
 
     def to_torch(self, agent: Any = None) -> Any:
-        """The trained networks as one `torch.nn.Module` in evaluation mode."""
+        """The scorers and the acting rule as one `torch.nn.Module` in evaluation mode."""
         import_extra("torch", "torch")
         from backtrail.export.to_torch import TorchPolicy
 
@@ -142,10 +133,10 @@ class Policy:
 
     def export_onnx(
         self,
-        path: Location,
+        path: AnyPath,
         *,
         mask: bool | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> dict[str, Any]:
         """Write one ONNX file from raw features to actions, and return what its metadata says.
@@ -155,20 +146,23 @@ class Policy:
         import_extra("onnx", "export")
         from backtrail.export.onnx import export_onnx
 
-        return export_onnx(self, path, mask, storage_options, filesystem)
+        return export_onnx(self, Location(path, storage_options, filesystem), mask)
 
     def __repr__(self) -> str:
-        return summary.as_text(self)
+        return summary.as_text(self.version, self._facts())
 
     def _repr_html_(self) -> str:
-        return summary.as_html(self)
+        return summary.as_html(self.version, self._facts())
+
+    def _facts(self) -> summary.Facts:
+        return summary.facts(self.agents, self.gamma, self.training)
 
 
 def load(
-    path: Location, *, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None
+    path: AnyPath, *, storage_options: StorageOptions = None, filesystem: Any = None
 ) -> Policy:
     """Open a saved policy. Nothing in its folder is ever run or imported."""
-    return Policy(**folder.load(path, storage_options, filesystem))
+    return folder.load(Location(path, storage_options, filesystem), Policy)
 
 
 def mix(parts: Sequence[tuple[float, Policy]]) -> Policy:
@@ -190,7 +184,15 @@ def mix(parts: Sequence[tuple[float, Policy]]) -> Policy:
         for name in first.deciders
     }
     trained_on = np.unique(np.concatenate([policy.trained_on for policy in policies]))
-    return first.replace(deciders=deciders, trained_on=trained_on)
+    rows = _most_repeats([policy.fingerprints for policy in policies])
+    return first.replace(deciders=deciders, trained_on=trained_on, fingerprints=rows, stages=())
+
+
+def _most_repeats(each: Sequence[Column]) -> Column:
+    """The union of sorted arrays, with every value as often as any one of them has it."""
+    values = np.unique(np.concatenate(each))
+    counts = [own.searchsorted(values, "right") - own.searchsorted(values) for own in each]
+    return np.repeat(values, np.max(counts, axis=0))
 
 
 def _mix(parts: Sequence[tuple[float, Decider]]) -> Decider:
@@ -201,7 +203,7 @@ def _mix(parts: Sequence[tuple[float, Decider]]) -> Decider:
     if any(decider.explore != explore for _, decider in parts):
         if first.coding.actions.kind != "discrete":
             raise PolicyError("Policies with continuous actions must explore alike to be mixed.")
-        # The uniform shares pool into one, and the networks divide what is left.
+        # The uniform shares pool into one, and the scorers divide what is left.
         explore = sum(share * decider.explore for share, decider in parts)
         parts = [(share * (1 - d.explore) / (1 - explore), d) for share, d in parts]
     components = tuple(

@@ -1,29 +1,34 @@
-"""The acting rule: from what the networks output to a distribution over actions."""
+"""The acting rule: from what the scorers output to a distribution over actions."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.policy.distribution import Distribution, Layout
+from backtrail.policy.scorer import Arrays, namespace
 from backtrail.spec import Actions
-
-Outputs = Mapping[str, Column]
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A mixture of networks, each greedy or sampled, with exploration on top.
+    """A mixture of scorers, each greedy or sampled, with exploration on top.
 
     Exploring labels mixes in a share `explore` of uniform choice among those allowed. Exploring
     numbers adds normal noise whose deviation is `explore` times half the action's range.
+
+    `chances` and `normals` are its arithmetic. They take NumPy, JAX and PyTorch arrays alike, so
+    that the exports act by the same lines.
     """
 
     actions: Actions
     shares: tuple[float, ...]
     sample: tuple[bool, ...]
+    temperatures: tuple[float, ...]
     explore: float
 
     @cached_property
@@ -35,67 +40,79 @@ class Rule:
         """Whether it leaves nothing to chance."""
         return not self.explore and self.sample == (False,)
 
-    def __call__(self, outputs: Sequence[Outputs], allowed: Column | None) -> Distribution:
+    def chances(self, outputs: Sequence[Arrays], allowed: Any, part: slice | None = None) -> Any:
+        """Each scorer's probabilities, exploration included: a (rows, labels) array for each.
+
+        `part` picks the labels of one discrete part of a composite action.
+        """
+        each = []
+        for output, sample, heat in zip(outputs, self.sample, self.temperatures, strict=True):
+            scores = output["scores"] if part is None else output["scores"][:, part]
+            xp = namespace(scores)
+            masked = scores if allowed is None else xp.where(allowed, scores, -math.inf)
+            own = _softmax(masked, heat) if sample else _all_on(masked.argmax(-1), scores)
+            if self.explore:
+                even = 1 / scores.shape[-1] if allowed is None else _normalised(1.0 * allowed)
+                own = (1 - self.explore) * own + self.explore * even
+            each.append(own)
+        return each
+
+    def probabilities(self, outputs: Sequence[Arrays], allowed: Any) -> Any:
+        """Of the whole mixture, for discrete actions."""
+        each = self.chances(outputs, allowed)
+        if len(each) == 1:
+            return each[0]
+        return sum(share * own for share, own in zip(self.shares, each, strict=True))
+
+    def normals(self, outputs: Sequence[Arrays]) -> tuple[Any, Any]:
+        """Means and deviations on the scale -1..1, of shape (rows, scorers, continuous entries)."""
+        xp = namespace(outputs[0]["mean"])
+        means = xp.stack([output["mean"] for output in outputs], 1)
+        own = [
+            xp.exp(2 * output["log_std"]) if sample else xp.zeros_like(output["mean"])
+            for output, sample in zip(outputs, self.sample, strict=True)
+        ]
+        variances = xp.stack(own, 1)
+        return means, xp.sqrt(
+            (variances.astype(float) if xp is np else variances) + self.explore**2
+        )
+
+    def __call__(self, outputs: Sequence[Arrays], allowed: Column | None) -> Distribution:
         if self.actions.kind != "discrete":
             return self._over_numbers(outputs)
         if self.certain:
             scores = outputs[0]["scores"]
-            best = _masked(scores, allowed).argmax(1)
+            best = (scores if allowed is None else np.where(allowed, scores, -np.inf)).argmax(1)
             return Distribution.over_labels(self.actions, self.layout, _all_on(best, scores), best)
-        if len(outputs) == 1:
-            mixed = _own(outputs[0]["scores"], self.sample[0], allowed)
-        else:
-            owns = [
-                _own(o["scores"], s, allowed) for o, s in zip(outputs, self.sample, strict=True)
-            ]
-            mixed = np.tensordot(self.shares, owns, 1)
-        return Distribution.over_labels(self.actions, self.layout, self._explored(mixed, allowed))
+        probabilities = self.probabilities(outputs, allowed)
+        return Distribution.over_labels(self.actions, self.layout, probabilities)
 
-    def _explored(self, probabilities: Column, allowed: Column | None) -> Column:
-        if not self.explore:
-            return probabilities
-        uniform: Column | float = 1 / probabilities.shape[-1]
-        if allowed is not None:
-            uniform = allowed / allowed.sum(axis=1, keepdims=True)
-        return (1 - self.explore) * probabilities + self.explore * uniform
-
-    @cached_property
-    def _range(self) -> tuple[Column, Column]:
-        low, high = self.layout.low, self.layout.high
-        return (low + high) / 2, (high - low) / 2
-
-    def _over_numbers(self, outputs: Sequence[Outputs]) -> Distribution:
-        layout, (middle, half) = self.layout, self._range
-        shape = len(next(iter(outputs[0].values()))), len(outputs)
-        means, spread = np.empty((*shape, len(half))), np.full((*shape, len(half)), self.explore)
-        parts = np.empty((*shape, layout.parts[-1][1].stop if layout.parts else 0))
-        for place, (output, sample) in enumerate(zip(outputs, self.sample, strict=True)):
-            if len(half):
-                mean = middle + half * output["mean"]
-                means[:, place] = np.minimum(np.maximum(mean, layout.low), layout.high)
-                if sample:
-                    spread[:, place] = np.hypot(np.exp(output["log_std"]), self.explore)
-            for _, labels in layout.parts:
-                own = _own(output["scores"][:, labels], sample, None)
-                parts[:, place, labels] = self._explored(own, None)
-        shares, no_labels = np.array(self.shares), np.zeros((shape[0], 0))
-        return Distribution(self.actions, layout, no_labels, shares, means, spread * half, parts)
+    def _over_numbers(self, outputs: Sequence[Arrays]) -> Distribution:
+        layout, rows = self.layout, len(next(iter(outputs[0].values())))
+        means = deviations = parts = np.zeros((rows, len(outputs), 0))
+        if len(layout.numbers):
+            low, high = layout.low, layout.high
+            scaled, spread = self.normals(outputs)
+            means = np.minimum(np.maximum(layout.middle + layout.half * scaled, low), high)
+            deviations = spread * layout.half
+        if layout.parts:
+            each = [np.stack(self.chances(outputs, None, part), 1) for _, part in layout.parts]
+            parts = np.concatenate(each, axis=-1)
+        shares, no_labels = np.array(self.shares), np.zeros((rows, 0))
+        return Distribution(self.actions, layout, no_labels, shares, means, deviations, parts)
 
 
-def _masked(scores: Column, allowed: Column | None) -> Column:
-    return scores if allowed is None else np.where(allowed, scores, -np.inf)
+def _all_on(best: Any, scores: Any) -> Any:
+    return 1.0 * (best[..., None] == namespace(scores).arange(scores.shape[-1]))
 
 
-def _all_on(best: Column, scores: Column) -> Column:
-    probabilities = np.zeros(scores.shape)
-    probabilities[(0, best.item()) if len(best) == 1 else (np.arange(len(best)), best)] = 1
-    return probabilities
+def _softmax(scores: Any, temperature: float) -> Any:
+    xp = namespace(scores)
+    gaps = scores - xp.amax(scores, axis=-1, keepdims=True)
+    if xp is np:  # Propensities are logged in full precision.
+        gaps = gaps.astype(float, copy=False)
+    return _normalised(xp.exp(gaps if temperature == 1 else gaps / temperature))
 
 
-def _own(scores: Column, sample: bool, allowed: Column | None) -> Column:
-    """One network's probabilities: all on its best allowed label, or the softmax over those."""
-    scores = _masked(scores, allowed)
-    if not sample:
-        return _all_on(scores.argmax(1), scores)
-    weights = np.exp(scores - scores.max(axis=1, keepdims=True), dtype=float)
-    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+def _normalised(weights: Any) -> Any:
+    return weights / weights.sum(axis=-1, keepdims=True)

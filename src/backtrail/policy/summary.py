@@ -1,33 +1,29 @@
 """A policy described for people, in a terminal or a notebook."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
-from backtrail.models import weights_of
+from backtrail.policy.agents import Agents
 from backtrail.policy.decider import Decider
 from backtrail.spec import Actions, ContinuousActions, DiscreteActions, spell
 from backtrail.spec.plain import fact_table
 
-if TYPE_CHECKING:
-    from backtrail.policy.policy import Policy
+Facts = list[tuple[str, str]]
 
 
-def as_text(policy: "Policy") -> str:
-    lines = _lines(policy)
+def as_text(version: str, lines: Facts) -> str:
     width = max(len(title) for title, _ in lines)
-    return "\n".join([f"Policy {policy.version}", *(f"  {k:{width}}  {v}" for k, v in lines)])
+    return "\n".join([f"Policy {version}", *(f"  {k:{width}}  {v}" for k, v in lines)])
 
 
-def as_html(policy: "Policy") -> str:
-    return fact_table([("policy", policy.version), *_lines(policy)])
+def as_html(version: str, lines: Facts) -> str:
+    return fact_table([("policy", version), *lines])
 
 
-def _lines(policy: "Policy") -> list[tuple[str, str]]:
-    training = policy.training
-    facts = [str(training["algorithm"])] if "algorithm" in training else []
-    facts += [
-        f"{training[k]:,} {k}" for k in ("updates", "rows") if isinstance(training.get(k), int)
-    ]
-    lines = [("training", ", ".join([*facts, f"gamma {policy.gamma:g}"]))]
+def facts(policy: Agents, gamma: float, training: Mapping[str, Any]) -> Facts:
+    run = [str(training["algorithm"])] if "algorithm" in training else []
+    run += [f"{training[k]:,} {k}" for k in ("updates", "rows") if isinstance(training.get(k), int)]
+    lines = [("training", ", ".join([*run, f"gamma {gamma:g}"]))]
     if isinstance(evaluation := training.get("evaluation"), dict) and "verdict" in evaluation:
         lines.append(("verdict", str(evaluation["verdict"])))
     for name, decider in policy.deciders.items():
@@ -38,8 +34,8 @@ def _lines(policy: "Policy") -> list[tuple[str, str]]:
     return lines
 
 
-def _decider_lines(decider: Decider) -> list[tuple[str, str]]:
-    count = sum(w.size for c in decider.components for w in weights_of(c.actor).values())
+def _decider_lines(decider: Decider) -> Facts:
+    count = sum(scorer.parameters for scorer in decider.scorers)
     return [
         ("features", _listed([feature.name for feature in decider.coding.features]) or "none"),
         ("actions", _actions(decider.coding.actions)),

@@ -4,18 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from backtrail import storage as files
 from backtrail.coding import REWARD
 from backtrail.episodes import Column
 from backtrail.logs.destination import check_not_read, column_names
 from backtrail.logs.ingest.names import match_group
 from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.rows import Rows, read_rows
+from backtrail.policy.agents import Agents
 from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import (
     Decisions,
@@ -27,9 +26,7 @@ from backtrail.policy.decisions import (
 )
 from backtrail.policy.history import decide
 from backtrail.spec import Actions, DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
-
-if TYPE_CHECKING:
-    from backtrail.policy.policy import Policy
+from backtrail.storage import Location
 
 
 @dataclass(slots=True)
@@ -82,7 +79,7 @@ class Acted:
 
 
 def act_on_table(
-    policy: "Policy", source: Any, given: ReadOptions, rng: np.random.Generator
+    policy: Agents, source: Any, given: ReadOptions, rng: np.random.Generator
 ) -> Acted:
     """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers."""
     spec, notes = policy.spec, Notes()
@@ -110,10 +107,10 @@ def act_on_table(
     return Acted(rows, decisions, output, notes)
 
 
-def check_output(policy: "Policy", sources: Sequence[str], out: str, given: ReadOptions) -> None:
+def check_output(policy: Agents, sources: Sequence[str], out: str, given: ReadOptions) -> None:
     """Decisions may replace earlier decisions, but neither their own input nor a log."""
     storage, remembered = given.storage_option, policy.read_options
-    if files.entries(out, storage) is not None:
+    if Location(out, storage).entries() is not None:
         return
     check_not_read(sources, out, given)
     names = column_names(out, given)
@@ -121,12 +118,12 @@ def check_output(policy: "Policy", sources: Sequence[str], out: str, given: Read
     is_log = all(match_group(role, names) for role in roles)
     if is_log and not OutputColumns(policy.spec.actions, remembered, given).wrote(names):
         raise OptionError(
-            f"{files.redact(out)} holds logged actions and rewards, so it is left as it is. "
+            f"{Location(out)} holds logged actions and rewards, so it is left as it is. "
             "Choose another --out."
         )
 
 
-def _for_reading(policy: "Policy", given: ReadOptions) -> ReadOptions:
+def _for_reading(policy: Agents, given: ReadOptions) -> ReadOptions:
     """Roles that no decision depends on are switched off, which spares parsing and sorting."""
     deciders, values = policy.deciders.values(), given.given()
     unused = ["propensity"]
@@ -143,7 +140,7 @@ def _for_reading(policy: "Policy", given: ReadOptions) -> ReadOptions:
     return ReadOptions.parse(values)
 
 
-def _check_history(policy: "Policy", given: ReadOptions, rows: Rows) -> None:
+def _check_history(policy: Agents, given: ReadOptions, rows: Rows) -> None:
     remembered, found = policy.read_options, rows.options
     if rows.rows == 1:
         return
@@ -161,23 +158,20 @@ def _check_history(policy: "Policy", given: ReadOptions, rows: Rows) -> None:
         warn("This policy sees its last reward, but the rows have none, so each counts as 0.")
 
 
-def _groups(policy: "Policy", rows: Rows) -> Iterator[tuple[Decider, Column, Column | None]]:
+def _groups(policy: Agents, rows: Rows) -> Iterator[tuple[Decider, Column, Column | None]]:
     """Each decider with its rows, and where they are in episode order, the episodes' offsets."""
     order, offsets = np.arange(rows.rows), None
     if policy.has_memory and rows.order is not None:
         order, offsets = rows.order, rows.offsets
     if len(policy.deciders) == 1 or rows.agent is None:
-        yield policy.decider_for(), order, offsets
+        yield policy.deciders[policy.name_for()], order, offsets
         return
-    agents = pa.array(rows.agent).dictionary_encode()
-    names = list(policy.deciders)
-    routes = [names.index(policy.name_for(agent)) for agent in agents.dictionary.to_pylist()]
-    route = np.array(routes)[agents.indices.to_numpy()][order]
-    for place in sorted(set(routes)):
-        own = None
-        if offsets is not None:
-            own = np.concatenate([[0], np.diff(offsets)[route[offsets[:-1]] == place].cumsum()])
-        yield policy.deciders[names[place]], order[route == place], own
+    for name, places in policy.route(rows.agent.tolist()).items():
+        mine = np.isin(order, places)
+        own = (
+            None if offsets is None else np.append(0, np.diff(offsets)[mine[offsets[:-1]]].cumsum())
+        )
+        yield policy.deciders[name], order[mine], own
 
 
 def _decide(

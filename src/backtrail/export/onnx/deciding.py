@@ -1,21 +1,21 @@
-"""A decider's step written in JAX for tracing: history, networks, acting rule and draw.
+"""A decider's step written in JAX for tracing: history, scorers, acting rule and draw.
 
-It mirrors `rule` and `distribution`, which stay in NumPy because that is faster for one row.
+The scorers and the rule are the policy's own code. The draw is written again, since ONNX lacks the
+inverse of the normal distribution.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from backtrail.coding import ACTION, REWARD
+from backtrail.models import ModelSpec
 from backtrail.policy.decider import Decider
-from backtrail.policy.forward import step
 from backtrail.policy.rule import Rule
 
 Arrays = dict[str, Array]
@@ -28,14 +28,14 @@ class Memory:
     def __init__(self, decider: Decider) -> None:
         self.depths: dict[str, int] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for component in decider.components:
-            for name, view in component.config.views.items():
-                shape = component.config.encoder.inputs.tensors[name].shape
-                # The latest action and reward are inputs, since only the caller knows them.
-                depth = view.before - (view.column in (ACTION, REWARD))
-                if depth > self.depths.get(view.column, 0):
-                    self.depths[view.column] = depth
-                    self.shapes[view.column] = (depth, *shape[not isinstance(view.shift, int) :])
+        rows = ModelSpec.of(decider.coding, previous_action=True, previous_reward=True)
+        shapes = {rows.views[name].column: spec.shape for name, spec in rows.tensors.items()}
+        for view in decider.views.values():
+            # The latest action and reward are inputs, since only the caller knows them.
+            depth = view.before - (view.column in (ACTION, REWARD))
+            if depth > self.depths.get(view.column, 0):
+                self.depths[view.column] = depth
+                self.shapes[view.column] = (depth, *shapes[view.column])
         self.initial = decider.initial_state(1)
         self.shapes |= {name: values.shape[1:] for name, values in self.initial.items()}
         self.size = sum(map(math.prod, self.shapes.values()))
@@ -82,30 +82,18 @@ def decide(
             [held[column].astype(coded[column].dtype), latest[column]], 1
         )
         held[column] = latest[column][:, 1:]
-    outputs = []
-    for place, component in enumerate(decider.components):
-        inputs = {}
-        for name, view in component.config.views.items():
-            now = latest[view.column].shape[1] - 1 + (view.column in (ACTION, REWARD))
-            frames = [latest[view.column][:, now + shift] for shift in view.shifts]
-            inputs[name] = frames[0] if isinstance(view.shift, int) else jnp.stack(frames, 1)
-        state = {name: held[f"{place}.{name}"] for name in component.config.state_specs}
-        actor = eqx.nn.inference_mode(component.actor)
-        output, state = step(actor, component.config.recurrent, inputs, state, allowed)
-        outputs.append(output)
-        held |= {f"{place}.{name}": values for name, values in state.items()}
+    inputs = {}
+    for name, view in decider.views.items():
+        now = latest[view.column].shape[1] - 1 + (view.column in (ACTION, REWARD))
+        frames = [latest[view.column][:, now + shift] for shift in view.shifts]
+        inputs[name] = frames[0] if isinstance(view.shift, int) else jnp.stack(frames, 1)
+    outputs, state = decider.outputs(inputs, {name: held[name] for name in memory.initial}, allowed)
+    outputs, held = decider.offset(outputs), held | state
     if decider.coding.actions.kind == "discrete":
         decision = _among_labels(decider.rule, outputs, allowed, uniform)
     else:
         decision = _among_numbers(decider.rule, outputs, uniform)
     return decision | ({"state": memory.pack(held)} if memory.size else {})
-
-
-def _explored(rule: Rule, scores: Array, sample: bool, allowed: Array | None) -> Array:
-    size = scores.shape[1]
-    own = jax.nn.softmax(scores) if sample else jax.nn.one_hot(scores.argmax(1), size)
-    uniform = 1 / size if allowed is None else allowed / allowed.sum(1, keepdims=True)
-    return (1 - rule.explore) * own + rule.explore * uniform if rule.explore else own
 
 
 def _choose(probabilities: Array, uniform: Array) -> Array:
@@ -120,10 +108,7 @@ def _at(values: Array, index: Array) -> Array:
 
 
 def _among_labels(rule: Rule, outputs: Sequence[Arrays], allowed: Any, uniform: Array) -> Arrays:
-    probabilities: Any = sum(
-        share * _explored(rule, output["scores"], sample, allowed)
-        for output, share, sample in zip(outputs, rule.shares, rule.sample, strict=True)
-    )
+    probabilities = rule.probabilities(outputs, allowed)
     action = _choose(probabilities, uniform[:, 0])
     return {
         "action": action,
@@ -137,8 +122,7 @@ def _among_numbers(rule: Rule, outputs: Sequence[Arrays], uniform: Array) -> Arr
     component = _choose(jnp.broadcast_to(shares, (rows, len(shares))), uniform[:, 0])
     entries, weights = {}, jnp.broadcast_to(shares, (rows, len(shares)))
     for draw, (place, labels) in enumerate(layout.parts, 1):
-        own = zip(outputs, rule.sample, strict=True)
-        chances = jnp.stack([_explored(rule, o["scores"][:, labels], s, None) for o, s in own], 1)
+        chances = jnp.stack(rule.chances(outputs, None, labels), 1)
         label = _choose(_at(chances, component), uniform[:, min(draw, uniform.shape[1] - 1)])
         entries[place] = label.astype(jnp.float32)
         weights *= _at(chances.swapaxes(1, 2), label)
@@ -154,19 +138,14 @@ def _numbers(
     rule: Rule, outputs: Sequence[Arrays], component: Array, uniform: Array
 ) -> tuple[Array, Array | float]:
     """The drawn numbers in the log's units, and their density under each component."""
-    low, high = rule.layout.low, rule.layout.high
-    half = (high - low) / 2
-    means = jnp.stack([jnp.clip(output["mean"], -1, 1) for output in outputs], 1)
-    variances = [
-        sample * jnp.exp(2 * output["log_std"]) + rule.explore**2
-        for output, sample in zip(outputs, rule.sample, strict=True)
-    ]
-    spreads = jnp.sqrt(jnp.stack(variances, 1))
+    low, high, half = rule.layout.low, rule.layout.high, rule.layout.half
+    means, spreads = rule.normals(outputs)
+    means = jnp.clip(means, -1, 1)
     scaled, density = _at(means, component), math.nan if half.any() else 1.0
     if rule.explore or any(rule.sample):
         spread = _at(spreads, component)
         scaled = jnp.where(spread > 0, _quantile(scaled, spread, uniform), scaled)
-    action = jnp.clip((low + high) / 2 + half * scaled, *_inward(low, high))
+    action = jnp.clip(rule.layout.middle + half * scaled, *_inward(low, high))
     if not (rule.explore or all(rule.sample)):
         return action, density
     inside = _normal_below((1 - means) / spreads) - _normal_below((-1 - means) / spreads)

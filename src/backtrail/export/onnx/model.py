@@ -9,49 +9,32 @@ import numpy as np
 import onnx
 from jaxtyping import Array
 
-from backtrail import storage as files
 from backtrail.coding.coding import ACTION, CLIP, REWARD
 from backtrail.episodes import Column
 from backtrail.export.onnx.deciding import Arrays, Memory, decide, draws_needed
 from backtrail.export.onnx.features import code_features, declare_features
 from backtrail.export.onnx.graph import BATCH, Graph
 from backtrail.export.onnx.tracing import Value, trace
+from backtrail.export.target import check_target
+from backtrail.policy import DEFAULT, Policy
 from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import is_set, label_array, label_places, own_places
-from backtrail.policy.policy import DEFAULT, Policy
-from backtrail.spec import DiscreteActions, OptionError, PolicyError
-from backtrail.storage.locations import Location, StorageOptions
+from backtrail.spec import DiscreteActions, OptionError
+from backtrail.storage import Location
 
 FORMAT_VERSION = 1
 
 
-def export_onnx(
-    policy: Policy,
-    path: Location,
-    mask: bool | None,
-    storage_options: StorageOptions,
-    filesystem: Any,
-) -> dict[str, Any]:
-    _check_target(path, storage_options, filesystem)
+def export_onnx(policy: Policy, location: Location, mask: bool | None) -> dict[str, Any]:
+    check_target(location, "ONNX")
     export = _Export(policy, mask)
     description = export.describe()
     metadata = {k: v if isinstance(v, str) else json.dumps(v) for k, v in description.items()}
     model = export.graph.model(metadata)
     onnx.checker.check_model(model)
-    with files.uploading(path, storage_options, filesystem) as draft:
+    with location.uploading() as draft:
         draft.write_bytes(model.SerializeToString())
     return description
-
-
-def _check_target(path: Location, storage_options: StorageOptions, filesystem: Any) -> None:
-    shown = files.redact(path)
-    if files.exists(path, storage_options, filesystem):
-        is_file = files.entries(path, storage_options, filesystem) is None
-        if not (is_file and shown.lower().endswith(".onnx")):
-            raise PolicyError(
-                f"{shown} exists and is no ONNX file, so it is left as it is. "
-                "Name a file such as policy.onnx."
-            )
 
 
 class _Export:

@@ -100,8 +100,8 @@ def _translate(graph: Graph, equation: Any, inputs: list[Value]) -> str | list[s
 
 def _unsupported(operation: str) -> PolicyError:
     return PolicyError(
-        f"This policy's encoder uses the JAX operation {operation!r}, which the ONNX export cannot "
-        "translate. Write the encoder without it, or run the policy with `backtrail serve`."
+        f"This policy's model uses the JAX operation {operation!r}, which the ONNX export cannot "
+        "translate. Write the model without it, or run the policy with `backtrail serve`."
     )
 
 
@@ -267,9 +267,12 @@ def _convolve(graph: Graph, inputs: list[Value], result: Any, options: Any) -> s
 
 
 def _gather(graph: Graph, inputs: list[Value], result: Any, options: Any) -> str:
-    """Whole slices picked along one axis, as in an embedding or `x[:, indices]`."""
+    """Whole slices picked along one axis, as in an embedding or `x[:, indices]`, or entries of each row."""
     (table, indices), numbers = inputs, options["dimension_numbers"]
     axis = numbers.start_index_map[0]
+    if numbers.operand_batching_dims == (0,) and len(table.shape) == result.ndim == 2:
+        picks = graph.cast(graph.reshape(indices.name, result.shape), np.int64)
+        return graph("GatherElements", table.name, picks, axis=1)
     whole = tuple(1 if place == axis else size for place, size in enumerate(table.shape))
     if (
         len(numbers.start_index_map) > 1

@@ -1,18 +1,19 @@
-"""One step of an actor for any number of rows: NumPy in and out, and few shapes compiled."""
+"""A neural network as a scorer: NumPy in and out, and few shapes compiled. It alone needs JAX."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from backtrail.episodes import Column
-from backtrail.models import Actor
+from backtrail.coding import Coding
+from backtrail.episodes import Column, View
+from backtrail.models import Actor, ActorConfig, ModelSpec, weights_of, with_weights
 from backtrail.policy.direct import Direct, Unsupported
-
-Arrays = dict[str, Column]
+from backtrail.policy.scorer import NETWORK, Arrays, Scorer, register_scorer
+from backtrail.spec import PolicyError
 
 _SIZES = (1, 16, 256, 4096)
 _MAX_BATCH_BYTES = 1 << 24
@@ -39,23 +40,53 @@ def _compiled(tree: Any, fixed: tuple[Any, ...], recurrent: bool) -> Callable[..
     return jax.jit(run)
 
 
-class Forward:
+@register_scorer
+class Network(Scorer):
     """Calls an actor on batches of a few fixed sizes, so that a new number of rows is not compiled."""
 
-    def __init__(self, actor: Actor, recurrent: bool) -> None:
-        self._actor, self._recurrent = eqx.nn.inference_mode(actor), recurrent
-        self._inputs, self._states = sorted(actor.input_specs), sorted(actor.config.state_specs)
+    kind = NETWORK
+
+    def __init__(self, actor: Actor) -> None:
+        self.actor = actor
+        self.config: ActorConfig = actor.config
+        self._actor, self._recurrent = eqx.nn.inference_mode(actor), self.config.recurrent
+        self._inputs, self._states = sorted(actor.input_specs), sorted(self.config.state_specs)
         self._outputs = sorted(actor.output_specs)
         self._direct: dict[bool, Direct | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A cluster's workers compile for themselves."""
-        return Forward, (self._actor, self._recurrent)
+        return Network, (self.actor,)
 
-    def __call__(
-        self, inputs: Mapping[str, Column], state: Arrays, allowed: Column | None
-    ) -> tuple[Arrays, Arrays]:
-        rows = len(inputs[self._inputs[0]])
+    def views(self, coding: Coding) -> Mapping[str, View]:
+        return self.config.views
+
+    def initial_state(self, rows: int) -> Arrays:
+        return {name: np.array(values) for name, values in self.actor.initial_state(rows).items()}
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Column]]:
+        return self.config.model_dump(mode="json"), weights_of(self.actor)
+
+    @classmethod
+    def restore(
+        cls, settings: Mapping[str, Any], arrays: Mapping[str, Column], coding: Coding
+    ) -> Self:
+        config = ActorConfig.model_validate(settings)
+        given = config.encoder.inputs
+        if given != ModelSpec.of(
+            coding, given.frames, given.previous_action, given.previous_reward
+        ):
+            raise PolicyError("its networks do not fit its features and actions, so it is damaged.")
+        return cls(with_weights(config.build(), arrays))
+
+    def scores(self, inputs: Arrays) -> Any:
+        return self.step(inputs, {}, None)[0]["scores"]
+
+    def step(self, inputs: Arrays, state: Arrays, allowed: Any) -> tuple[Arrays, Arrays]:
+        first = inputs[self._inputs[0]]
+        if not isinstance(first, np.ndarray):
+            return step(self._actor, self._recurrent, inputs, state, allowed)
+        rows = len(first)
         if rows == 1 and (direct := self._for_one_row(allowed)):
             # In the order in which JAX flattens dicts.
             arrays = [inputs[name] for name in self._inputs] + [
@@ -65,7 +96,7 @@ class Forward:
             outputs = dict(zip(self._outputs, results, strict=False))
             return outputs, dict(zip(self._states, results, strict=True))
         size = _batch_size(rows, sum(values[:1].nbytes for values in inputs.values()))
-        given = inputs, state, allowed
+        given = {name: inputs[name] for name in self._inputs}, state, allowed
         # Dispatch is asynchronous: batches are fetched only once all of them are under way.
         pieces = [
             self._run(*jax.tree.map(partial(_batch, start=start, size=size), given))

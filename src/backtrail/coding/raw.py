@@ -1,0 +1,73 @@
+"""A coding that changes nothing, for a rule that reads the log's own columns."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from backtrail.coding.coding import NUMBERS, Coding, Counts
+from backtrail.episodes import Column, Episodes
+from backtrail.spec import Actions, Feature, LogError, suggest
+
+RAW = "raw:"
+"""Followed by a feature's name, the name of its column."""
+
+
+class RawCoding(Coding):
+    """Numbers stay in their units, and categories are their text, with None for a missing one."""
+
+    @classmethod
+    def of(cls, features: Sequence[Feature], actions: Actions) -> Self:
+        entries = sum(f.size for f in features if f.kind not in ("category", "image"))
+        return cls(
+            features=tuple(features),
+            actions=actions,
+            centre=(0.0,) * entries,
+            scale=(1.0,) * entries,
+            flagged=(),
+            reward_scale=1.0,
+            value_offset=0.0,
+        )
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return [NUMBERS, *(RAW + feature.name for feature in self.features)]
+
+    def encode(
+        self,
+        columns: Mapping[str, Column],
+        rows: int,
+        features: Sequence[Feature] | None = None,
+        unseen: Counts | None = None,
+    ) -> dict[str, Column]:
+        logged = {feature.name: feature for feature in features or ()}
+        coded: dict[str, Column] = {NUMBERS: np.zeros((rows, 0), np.float32)}
+        for feature in self.features:
+            if (column := columns.get(name := feature.name)) is None:
+                hint = suggest(name, columns, "columns")
+                raise LogError(f"The rule needs the column {name!r}. {hint}")
+            kind = logged[name].kind if name in logged else None
+            if kind == "category":
+                column = np.array([*logged[name].categories, None], object)[column]
+            elif kind == "boolean" and feature.kind == "category":
+                column = np.array([False, True, None])[np.nan_to_num(column, nan=2).astype(int)]
+            coded[RAW + name] = column
+        return coded
+
+    def encode_observations(
+        self, episodes: Episodes, unseen: Counts | None = None
+    ) -> dict[str, Column]:
+        """Extra columns can be read too. A final observation has those of the row before it."""
+        rows = np.concatenate([np.arange(episodes.rows), episodes.after_rows])
+        columns = episodes.observations() | {k: v[rows] for k, v in episodes.extras.items()}
+        for feature in self.features:
+            if feature.name in episodes.features and feature not in episodes.spec.features:
+                columns[feature.name] = _filled(columns[feature.name], rows)
+        return self.encode(columns, len(rows), episodes.spec.features)
+
+
+def _filled(column: Column, rows: Column) -> Column:
+    missing = column < 0 if column.dtype.kind == "i" else np.isnan(column)
+    own = np.arange(len(rows))
+    return column[np.where(missing.reshape(len(rows), -1).any(axis=1), rows, own)]
