@@ -16,18 +16,18 @@ from jax.sharding import Mesh
 from ray.train.collective import broadcast_from_rank_zero
 
 from backtrail.replay.devices import AXIS
-from backtrail.training.team import Team
+from backtrail.training.parallel import ProcessGroup
 
 _SHORT_MESSAGE = 248
 
 
 @contextmanager
-def joined_team() -> Iterator[Team]:
+def joined_processes() -> Iterator[ProcessGroup]:
     """Every worker must enter this before JAX first computes."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     if size == 1:
-        yield Team()
+        yield ProcessGroup()
         return
     if not ray.get_gpu_ids():
         stop_preempting()
@@ -37,9 +37,11 @@ def joined_team() -> Iterator[Team]:
     jax.config.update("jax_enable_preemption_service", False)
     address = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
     jax.distributed.initialize(address, size, rank, cluster_detection_method="deactivate")
-    team = Team(rank, size, Mesh(np.array(jax.devices()), (AXIS,)), _gather)
-    team.gather(None)  # Connects now: later, one worker may be too far behind for the handshake.
-    yield team
+    processes = ProcessGroup(rank, size, Mesh(np.array(jax.devices()), (AXIS,)), _gather)
+    processes.gather(
+        None
+    )  # Connects now: later, one worker may be too far behind for the handshake.
+    yield processes
     jax.distributed.shutdown()
 
 

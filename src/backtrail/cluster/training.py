@@ -125,7 +125,7 @@ def _supervise(
             case "callback":
                 place, step, metrics, current = message.value
                 answer = callbacks[place](Progress(step, metrics, partial(loads, current)))
-                coordinator.answer.remote(message.question, answer is True)
+                coordinator.answer.remote(message.question, answer)
             case "result":
                 policy = loads(message.value).unwrap()
             case "error":

@@ -13,14 +13,14 @@ import jax
 import ray
 from ray.cloudpickle import dumps
 
-from backtrail.cluster.mesh import joined_team
+from backtrail.cluster.mesh import joined_processes
 from backtrail.cluster.pool import pooled
 from backtrail.cluster.tasks import DriverContext, TaskResult
 from backtrail.logs import Logs
 from backtrail.policy import Policy
 from backtrail.spec import RunError, TrainOptions
 from backtrail.training import Progress, fit
-from backtrail.training.team import Team
+from backtrail.training.parallel import ProcessGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +40,9 @@ class TrainingRequest:
 def work(stored: Any, coordinator: Any) -> None:
     """An error that leaves here makes Ray Train restart all workers."""
     try:
-        with joined_team() as team:
-            outcome = TaskResult.of(_train, ray.get(stored), team, coordinator)
-            if team.rank == 0:
+        with joined_processes() as processes:
+            outcome = TaskResult.of(_train, ray.get(stored), processes, coordinator)
+            if processes.rank == 0:
                 ray.get(coordinator.tell.remote("result", dumps(outcome)))
     except Exception as error:
         if not _may_pass(error):
@@ -51,14 +51,14 @@ def work(stored: Any, coordinator: Any) -> None:
         raise
 
 
-def _train(job: TrainingRequest, team: Team, coordinator: Any) -> Policy:
+def _train(job: TrainingRequest, processes: ProcessGroup, coordinator: Any) -> Policy:
     job.driver.enter()
     logging.disable(logging.INFO)  # Ray Train turns these on, and they would reach the user.
-    leads, transforms = team.rank == 0, job.transforms
+    leads, transforms = processes.rank == 0, job.transforms
     if leads:
         ray.get(coordinator.tell.remote("start"))
     if transforms:
-        own = max(len(range(team.rank, job.actors, team.size)), 1)
+        own = max(len(range(processes.rank, job.actors, processes.size)), 1)
         transforms = pooled(transforms, own, job.actor_processors, job.driver)
     # Every worker wakes for a callback, so that all make the same calls, but only the first asks.
     callbacks = [
@@ -66,7 +66,7 @@ def _train(job: TrainingRequest, team: Team, coordinator: Any) -> Policy:
         for place, every in enumerate(job.callback_periods)
     ]
     with redirect_stderr(_Forwarded(coordinator) if leads else io.StringIO()):
-        more = {"transforms": transforms, "callbacks": callbacks, "team": team}
+        more = {"transforms": transforms, "callbacks": callbacks, "processes": processes}
         return fit(job.logs, job.options, **job.arguments, **more)
 
 
