@@ -33,8 +33,10 @@ bench: $(VENV)/.dev
 # Runs the demo on the lowest versions that pyproject.toml allows.
 lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
-	grep -oE '[A-Za-z][A-Za-z0-9_-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-lowest/pins.txt
-	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/pins.txt '.[serve,export,databases,delta]'
+	.venv-lowest/bin/python -m pip install --quiet uv
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
+		--only-binary :all: --requirements pyproject.toml --extra serve --extra export --extra databases --extra delta
+	.venv-lowest/bin/python -m pip install --quiet --no-deps .
 	.venv-lowest/bin/backtrail demo --out .venv-lowest/demo
 	.venv-lowest/bin/backtrail export .venv-lowest/demo/policy --onnx .venv-lowest/demo/policy.onnx
 
