@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from backtrail.storage.clouds import StorageOptions
 from backtrail.storage.listing import distinct, find_files, list_files, natural_order
 from backtrail.storage.location import AnyPath, Location
-from backtrail.storage.locations import StorageOptions
 from backtrail.storage.log_file import LogFile
+from backtrail.storage.urls import without_password
 
 
 # The functions below go once their callers use `Location`.
@@ -56,4 +57,5 @@ __all__ = [
     "redact",
     "resolve",
     "uploading",
+    "without_password",
 ]

@@ -1,27 +1,25 @@
 """From paths, folders, globs and URLs to the files that they name, in a stable order."""
 
+import glob
 import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
-from pathlib import Path
+from itertools import dropwhile
 from typing import Any
 from urllib.parse import unquote
 
 from pyarrow import fs
 
 from backtrail.spec import LogError, suggest
+from backtrail.storage import lakehouse
+from backtrail.storage.clouds import StorageOptions
 from backtrail.storage.compression import zip_members
 from backtrail.storage.location import AnyPath, Location
-from backtrail.storage.locations import (
-    StorageOptions,
-    storage_errors,
-)
 from backtrail.storage.log_file import LogFile
-from backtrail.storage.transfer import TRANSFERS_AT_ONCE
+from backtrail.storage.transfer import TRANSFERS_AT_ONCE, join, storage_errors
 
 Sources = AnyPath | LogFile | Iterable[AnyPath | LogFile]
 
@@ -49,6 +47,7 @@ def find_files(
 
     Sources keep their order, and each one's files are in natural order. Folders are searched at
     every depth, less hidden, unfinished and marker files. A file named twice is listed once.
+    A Delta table is one file: its latest commit, under the name of its folder.
     """
     found: dict[tuple[str, str, str | None], LogFile] = {}
     for source in (
@@ -102,90 +101,72 @@ def distinct(files: Iterable[LogFile]) -> tuple[list[LogFile], list[str]]:
 
 
 def _find(source: Location) -> list[LogFile]:
-    shown, filesystem, path = str(source), source.filesystem, source.path
-    if not shown:
+    if not str(source):
         raise LogError("The path of the logs is empty.")
-    with storage_errors(shown, "list"):
-        # A name that exists is taken as it stands, whatever characters it has.
-        info = filesystem.get_file_info(path)
-        root, infos = path, [info]
-        if info.type == fs.FileType.NotFound and _WILDCARD.search(shown):
-            root, infos = _glob(filesystem, path, shown)
-        elif info.type == fs.FileType.NotFound:
-            raise LogError(f"{shown}: no such file or folder.{_near_miss(filesystem, path)}")
-        elif info.type == fs.FileType.Unknown:
-            raise LogError(
-                f"{shown} is a pipe or a device. Logs are read twice, so save it to a file."
-            )
-        files = {file.path: file for info in infos for file in _files_in(filesystem, info)}
+    system, info = source.filesystem, source.info()
+    if info.type == fs.FileType.Unknown:
+        raise LogError(
+            f"{source} is a pipe or a device. Logs are read twice, so save it to a file."
+        )
+    # A name that exists is taken as it stands, whatever characters it has.
+    pattern = _pattern(str(source)) if info.type == fs.FileType.NotFound else ""
+    if info.type == fs.FileType.NotFound and not pattern:
+        raise LogError(f"{source}: no such file or folder.{_near_miss(source)}")
+    root = source.path.removesuffix(pattern).rstrip("/")
+    shown_root = str(source).rstrip("/").removesuffix(pattern).rstrip("/")
+
+    def name_of(path: str) -> str:
+        if not path.startswith(root):
+            return path
+        below = path.removeprefix(root)
+        return shown_root + below if shown_root or not root else below.lstrip("/")
+
+    with source.errors("list"):
+        covered = _glob(system, root, pattern) if pattern else _with_contents(system, info)
+    files = {x.path: x for x in covered if x.is_file and _is_data(x.path.removeprefix(root))}
+    files = lakehouse.with_tables(files, covered, system, "" if pattern else root, name_of)
     if not files:
-        raise LogError(f"{shown}: no log files {'here' if root == path else 'match this'}.")
-    shown_root = shown.rstrip("/").removesuffix(path[len(root) :].lstrip("/")).rstrip("/")
+        raise LogError(f"{source}: no log files {'match this' if pattern else 'here'}.")
     return [
         LogFile(
-            name=_name(shown_root, inner.removeprefix(root)),
-            filesystem=filesystem,
-            path=inner,
-            size=files[inner].size or 0,
-            modified=files[inner].mtime_ns,
-            partitions=_partitions(root, inner),
+            name=name_of(path),
+            url=source.with_credentials(name_of(path)),
+            filesystem=system,
+            path=files[path].path,
+            size=files[path].size or 0,
+            modified=files[path].mtime_ns,
+            partitions=_partitions(root, path),
         )
-        for inner in sorted(files, key=natural_order)
+        for path in sorted(files, key=natural_order)
     ]
 
 
-def _name(root: str, below: str) -> str:
-    return root + below if root else below.lstrip("/")
+def _pattern(typed: str) -> str:
+    """The end of a path, from the first name that has a wildcard."""
+    names = typed.rstrip("/").split("/")
+    return "/".join(dropwhile(lambda name: not _WILDCARD.search(name), names))
 
 
-def _glob(filesystem: fs.FileSystem, path: str, shown: str) -> tuple[str, list[fs.FileInfo]]:
-    """The folder above the first wildcard, and what matches."""
-    parts = path.split("/")
-    # Counted from the end, since the working folder's own name may look like a pattern.
-    typed = shown.rstrip("/").split("/")
-    depth = len(typed) - next(i for i, part in enumerate(typed) if _WILDCARD.search(part))
-    root = "/".join(parts[:-depth])
-    top = fs.FileInfo(root or ("/" if path.startswith("/") else ""), fs.FileType.Directory)
-    patterns = parts[-depth:]
-    if not isinstance(filesystem, fs.LocalFileSystem):
-        # An object store may have no folders to walk through, and one listing costs less anyway.
-        below = {
-            info.path.removeprefix(root).lstrip("/"): info for info in _files_in(filesystem, top)
-        }
-        return root, [info for name, info in below.items() if _matches(name.split("/"), patterns)]
-    matches = [top]
-    for pattern in patterns:
-        folders = [info for info in matches if info.type == fs.FileType.Directory]
-        found = [
-            info for folder in folders for info in _visible(filesystem, folder, pattern == "**")
-        ]
-        if pattern == "**":
-            matches = folders + found
-        else:
-            matches = [info for info in found if fnmatchcase(info.base_name, pattern)]
-    return root, matches
+def _glob(system: fs.FileSystem, root: str, pattern: str) -> list[fs.FileInfo]:
+    """What fits the pattern below the root, and all that lies in the folders that fit."""
+    if isinstance(system, fs.LocalFileSystem):
+        names = glob.glob(pattern, root_dir=f"{root}/", recursive=True)
+        infos = system.get_file_info([f"{root}/{name}" for name in names])
+        return [found for info in infos for found in _with_contents(system, info)]
+    from fsspec.utils import glob_translate
+
+    # An object store may have no folders to walk through, and one listing costs less anyway.
+    pattern = re.sub(r"(?<=[^/*])\*+|\*+(?=[^/*])", "*", pattern)  # ** within a name is *.
+    fits = re.compile(f"{glob_translate(pattern)}|{glob_translate(join(pattern, '**'))}")
+    everything = _with_contents(system, fs.FileInfo(root, fs.FileType.Directory))
+    return [x for x in everything if fits.match(x.path.removeprefix(root).lstrip("/"))]
 
 
-def _matches(parts: list[str], patterns: list[str]) -> bool:
-    """Whether a file, or a folder above it, fits a pattern."""
-    if not patterns or not parts:
-        return not patterns
-    if patterns[0] == "**":
-        return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
-    return fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
-
-
-def _files_in(filesystem: fs.FileSystem, info: fs.FileInfo) -> list[fs.FileInfo]:
+def _with_contents(system: fs.FileSystem, info: fs.FileInfo) -> list[fs.FileInfo]:
     if info.type != fs.FileType.Directory:
         return [info]
-    return [found for found in _visible(filesystem, info, True) if found.type == fs.FileType.File]
-
-
-def _visible(filesystem: fs.FileSystem, folder: fs.FileInfo, deep: bool) -> Iterator[fs.FileInfo]:
-    selector = fs.FileSelector(folder.path, recursive=deep, allow_not_found=True)
-    for info in filesystem.get_file_info(selector):
-        if _is_data(info.path.removeprefix(folder.path)):
-            yield info
+    selector = fs.FileSelector(info.path, recursive=True, allow_not_found=True)
+    return [info, *system.get_file_info(selector)]
 
 
 def _is_data(relative: str) -> bool:
@@ -214,6 +195,7 @@ def _members(file: LogFile) -> list[LogFile]:
     infos = zip_members(file.stored(), file.name) if is_zip else None
     if infos is None:
         return [file]
+    lakehouse.refuse_archived([info.filename for info in infos], file.name)
     sizes = {info.filename: info.file_size for info in infos if _is_data(info.filename)}
     if not sizes:
         raise LogError(f"{file.name}: this zip archive holds no log files.")
@@ -223,9 +205,8 @@ def _members(file: LogFile) -> list[LogFile]:
     return members
 
 
-def _near_miss(filesystem: fs.FileSystem, path: str) -> str:
-    folder = Path(path).parent
-    if not isinstance(filesystem, fs.LocalFileSystem) or not folder.is_dir():
+def _near_miss(missing: Location) -> str:
+    if missing.local is None or not missing.local.parent.is_dir():
         return ""
-    hint = suggest(Path(path).name, sorted(os.listdir(folder)))
+    hint = suggest(missing.name, sorted(os.listdir(missing.local.parent)))
     return f" {hint.partition('? ')[0]}?" if hint.startswith("Did you mean") else ""

@@ -5,17 +5,21 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from backtrail.spec import LogError
-from backtrail.storage import locations, transfer
+from backtrail.spec import LogError, OptionError
+from backtrail.storage import clouds, transfer
 from backtrail.storage.atomic import atomic_path
-from backtrail.storage.locations import StorageOptions, redact, storage_errors
+from backtrail.storage.clouds import StorageOptions
+from backtrail.storage.transfer import storage_errors
+from backtrail.storage.urls import LOCAL_SCHEMES, Url
 
 
 class Location:
@@ -30,12 +34,13 @@ class Location:
         if isinstance(path, Location):
             vars(self).update(vars(path))
             return
-        self._url = os.fspath(path)
+        self._text = os.fspath(path)
+        self.url = Url.parse(self._text)
         self._options, self._filesystem = options, filesystem
         self._below = ""
 
     def __str__(self) -> str:
-        return transfer.join(redact(self._url), self._below)
+        return transfer.join(str(self.url or self._text), self._below)
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
@@ -51,7 +56,23 @@ class Location:
 
     @cached_property
     def _root(self) -> tuple[fs.FileSystem, str]:
-        return locations.resolve(self._url, self._options, self._filesystem)
+        if self._local_root is not None:
+            return fs.LocalFileSystem(), self._local_root.absolute().as_posix()
+        if self._filesystem is None and self.url is not None:
+            with self.errors("reach"):
+                return clouds.connect(self.url, self._options)
+        return _adopt(self._filesystem, str(self.url or self._text))
+
+    @property
+    def _local_root(self) -> Path | None:
+        if self._filesystem is not None and not isinstance(self._filesystem, fs.LocalFileSystem):
+            return None
+        if self.url is None:
+            return Path(os.path.expanduser(self._text))
+        scheme, address = self.url.scheme.lower(), self.url.address
+        if scheme == "file":
+            address = unquote(address.removeprefix("localhost"))
+        return Path(address) if scheme in LOCAL_SCHEMES else None
 
     @property
     def filesystem(self) -> fs.FileSystem:
@@ -70,8 +91,14 @@ class Location:
     @property
     def local(self) -> Path | None:
         """The path on this machine, or None if it is somewhere else."""
-        root = locations.local_path(self._url, self._filesystem)
-        return None if root is None else root / self._below
+        return None if self._local_root is None else self._local_root / self._below
+
+    def with_credentials(self, name: str) -> str:
+        """The URL of another file in the same bucket, with the login and the query of this one."""
+        other = Url.parse(name)
+        if self.url is None or other is None:
+            return name
+        return replace(self.url, address=other.address).in_full()
 
     def errors(self, verb: str) -> AbstractContextManager[None]:
         """Turn a file system's failure into a `LogError` that names this place."""
@@ -97,7 +124,7 @@ class Location:
     def open(self) -> pa.NativeFile:
         """The bytes as stored, for random access."""
         with self.errors("read"):
-            return self.filesystem.open_input_file(self.path)
+            return transfer.open_file(self.filesystem, self.path)
 
     @contextmanager
     def downloaded(self) -> Iterator[Path]:
@@ -136,3 +163,13 @@ class Location:
 
 
 AnyPath = str | os.PathLike[str] | Location
+
+
+def _adopt(filesystem: Any, path: str) -> tuple[fs.FileSystem, str]:
+    if isinstance(filesystem, fs.FileSystem):
+        return filesystem, path.split("://", 1)[-1].rstrip("/")
+    if not hasattr(filesystem, "_strip_protocol"):
+        raise OptionError(
+            f"filesystem must be a PyArrow or fsspec file system, not {type(filesystem).__name__}."
+        )
+    return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), filesystem._strip_protocol(path)

@@ -12,14 +12,16 @@ from typing import Any
 
 from pyarrow import fs
 
+from backtrail.spec import LogError
 from backtrail.storage import compression
-from backtrail.storage.locations import Location, resolve, storage_errors
-from backtrail.storage.transfer import fetch
+from backtrail.storage.lakehouse import DELTA_COMMIT
+from backtrail.storage.location import AnyPath, Location
+from backtrail.storage.transfer import fetch, storage_errors
 
 HEAD_SIZE = 2**16
 
 
-class _Scratch:
+class _TemporaryFile:
     """A temporary file that lasts as long as something refers to it."""
 
     def __init__(self, suffix: str) -> None:
@@ -35,6 +37,8 @@ class LogFile:
 
     name: str
     """For messages. It holds no credentials."""
+    url: str = field(default="", repr=False)
+    """For finding it again: the name, with the login and the query of the URL that led to it."""
     filesystem: fs.FileSystem = field(repr=False)
     path: str
     size: int
@@ -51,12 +55,13 @@ class LogFile:
     _cache: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def at(cls, path: Location) -> "LogFile":
-        """The file at a local path."""
-        filesystem, inner = resolve(path)
-        with storage_errors(os.fspath(path), "read"):
-            size = os.stat(inner).st_size
-        return cls(name=os.fspath(path), filesystem=filesystem, path=inner, size=size)
+    def at(cls, path: AnyPath) -> "LogFile":
+        location = Location(path)
+        if not (info := location.info()).is_file:
+            raise LogError(f"{location}: no such file.")
+        return cls(
+            name=str(location), filesystem=location.filesystem, path=info.path, size=info.size
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process may be on another machine, where our temporary copies are not.
@@ -66,6 +71,11 @@ class LogFile:
     def full_path(self) -> PurePosixPath:
         """The path, with a zip archive taken as a folder."""
         return PurePosixPath(f"{self.path}/{self.member}" if self.member else self.path)
+
+    @property
+    def is_delta_table(self) -> bool:
+        """Such a file is the table's latest commit, under the name of the table's folder."""
+        return bool(DELTA_COMMIT.fullmatch(self.path))
 
     @property
     def suffix(self) -> str:
@@ -90,7 +100,7 @@ class LogFile:
         if isinstance(self.filesystem, fs.LocalFileSystem):
             return Path(self.path)
         if "stored" not in self._cache:
-            scratch = _Scratch(self._safe_suffix())
+            scratch = _TemporaryFile(self._safe_suffix())
             fetch(self.filesystem, self.path, scratch.path, self.name)
             self._cache["stored"] = scratch
         return Path(self._cache["stored"].path)
@@ -101,7 +111,7 @@ class LogFile:
             with storage_errors(self.name, "read"), self.stored().open("rb") as stream:
                 if self.member is None and not compression.is_compressed(stream.read(16)):
                     return self.stored()
-            scratch = _Scratch(self._safe_suffix())
+            scratch = _TemporaryFile(self._safe_suffix())
             with self.open() as source, scratch.path.open("wb") as target:
                 shutil.copyfileobj(source, target, 2**20)
             self._cache["plain"] = scratch

@@ -1,18 +1,21 @@
 """Files and folders to and from any file system, so that callers only ever see local paths."""
 
+import errno
 import shutil
 import time
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import IO
 
+import pyarrow as pa
 from pyarrow import fs
 
-from backtrail.spec import LogError
-from backtrail.storage.locations import (
-    storage_errors,
-)
+from backtrail.spec import BacktrailError, LogError, RunError
+from backtrail.storage.clouds import secrets_seen
+from backtrail.storage.urls import scrubbed
 
 TRANSFERS_AT_ONCE = 8
 
@@ -23,22 +26,58 @@ _LARGEST_COPY = 5 * 10**9
 """S3 cannot move a larger object."""
 
 
-def fetch(filesystem: fs.FileSystem, path: str, target: Path, name: str) -> None:
-    """Copy one file to this machine. After a dropped connection, carry on from where it dropped."""
+@contextmanager
+def storage_errors(name: str, verb: str) -> Iterator[None]:
+    """Turn a file system's failure into an error that names the file and no credential."""
+    try:
+        yield
+    except BacktrailError:
+        raise
+    except FileNotFoundError:
+        raise LogError(f"{name}: no such file or folder.") from None
+    except (OSError, pa.ArrowException) as error:
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        kind = RunError if is_full else LogError
+        raise kind(f"{name}: cannot {verb} it: {scrubbed(error, secrets_seen)}") from None
+
+
+def open_file(system: fs.FileSystem, path: str) -> pa.NativeFile:
+    if not _may_transcode(system):
+        return system.open_input_file(path)
+    with system.open_input_stream(path, compression=None) as source:
+        return pa.BufferReader(source.read())
+
+
+def fetch(system: fs.FileSystem, path: str, target: Path, name: str) -> None:
+    """Copy one file to this machine, trying again after a dropped connection."""
     with storage_errors(name, "download"), target.open("wb") as copy:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                with filesystem.open_input_file(path) as source:
-                    size = source.size()
-                    while (done := copy.tell()) < size:
-                        source.seek(done)
-                        if not copy.write(source.read(min(_CHUNK, size - done))):
-                            raise OSError(f"it stops after {done:,} of {size:,} bytes.")
+                _copy_rest(system, path, copy)
                 return
             except OSError as error:
                 if attempt == _ATTEMPTS or isinstance(error, FileNotFoundError | PermissionError):
                     raise
                 time.sleep(0.1 * attempt)
+
+
+def _may_transcode(system: fs.FileSystem) -> bool:
+    """Google serves an object with `Content-Encoding: gzip` unpacked: past its size, and whole."""
+    return bool(system.type_name == "gcs")
+
+
+def _copy_rest(system: fs.FileSystem, path: str, copy: IO[bytes]) -> None:
+    if _may_transcode(system):
+        copy.seek(0)
+        with system.open_input_stream(path, compression=None) as source:
+            shutil.copyfileobj(source, copy, _CHUNK)
+        return
+    with system.open_input_file(path) as source:
+        size = source.size()
+        while (done := copy.tell()) < size:
+            source.seek(done)
+            if not copy.write(source.read(min(_CHUNK, size - done))):
+                raise OSError(f"it stops after {done:,} of {size:,} bytes.")
 
 
 def fetch_all(

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 
 from backtrail.spec import LogError
-from backtrail.storage import downloaded, entries, exists, find_files, list_files, uploading
+from backtrail.storage import Location, find_files, list_files
+
+pytestmark = pytest.mark.slow
 
 CSV = b"user,x,action,reward\na,1,0,1\na,2,1,2\nb,3,1,4\n"
 
 
 def put(bucket, name, content):
-    with uploading(f"{bucket.url}/{name}", bucket.options) as draft:
+    with Location(f"{bucket.url}/{name}", bucket.options).uploading() as draft:
         draft.write_bytes(content)
 
 
@@ -24,18 +26,20 @@ def test_files_and_folders_go_up_and_come_back(bucket):
     (file,) = list_files(f"{bucket.url}/trip/*/*.gz", bucket.options)
     assert (file.head(), file.partitions) == (CSV, {"day": "1"})
     for names in (["manifest", "old"], ["manifest", "new"]):
-        with uploading(f"{bucket.url}/trip/folder", bucket.options, last="manifest") as draft:
+        with Location(f"{bucket.url}/trip/folder", bucket.options).uploading(
+            last="manifest"
+        ) as draft:
             draft.mkdir()
             for name in names:
                 (draft / name).write_text(names[1])
-    assert entries(f"{bucket.url}/trip", bucket.options) == [
+    assert Location(f"{bucket.url}/trip", bucket.options).entries() == [
         "day=1/a.csv.gz",
         "folder/manifest",
         "folder/new",
     ]
-    with downloaded(f"{bucket.url}/trip/folder", bucket.options) as copy:
+    with Location(f"{bucket.url}/trip/folder", bucket.options).downloaded() as copy:
         assert (copy / "manifest").read_text() == "new"
-    assert not exists(f"{bucket.url}/trip/absent", bucket.options)
+    assert not Location(f"{bucket.url}/trip/absent", bucket.options).exists()
 
 
 def test_a_listing_goes_past_a_thousand_keys(s3):
@@ -95,10 +99,10 @@ def test_a_lost_connection_is_named_and_leaves_the_old_content(s3):
             list_files(url, options)
         with (
             pytest.raises(LogError, match=f"{url}: cannot write"),
-            uploading(url, options) as draft,
+            Location(url, options).uploading() as draft,
         ):
             draft.write_bytes(content[::-1])
-    assert entries(f"{s3.url}/lost", s3.options) == ["always.bin"]
+    assert Location(f"{s3.url}/lost", s3.options).entries() == ["always.bin"]
     assert list_files(url, s3.options)[0].local().read_bytes() == content
 
 
@@ -120,7 +124,7 @@ def test_logs_and_stores_in_a_bucket(bucket, cli):
     assert converted.status == 0, converted.err
     summary = cli("inspect", store, "--json", *bucket.flags).json
     assert (summary["rows"], summary["episodes"], summary["mean_return"]) == (3, 2, 3.5)
-    with downloaded(store, bucket.options) as copy:
+    with Location(store, bucket.options).downloaded() as copy:
         assert not any(b"dummy-" in path.read_bytes() for path in copy.rglob("*") if path.is_file())
 
 
@@ -134,7 +138,7 @@ def test_a_policy_in_a_bucket(bucket, cli):
     assert acted.status == 0, acted.err
     (decisions,) = list_files(f"{bucket.url}/acted.csv", bucket.options)
     assert decisions.head().count(b"\n") == 4
-    with downloaded(policy, bucket.options) as copy:
+    with Location(policy, bucket.options).downloaded() as copy:
         saved = b"".join(path.read_bytes() for path in copy.rglob("*") if path.is_file())
     for shown in (saved.decode("latin-1"), trained.out + trained.err, acted.out + acted.err):
         assert not any(value in shown for key, value in bucket.options.items() if "key" in key)

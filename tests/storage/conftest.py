@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from backtrail.storage import resolve
+from backtrail.storage import Location
 
 
 @dataclass
@@ -67,7 +67,9 @@ def s3():
             "access_key": "dummy-access-key",
             "secret_key": "dummy-secret-key",
         }
-        resolve("s3://logs", options | {"allow_bucket_creation": True})[0].create_dir("logs")
+        Location("s3://logs", options | {"allow_bucket_creation": True}).filesystem.create_dir(
+            "logs"
+        )
         yield Bucket("s3://logs", options, port)
         moto.stop()
 
@@ -93,7 +95,7 @@ def azure():
     with server(command, port, env=os.environ | {"AZURITE_ACCOUNTS": f"dummy:{key}"}):
         options = {"endpoint_override": f"http://127.0.0.1:{port}", "account_key": key}
         url = "abfs://logs@dummy.dfs.core.windows.net"
-        resolve(url, options)[0].create_dir("logs")
+        Location(url, options).filesystem.create_dir("logs")
         yield Bucket(url, options, port)
 
 
