@@ -59,6 +59,7 @@ class Format:
 # Module name to format name, most specific first. Each module has a `FORMAT`, and imports heavy
 # libraries only once a file's first bytes say that they are needed.
 _BUILT_IN = {
+    "interop.delta": "delta",
     "logs.formats.store": "store",
     "logs.formats.decision_log": "decisions",
     "interop.minari": "minari",

@@ -10,16 +10,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from backtrail import storage as files
+from backtrail.interop.databases import Query, dialect_of, is_database
 from backtrail.logs.ingest.frames import frame_batches
-from backtrail.spec import BacktrailError, LogError, LogSpec, ReadOptions
-from backtrail.storage import Location, LogFile
+from backtrail.spec import BacktrailError, LogError, LogSpec, OptionError, ReadOptions
+from backtrail.storage import Location, LogFile, distinct, list_files, natural_order
 from backtrail.tables.arrays import untyped_field
 from backtrail.tables.format import Content, Format, format_named, known_formats
+from backtrail.tables.options import TableOptions
 
-PLAIN_FORMATS = ("csv", "xlsx", "jsonl", "parquet", "arrow", "table")
+PLAIN_FORMATS = ("csv", "xlsx", "jsonl", "parquet", "arrow", "delta", "table")
 
 _BATCH_ROWS, _BATCH_BYTES = 2**16, 2**24
+_DATABASE_SHARE = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,28 +84,70 @@ def is_location(source: Any) -> bool:
     return isinstance(source, str | os.PathLike | Location | LogFile)
 
 
-def list_inputs(source: Any, request: Request) -> Listing:
-    """Find the files and their formats. Empty files and second deliveries are left out."""
+def list_inputs(source: Any, request: Request, memory: int | None = None) -> Listing:
+    """Find the files and their formats. Empty files and second deliveries are left out.
+
+    `memory` is the budget in bytes, of which a database that runs in this process gets a share.
+    """
     if isinstance(source, Iterator) and not hasattr(source, "__arrow_c_stream__"):
         source = _started(source)
     if isinstance(source, Input):
         return Listing([source])
+    if queries := _queries(source, request.options.query):
+        share = memory and memory // _DATABASE_SHARE
+        inputs = [
+            Input(number, str(query), "table", partial(_run_query, query, share))
+            for number, query in enumerate(queries)
+        ]
+        return Listing(inputs)
+    if is_location(source):
+        return _list_files(source, request)
+    return Listing(
+        [Input(0, "the table", "table", lambda _: Content(batches=frame_batches(source)))]
+    )
+
+
+def _queries(source: Any, sql: str | None) -> list[Query]:
+    """None unless the source is one or more databases."""
+    if isinstance(source, Query):
+        return [source]
     if not is_location(source):
-        return Listing(
-            [Input(0, "the table", "table", lambda _: Content(batches=frame_batches(source)))]
-        )
+        if sql:
+            raise OptionError("query is for a database, and these rows are in memory already.")
+        return []
+    urls = source if isinstance(source, list | tuple) else [source]
+    if sql:
+        return [Query(url, sql) for url in urls]
+    if url := next(filter(is_database, urls), None):
+        raise _needs_query(Location(url))
+    return []
+
+
+def _needs_query(database: object) -> OptionError:
+    return OptionError(
+        f'{database} is a database. Give it as LOGS, with --query "SELECT * FROM ...", and join '
+        "any table of rewards in that query."
+    )
+
+
+def _run_query(query: Query, memory: int | None, options: ReadOptions) -> Content:
+    return Content(batches=query.batches(TableOptions.of(options).timezone, memory))
+
+
+def _list_files(source: Any, request: Request) -> Listing:
     options = request.options
-    forced = format_named(options.format) if options.format not in (None, "table") else None
-    listed = files.list_files(source, options.storage_option, request.filesystem)
+    listed = list_files(source, options.storage_option, request.filesystem)
     formats = list(known_formats())
     for format in formats:
         listed = format.choose(listed) if format.choose else listed
-    listed, warnings = files.distinct(listed)
+    listed, warnings = distinct(listed)
     if not listed:
         raise LogError(f"There are no rows to read. {' '.join(warnings)}")
+    forced = format_named(options.format) if options.format not in (None, "table") else None
     inputs = []
     for number, file in enumerate(listed):
-        format = forced or _detect(file, formats)
+        # A Delta table is never read as the Parquet that it holds.
+        format = forced if forced and not file.is_delta_table else _detect(file, formats)
         inputs.append(Input(number, file.name, format.name, partial(format.read, file), file))
     return Listing(inputs, warnings)
 
@@ -114,7 +158,7 @@ def _started(items: Iterator[Any]) -> Any:
     if first is None:
         raise LogError("There are no rows to read: the source is empty.")
     if is_location(first):
-        return sorted([first, *items], key=lambda path: files.natural_order(str(path)))
+        return sorted([first, *items], key=lambda path: natural_order(str(path)))
     is_record = isinstance(first, dict) and any(
         isinstance(value, str | int | float) for value in first.values()
     )
@@ -123,9 +167,11 @@ def _started(items: Iterator[Any]) -> Any:
 
 def _detect(file: LogFile, formats: Sequence[Format]) -> Format:
     with named_errors(file.name):
-        for format in formats:
-            if format.detect(file):
-                return format
+        found = next((format for format in formats if format.detect(file)), None)
+    if dialect_of(file.head(16)) and (found is None or found.name in PLAIN_FORMATS):
+        raise _needs_query(file.name)
+    if found is not None:
+        return found
     raise LogError(
         f"{file.name} is in no format that backtrail knows, or is damaged. "
         f"The formats are: {', '.join(format.name for format in formats)}."

@@ -1,15 +1,13 @@
 """Logs to any of the formats that other programs read, one block at a time."""
 
 import re
-from pathlib import PurePosixPath
 from typing import Any
 
 from backtrail.interop import to_minari, to_rllib
 from backtrail.interop.source import Source, survey
 from backtrail.logs.writers import flat
 from backtrail.spec import LogError, OptionError, suggest
-from backtrail.storage import entries, redact, uploading
-from backtrail.storage.locations import Location, StorageOptions, storage_errors
+from backtrail.storage import AnyPath, Location
 from backtrail.tables.writing import TABLE_FORMATS, escape_note, write_table
 
 TARGETS = (*TABLE_FORMATS, "minari", "rllib")
@@ -17,47 +15,35 @@ TARGETS = (*TABLE_FORMATS, "minari", "rllib")
 _SPELLINGS = {"rllib-columns": "rllib", "rllib-parquet": "rllib", "json": "jsonl"}
 
 
+def target_named(name: str) -> str:
+    if (target := _SPELLINGS.get(name, name)) not in TARGETS:
+        hint = suggest(name, ["store", *TARGETS], "formats")
+        raise OptionError(f"Logs cannot be written as {name!r}. {hint}")
+    return target
+
+
 def write_logs(
     source: Source,
-    path: Location,
+    out: AnyPath,
     to: str,
     escape: bool = True,
-    storage_options: StorageOptions = None,
-    filesystem: Any = None,
+    *storage: Any,
 ) -> list[str]:
     """Write logs atomically. Returns warnings, which say what the format could not hold."""
-    target = _SPELLINGS.get(to, to)
-    if target not in TARGETS:
-        raise OptionError(
-            f"Logs cannot be written as {to!r}. {suggest(to, ['store', *TARGETS], 'formats')}"
-        )
-    shown = redact(path)
+    out, target = Location(out, *storage), target_named(to)
     if not sum(source.block_rows):
-        raise LogError(f"There are no rows to write to {shown}.")
+        raise LogError(f"There are no rows to write to {out}.")
     if target in TABLE_FORMATS:
         found = survey(source)
-        escaped = write_table(
-            flat.tables(source, found),
-            path,
-            escape,
-            format=target,
-            storage_options=storage_options,
-            filesystem=filesystem,
-        )
-        return flat.losses(source, found, target) + [escape_note(escaped, path)] * bool(escaped)
-    write, layout = (
-        (to_minari.write, to_minari.LAYOUT)
-        if target == "minari"
-        else (to_rllib.write, to_rllib.LAYOUT)
-    )
-    present = entries(path, storage_options, filesystem)
-    if present is None or not all(re.fullmatch(layout, name) for name in present):
+        escaped = write_table(flat.tables(source, found), out, escape, format=target)
+        notes = flat.losses(source, found, target)
+        return [*notes, escape_note(escaped, out)] if escaped else notes
+    writer = to_minari if target == "minari" else to_rllib
+    present = out.entries()
+    if present is None or not all(re.fullmatch(writer.LAYOUT, name) for name in present):
         raise OptionError(
-            f"{shown} exists and holds something else. Choose another path, or delete it."
+            f"{out} exists and holds something else. Choose another path, or delete it."
         )
-    with (
-        storage_errors(shown, "write"),
-        uploading(path, storage_options, filesystem, last=to_minari.METADATA) as draft,
-    ):
+    with out.errors("write"), out.uploading(last=to_minari.METADATA) as draft:
         draft.mkdir()
-        return write(source, draft, PurePosixPath(shown).name)
+        return list(writer.write(source, draft, out.name))
