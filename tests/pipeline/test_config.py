@@ -41,6 +41,19 @@ def test_init_without_logs_makes_a_project_with_nothing_due(tmp_path, cli):
         assert cli(command, tmp_path).status == 2
 
 
+@pytest.mark.parametrize("with_logs", [True, False])
+def test_init_option(tmp_path, cli, with_logs):
+    log = tmp_path / "day.csv"
+    log.write_text("time,offer,reward\n04/03/2026,a,1\n05/03/2026,b,0\n")
+    flags = ["--read-option", "day_first=true", "--action-cost", "a=0,b=0.5", "--actions", "a,b"]
+    flags += ["--time-limit", 5, "--minimise"]
+    assert cli("init", tmp_path / "shop", *[log] * with_logs, *flags).status == 0
+    config = load_config(tmp_path / "shop")
+    assert (config.read.read_option, config.read.actions) == ({"day_first": "true"}, ("a", "b"))
+    assert (config.read.action_cost, config.read.minimise) == ({"a": 0, "b": 0.5}, True)
+    assert config.schedule.start == datetime(2026, 3, 4) or not with_logs
+
+
 def test_init_says_what_it_could_not_guess(tmp_path, cli):
     log = deliver(tmp_path, "day", bandit_day(1).rename_columns([*"abcde"]))
     assert "need your attention" in cli("init", tmp_path, log).err

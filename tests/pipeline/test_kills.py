@@ -111,6 +111,7 @@ def test_a_disk_that_fills_up_again_and_again_changes_nothing(tmp_path, undistur
     assert outcome(project) == undisturbed
 
 
+@pytest.mark.slow
 def test_a_real_kill_frees_the_lock_and_the_next_run_finishes(tmp_path, undisturbed):
     project = prepared(tmp_path)
     code = f"from tests.pipeline.test_kills import *; opened({str(tmp_path)!r}).run(end_of(RUNS))"

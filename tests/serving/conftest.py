@@ -1,3 +1,6 @@
+import re
+import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -55,6 +58,17 @@ def running(source, **options):
             finally:
                 server.should_exit = True
                 thread.join()
+
+
+@contextmanager
+def command(*arguments):
+    line = [sys.executable, "-m", "backtrail", "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            found = (re.search(r"Serving on (\S+)", line) for line in process.stderr)
+            yield process, next(filter(None, found))[1]
+        finally:
+            process.kill()
 
 
 @pytest.fixture

@@ -1,12 +1,9 @@
-import re
 import shutil
 import signal
 import sqlite3
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 
 import httpx
@@ -38,7 +35,7 @@ from tests.policy.examples import (
     make_config,
     policy_of,
 )
-from tests.serving.conftest import client_of, running
+from tests.serving.conftest import client_of, command, running
 
 
 def test_the_log_is_read_with_no_flags_while_the_server_runs(serve, cli, tmp_path):
@@ -195,17 +192,7 @@ def test_a_decision_that_cannot_be_logged_is_not_answered(serve, tmp_path, monke
     assert bt.read(tmp_path).rows == 2
 
 
-@contextmanager
-def command(*arguments):
-    line = [sys.executable, "-m", "backtrail", "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            found = (re.search(r"Serving on (\S+)", line) for line in process.stderr)
-            yield process, next(filter(None, found))[1]
-        finally:
-            process.kill()
-
-
+@pytest.mark.slow
 def test_a_kill_under_load_loses_nothing_that_was_answered(tmp_path):
     fixed_policy([2, 1, 0], features=(X,), explore=0.5).save(tmp_path / "policy")
     answered, acknowledged = {}, {}

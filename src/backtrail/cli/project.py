@@ -109,7 +109,7 @@ def rollback(
 
 def _plan(planned: Mapping[str, Any]) -> list[object]:
     window = planned["window"]
-    periods = f"{window[0]} to {window[-1]}" if window[1:] else window[0] if window else "none"
+    periods = f"{window[0]} to {window[-1]}" if len(window) > 1 else next(iter(window), "none")
     return [planned["id"], *planned["period"], periods, ", ".join(planned["steps"])]
 
 

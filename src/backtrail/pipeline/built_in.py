@@ -23,6 +23,7 @@ from backtrail.spec import (
     DiscreteActions,
     LogSpec,
     OptionError,
+    PolicyError,
     ReadOptions,
     suggest,
 )
@@ -75,7 +76,10 @@ class BuiltInSteps:
         if changed:
             notes.append(f"{', '.join(changed)} changed in the config, so training starts afresh.")
         elif state["latest"]:
-            ancestors = learning.load_ancestors(self.project, state["latest"])
+            try:
+                ancestors = learning.load_ancestors(self.project, state["latest"])
+            except PolicyError as error:
+                notes.append(f"Training starts afresh. {error}")
         spec = _spec_of(next(iter(ancestors.values()))) if ancestors else None
         logs = self._window(context, spec)
         by_period = profiles(logs.blocks(), PERIOD)

@@ -13,6 +13,7 @@ from backtrail.pipeline.layout import CONFIG
 from backtrail.pipeline.schedule import Schedule
 from backtrail.spec import Frozen, OptionError, ReadOptions, TrainOptions, suggest
 from backtrail.spec.option_types import Names
+from backtrail.storage import Location
 
 DEFAULT_EXPLORE = 0.1
 _TABLES = ("logs", "simulation", "schedule", "training", "promotion", "steps")
@@ -108,14 +109,14 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         """What a run keeps of its config: every setting, but no credentials."""
-        from backtrail.storage import redact
 
         def dump(part: Frozen) -> dict[str, Any]:
             return part.model_dump(mode="json")
 
-        paths = {"path": [redact(path) for path in self.source.paths]}
+        located = {"path": self.source.paths, "rewards": self.read.rewards}
+        paths = {key: [str(Location(path)) for path in given] for key, given in located.items()}
         return {
-            "logs": dump(self.source) | paths | dump(self.read),
+            "logs": dump(self.source) | dump(self.read) | paths,
             "simulation": self.simulation and dump(self.simulation),
             "schedule": dump(self.schedule),
             "training": dump(self.training) | dump(self.hooks),

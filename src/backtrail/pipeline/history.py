@@ -4,13 +4,13 @@ import shutil
 import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from backtrail.pipeline.config import Config
 from backtrail.pipeline.layout import (
     CONFIG,
     RUNS,
     ProjectError,
+    Record,
     read_record,
     run_folder,
     write_record,
@@ -20,7 +20,6 @@ from backtrail.pipeline.schedule import Schedule
 from backtrail.pipeline.steps import read_step
 from backtrail.storage.atomic import atomic_path
 
-Record = dict[str, Any]
 FINISHED = ("done", "skipped")
 _RUN, _SETTINGS = "run.json", "config.json"
 
@@ -48,7 +47,8 @@ def last_finished(project: Path) -> Record | None:
 
 def check_folder(project: Path, schedule: Schedule | None = None) -> None:
     """Refuse runs of a newer format, or a schedule under which their numbers mean other periods."""
-    if read_record(project / RUNS / "format.json") is None and started_runs(project):
+    mark = project / RUNS / "format.json"
+    if read_record(mark) is None and not mark.exists() and started_runs(project):
         raise ProjectError(f"{project / RUNS} was not made by backtrail. Move it aside.")
     last = last_finished(project)
     if schedule and last and planned(schedule, last["id"])["period"] != last["period"]:
@@ -75,14 +75,8 @@ def planned(schedule: Schedule, run: int) -> Record:
 def begin_run(project: Path, run: int, config: Config, before: Record | None) -> Record:
     """Make the run's folder, or take up what an interrupted attempt left in it."""
     folder, settings = run_folder(project, run), config.to_dict()
-    record: Record = planned(config.schedule, run) | {
-        "state": "unfinished",
-        "reason": None,
-        "rows": 0,
-        "global_step": before["global_step"] if before else 0,
-        "verdict": None,
-        "warnings": [],
-    }
+    record = planned(config.schedule, run) | _blank("unfinished", None)
+    record["global_step"] = before["global_step"] if before else 0
     with holding_switch(project) as promotions:
         if folder.exists() and run not in promotions.ever and _is_stale(project, run, settings):
             discard(folder)
@@ -92,6 +86,11 @@ def begin_run(project: Path, run: int, config: Config, before: Record | None) ->
             write_record(draft / _SETTINGS, settings)
             write_record(draft / _RUN, record)
     return record
+
+
+def _blank(state: str, reason: str | None) -> Record:
+    nothing = {"rows": 0, "global_step": 0, "verdict": None, "warnings": []}
+    return {"state": state, "reason": reason, **nothing}
 
 
 def _is_stale(project: Path, run: int, settings: Record) -> bool:
@@ -119,14 +118,19 @@ def history(project: Path) -> list[Record]:
     promotions, runs = read_promotions(project), []
     ever, standing = set(promotions.ever), set(promotions.stack)
     for run in started_runs(project):
-        if record := read_run(project, run):
-            record.pop("handed_on", None)
-            report = run_folder(project, run) / "evaluate" / "report.html"
-            record["promoted"] = run in ever
-            record["rolled_back"] = run in ever and run not in standing
-            record["report"] = str(report) if report.is_file() else None
-            runs.append(record)
+        record = read_run(project, run) or _damaged(project, run)
+        record.pop("handed_on", None)
+        report = run_folder(project, run) / "evaluate" / "report.html"
+        record["promoted"] = run in ever
+        record["rolled_back"] = run in ever and run not in standing
+        record["report"] = str(report) if report.is_file() else None
+        runs.append(record)
     return runs
+
+
+def _damaged(project: Path, run: int) -> Record:
+    reason = f"Its record, {run_folder(project, run) / _RUN}, is damaged."
+    return {"id": run, "period": ["", ""], "window": [], **_blank("damaged", reason)}
 
 
 def prune(project: Path, before_run: int, spared: Collection[int | None]) -> None:

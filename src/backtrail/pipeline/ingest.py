@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -69,17 +69,26 @@ class Ingest:
         run, store, summary = context.run, self.store, {}
         periods = self.schedule.window_of(run)
         oldest = periods.start - self.schedule.history
+        lost = store.drop_damaged(oldest, periods.stop - 1 + self.schedule.history)
+        notes = [
+            f"The project's copy of period {part['period']} was damaged ({part['file']}). Its rows "
+            "are read again if their source still has them."
+            for part in lost
+        ]
+        if lost:
+            self._waiting = None
         before = sum(part["rows"] for part in store.parts(1, periods.start - 1))
-        if self.config.simulation and not self.fetch:
-            notes, summary = [], self._from_environment(self.config.simulation, context)
+        if self.fetch:
+            again = periods if store.is_new else [part["period"] for part in lost]
+            notes += self._from_function(self.fetch, run, again)
+        elif self.config.simulation:
+            summary = self._from_environment(self.config.simulation, context)
         else:
-            own = (
-                self._from_function(self.fetch, run)
-                if self.fetch
-                else self._from_files(run, oldest)
-            )
-            notes = [*own, *self._from_server(periods.start, run)]
+            notes += self._from_files(run, oldest)
+        if self.fetch or not self.config.simulation:
+            notes += self._from_server(periods.start, run)
         store.save()
+        store.is_new = False
         if (late := sum(part["rows"] for part in store.parts(1, periods.start - 1)) - before) > 0:
             notes.append(f"{late:,} rows arrived after their periods had left the window.")
         return {
@@ -131,9 +140,9 @@ class Ingest:
         """Relative where it can be, so that a project may be moved."""
         return file.name.removeprefix(f"{self.project}/")
 
-    def _from_function(self, fetch: Fetch, run: int) -> Iterator[str]:
+    def _from_function(self, fetch: Fetch, run: int, again: Iterable[int]) -> Iterator[str]:
         first = max(run - self.schedule.lag - self.config.source.refresh, 1)
-        for period in range(first, run + 1):
+        for period in sorted({*again, *range(first, run + 1)}):
             name, start = f"the rows of period {period}", self.schedule.end(period - 1)
             given = fetch(start, self.schedule.end(period))
             try:

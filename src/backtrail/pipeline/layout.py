@@ -9,10 +9,14 @@ from backtrail.spec import BacktrailError, check_version
 from backtrail.spec.plain import plain
 from backtrail.storage.atomic import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG = "backtrail.toml"
 RUNS = "runs"
 """Everything that runs produce lies in this folder, so moving it aside starts a project afresh."""
+CLONE = 0
+"""Stands for the logger's clone wherever a run's number names a policy."""
+
+Record = dict[str, Any]
 
 
 class ProjectError(BacktrailError):
@@ -24,7 +28,9 @@ def run_folder(project: Path, run: int) -> Path:
 
 
 def policy_folder(project: Path, run: int) -> Path:
-    return run_folder(project, run) / "train" / "policy"
+    return (
+        project / RUNS / "clone" if run == CLONE else run_folder(project, run) / "train" / "policy"
+    )
 
 
 def work_folder(project: Path, run: int) -> Path:
@@ -32,15 +38,13 @@ def work_folder(project: Path, run: int) -> Path:
     return run_folder(project, run) / ".work"
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
-    """What `write_record` stored, or None if there is no such file."""
+def read_record(path: Path) -> Record | None:
+    """What `write_record` stored. None if it is missing or damaged, so that it is made again."""
     try:
         record = json.loads(path.read_bytes())
-    except FileNotFoundError:
+        version = record.pop("format_version")
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    except ValueError as error:
-        raise ProjectError(f"{path} is damaged ({error}). Restore it from a backup.") from None
-    version = record.pop("format_version", None) if isinstance(record, dict) else None
     check_version(version, FORMAT_VERSION, str(path), ProjectError)
     return dict(record)
 

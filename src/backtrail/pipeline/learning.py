@@ -44,6 +44,8 @@ def load_ancestors(project: Path, run: int) -> dict[str, Policy]:
 
 def _bounded(policy: Policy) -> Policy:
     """A policy lists all episodes that it and its ancestors saw, which must not grow for years."""
+    if policy.learner is not None:
+        _ = policy.learner.arrays  # They are read late, and damage must show before training.
     if len(policy.trained_on) <= _MOST_REMEMBERED_EPISODES:
         return policy
     return policy.replace(trained_on=policy.trained_on[:0])

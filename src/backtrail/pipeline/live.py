@@ -9,10 +9,14 @@ from pathlib import Path
 from backtrail.pipeline.layout import (
     CONFIG,
     RUNS,
+    ProjectError,
+    Record,
     policy_folder,
     read_record,
     write_record,
 )
+
+_RECORD, _LINK = "live.json", "current"
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Promotions:
     """Runs whose policies went live and were not rolled back, the live one last."""
     ever: tuple[int, ...] = ()
     """Those that were rolled back too."""
+
+    @classmethod
+    def of(cls, record: Record) -> "Promotions":
+        return cls(tuple(record.get("stack", ())), tuple(record.get("ever", ())))
 
     @property
     def live(self) -> int | None:
@@ -46,8 +54,18 @@ def live_policy(project: str | os.PathLike[str]) -> Path | None:
 
 
 def read_promotions(project: Path) -> Promotions:
-    record = read_record(project / RUNS / "live.json") or {}
-    return Promotions(tuple(record.get("stack", ())), tuple(record.get("ever", ())))
+    path = project / RUNS / _RECORD
+    record = read_record(path)
+    if record is None and path.exists():
+        raise ProjectError(
+            f"{path} is damaged, so it is not known which policy is live. Delete it, and choose "
+            "one with `backtrail promote --run N`."
+        )
+    if record and "next" in record:
+        proposed = Promotions.of(record["next"])
+        if _link_target(project) == _target(proposed):
+            return proposed
+    return Promotions.of(record or {})
 
 
 @contextlib.contextmanager
@@ -60,25 +78,42 @@ def holding_switch(project: Path) -> Iterator[Promotions]:
 
 
 def switch(project: Path, promotions: Promotions) -> None:
-    write_record(project / RUNS / "live.json", asdict(promotions))
-    refresh_link(project)
+    """Change the record and the link `current` as one, wherever a kill or a failure comes.
+
+    The record first names both states, and the link says which of them holds.
+    """
+    path = project / RUNS / _RECORD
+    write_record(path, asdict(read_promotions(project)) | {"next": asdict(promotions)})
+    point_link(project, promotions)
+    try:
+        write_record(path, asdict(promotions))
+    except OSError:
+        if read_promotions(project) != promotions:
+            raise
 
 
-def refresh_link(project: Path) -> None:
+def point_link(project: Path, promotions: Promotions) -> None:
     """Point `PROJECT/current` at the live policy, for scripts that want one fixed path."""
-    live, link = read_promotions(project).live, project / "current"
-    if link.exists() and not link.is_symlink():
+    link, draft, target = project / _LINK, project / RUNS / ".current", _target(promotions)
+    if _link_target(project) == target or (link.exists() and not link.is_symlink()):
         return
-    if live is None:
-        link.unlink(missing_ok=True)
-        return
-    target, draft = policy_folder(Path(), live), project / RUNS / ".current"
-    if link.is_symlink() and link.readlink() == target:
+    if target is None:
+        link.unlink()
         return
     draft.unlink(missing_ok=True)
     try:
         draft.symlink_to(target, target_is_directory=True)
-    except OSError:  # Some file systems have no links, and a stale one would be worse than none.
-        link.unlink(missing_ok=True)
+    except OSError:  # Some file systems have no links.
+        if link.is_symlink():
+            raise
     else:
         os.replace(draft, link)
+
+
+def _target(promotions: Promotions) -> Path | None:
+    return None if promotions.live is None else policy_folder(Path(), promotions.live)
+
+
+def _link_target(project: Path) -> Path | None:
+    link = project / _LINK
+    return link.readlink() if link.is_symlink() else None

@@ -12,8 +12,7 @@ from filelock import FileLock, Timeout
 
 from backtrail.pipeline import history, live, promotion
 from backtrail.pipeline.config import Config, load_config
-from backtrail.pipeline.history import Record
-from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, work_folder
+from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, Record, work_folder
 from backtrail.pipeline.steps import Need, Step, carry_out, in_order
 from backtrail.pipeline.user_code import importable, named_object, training_objects
 from backtrail.spec import ReadOptions, RunError, warn
@@ -113,7 +112,6 @@ class Project:
     def status(self) -> dict[str, Any]:
         """The `runs` that were started, the `current` policy and its `live_run`, and `next_due`."""
         schedule = load_config(self.path).schedule
-        history.check_folder(self.path)
         last = history.last_finished(self.path)
         return self._standing() | {
             "next_due": schedule.end(last["id"] + 1 if last else 1).isoformat()
@@ -121,6 +119,7 @@ class Project:
 
     def _standing(self) -> dict[str, Any]:
         """The status less what needs the config, since a mistake there must not stop a rollback."""
+        history.check_folder(self.path)
         runs, current = history.history(self.path), self.current
         return {
             "project": self.path.name,
@@ -137,13 +136,13 @@ class Project:
 
     def promote(self, run: int | None = None) -> dict[str, Any]:
         """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""
-        history.check_folder(self.path)
+        self._standing()  # If the answer cannot be given, nothing is switched.
         promotion.promote_by_hand(self.path, run)
         return self._standing()
 
     def rollback(self, *, clear: bool = False) -> dict[str, Any]:
         """Go back to the policy that was live before, or with `clear` to none."""
-        history.check_folder(self.path)
+        self._standing()  # If the answer cannot be given, nothing is switched.
         promotion.roll_back(self.path, clear)
         return self._standing()
 
@@ -218,9 +217,9 @@ class Project:
             history.prune(self.path, last["id"] - schedule.keep + 1, spared=[trained])
             oldest = schedule.window_of(last["id"]).start - schedule.history
         built_in.ingest.store.tidy(oldest)
-        with live.holding_switch(self.path):
+        with live.holding_switch(self.path) as promotions:
             history.sweep(self.path / RUNS, self.path / RUNS / "rows")
-            live.refresh_link(self.path)
+            live.point_link(self.path, promotions)
 
 
 def _warn_of_risks(config: Config, last_run: int) -> None:

@@ -8,7 +8,7 @@ from backtrail.pipeline.history import started_runs
 from backtrail.pipeline.layout import ProjectError, policy_folder
 from backtrail.pipeline.live import Promotions, holding_switch, read_promotions, switch
 from backtrail.pipeline.steps import Skip, StepContext
-from backtrail.spec import LogError
+from backtrail.spec import LogError, PolicyError
 
 if TYPE_CHECKING:
     from backtrail.logs import Logs
@@ -103,7 +103,7 @@ def promote_by_hand(project: Path, run: int | None) -> None:
                 f"The latest runs that have one are: {latest}."
             )
         if chosen != promotions.live:
-            switch(project, promotions.adding(chosen))
+            _switch_if_whole(project, promotions.adding(chosen))
 
 
 def roll_back(project: Path, clear: bool) -> None:
@@ -118,4 +118,17 @@ def roll_back(project: Path, clear: bool) -> None:
                 f"There is no policy to go back to from run {promotions.live}'s: {problem}. Choose one "
                 "with `promote --run N`, or leave none live with `rollback --clear`."
             )
-        switch(project, Promotions(earlier, promotions.ever))
+        _switch_if_whole(project, Promotions(earlier, promotions.ever))
+
+
+def _switch_if_whole(project: Path, promotions: Promotions) -> None:
+    from backtrail.policy import load
+
+    if promotions.live is not None:
+        try:
+            load(policy_folder(project, promotions.live))
+        except PolicyError as error:
+            raise ProjectError(
+                f"{error} Nothing was switched; `promote --run N` makes another run's policy live."
+            ) from None
+    switch(project, promotions)

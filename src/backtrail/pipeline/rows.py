@@ -15,15 +15,18 @@ import pyarrow.parquet as pq
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import Hashes, hash_text, mix
+from backtrail.logs import read
 from backtrail.pipeline.history import discard
 from backtrail.pipeline.layout import RUNS, read_record, write_record
-from backtrail.spec import ReadOptions
+from backtrail.spec import LogError, ReadOptions
 from backtrail.storage.atomic import write_atomically
 from backtrail.tables.arrays import hash_values, spelled, to_numpy, whole
 from backtrail.tables.format import KEY_HASH
 
 PERIOD, KEY, WHEN = "backtrail_period", "backtrail_key", "__when"
 """Columns added to each row: its period, a hash of its episode key and agent, and its time."""
+
+_CATALOGUE = "catalogue.json"
 
 Part = dict[str, Any]
 """`period`, `file` (below the folder of rows), `rows` and `source`."""
@@ -33,9 +36,9 @@ class RowStore:
     def __init__(self, project: Path, reading: Any) -> None:
         """`reading` is what decides a row's period and key. If it has changed, all is read again."""
         self.folder = rows_folder(project)
-        stored = read_record(self.folder / "catalogue.json") or {}
+        stored = read_record(self.folder / _CATALOGUE) or {}
         stored = stored if stored.get("reading") == reading else {}
-        self.reading = reading
+        self.reading, self.is_new = reading, not stored
         self.files: dict[str, list[Any]] = stored.get("files", {})
         """Each source file's size, time of change and digest, when it was last read."""
         self.roles: dict[str, Any] = stored.get("roles", {})
@@ -46,6 +49,17 @@ class RowStore:
 
     def parts(self, first: int, last: int) -> list[Part]:
         return [self._parts[key] for key in sorted(self._parts) if first <= key[0] <= last]
+
+    def drop_damaged(self, first: int, last: int) -> list[Part]:
+        """Forget these periods' damaged parts, and that their sources were ever read."""
+        damaged = [
+            part for part in self.parts(first, last) if not _is_whole(self.folder / part["file"])
+        ]
+        for part in damaged:
+            del self._parts[part["period"], part["source"]]
+            self.files.pop(source_of(part), None)
+            _delete(self.folder / part["file"])
+        return damaged
 
     def add(
         self,
@@ -82,7 +96,7 @@ class RowStore:
         """Keep those of a source's earlier rows that `new` does not stand for. Counts the others."""
         replaced, places = 0, _places(new)
         for part in self.parts(period, period):
-            if part["source"].partition("\n")[0] == source:
+            if source_of(part) == source:
                 old = pq.read_table(self.folder / part["file"])
                 kept = old.filter(~np.isin(_places(old), places))
                 replaced += old.num_rows - kept.num_rows
@@ -95,8 +109,8 @@ class RowStore:
         sink = pa.BufferOutputStream()
         pq.write_table(table.combine_chunks(), sink)
         content = sink.getvalue().to_pybytes()
-        file = f"{period}/{hashlib.sha256(content).hexdigest()[:24]}.parquet"
-        if not (self.folder / file).exists():
+        file = f"{period}/{_digest(content)}.parquet"
+        if not _is_whole(self.folder / file):
             write_atomically(self.folder / file, content)
         self.list_part({"period": period, "file": file, "rows": table.num_rows, "source": source})
 
@@ -105,7 +119,7 @@ class RowStore:
 
     def save(self) -> None:
         if (record := self._record()) != self._saved:
-            write_record(self.folder / "catalogue.json", record)
+            write_record(self.folder / _CATALOGUE, record)
             self._saved = record
 
     def _record(self) -> dict[str, Any]:
@@ -126,13 +140,41 @@ class RowStore:
             self.save()
         listed = {self.folder / part["file"] for part in self._parts.values()}
         for path in set(self.folder.glob("*/*")) - listed:
-            discard(path) if path.is_dir() else path.unlink()
+            _delete(path)
         for folder in set(self.folder.glob("*/")) - {path.parent for path in listed}:
             folder.rmdir()
 
 
 def rows_folder(project: Path) -> Path:
     return project / RUNS / "rows"
+
+
+def source_of(part: Part) -> str:
+    """Rows that a source's later delivery did not replace have a second line in their name."""
+    return str(part["source"].partition("\n")[0])
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _is_whole(path: Path) -> bool:
+    """A file is named by its digest. A folder is a store of played episodes."""
+    try:
+        return (
+            bool(read(path).load().rows)
+            if path.is_dir()
+            else _digest(path.read_bytes()) == path.stem
+        )
+    except (FileNotFoundError, LogError):
+        return False
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        discard(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _by_period(

@@ -77,8 +77,9 @@ class Schedule(Frozen):
         """The period of each time in UTC. Those before `start` are in periods 0, -1 and so on."""
         guess = (times - _numpy(self.end(0))) // np.timedelta64(self.length) + 1
         guesses, place = np.unique(guess, return_inverse=True)
-        edges = np.array([_numpy(self.end(k + back)) for k in guesses.tolist() for back in (-1, 0)])
-        begins, ends = edges.astype("M8[us]").reshape(-1, 2)[place].T
+        # A change of the clocks can move an edge, and so put a time one period off.
+        begins = np.array([_numpy(self.end(k - 1)) for k in guesses.tolist()], "M8[us]")[place]
+        ends = np.array([_numpy(self.end(k)) for k in guesses.tolist()], "M8[us]")[place]
         return np.asarray(guess - (times < begins) + (times >= ends), np.int64)
 
     def due(self, until: datetime) -> int:

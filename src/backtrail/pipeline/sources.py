@@ -14,7 +14,7 @@ from backtrail.pipeline.config import Config, locate
 from backtrail.pipeline.layout import CONFIG, RUNS
 from backtrail.pipeline.live import decision_log
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
-from backtrail.storage import LogFile, find_files
+from backtrail.storage import Location, LogFile, find_files
 
 COLUMN_LISTS = ("features", "ignore", "categories", "extras")
 COLUMN_ROLES = (
@@ -56,9 +56,18 @@ def recent_outcomes(options: ReadOptions, since: datetime) -> ReadOptions:
     """Leave out files of outcomes that were finished before the first decision in question."""
     if not options.rewards or since.timestamp() > time.time():
         return options
-    found = find_files(options.rewards, options.storage_option)
-    recent = [f for f in found if f.modified is None or f.modified >= since.timestamp() * 1e9]
-    return options.replace(rewards=[file.name for file in recent or found[-1:]])
+    recent, latest = [], []
+    for path in options.rewards:
+        shown = str(Location(path))
+        if not path.startswith(shown):  # It holds a login, which the names of its files lack.
+            recent.append(path)
+            continue
+        query = path.removeprefix(shown)
+        for file in find_files(path, options.storage_option):
+            latest = [file.name + query]
+            if file.modified is None or file.modified >= since.timestamp() * 1e9:
+                recent += latest
+    return options.replace(rewards=recent or latest)
 
 
 def served_rows(

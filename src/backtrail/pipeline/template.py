@@ -5,15 +5,16 @@ import os
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from backtrail import storage as files
 from backtrail.logs import raw_rows, read
 from backtrail.pipeline.window import silenced
 from backtrail.spec import LogError, ReadOptions, warn
+from backtrail.storage import Location, find_files
 
 # Each role's names, likeliest first, as patterns for a whole column name.
 _GUESSES = {
@@ -63,7 +64,7 @@ margin = 0                    # the gain per episode that the lower bound must e
 
 
 def config_text(project: Path, logs: Any, given: ReadOptions) -> str:
-    values = given.model_dump(mode="json", exclude_unset=True)
+    values = given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     path, start = "logs/", np.datetime64(datetime.now(UTC).date())
     if logs is not None:
         path = _as_seen_from(project, logs)
@@ -82,11 +83,11 @@ def config_text(project: Path, logs: Any, given: ReadOptions) -> str:
 def _guess(logs: Any, given: ReadOptions, today: Any) -> tuple[dict[str, Any], Any]:
     """The roles, and the day on which the logs begin."""
     with silenced():
-        first = files.find_files(logs, given.storage_option)[0]
+        first = find_files(logs, given.storage_option)[0]
         table, _ = raw_rows(first, given)
-        roles = given.model_dump(mode="json", exclude_unset=True)
+        roles = given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         for role, patterns in _GUESSES.items():
-            taken = {name for value in roles.values() for name in np.ravel(value).tolist() if name}
+            taken = set(chain.from_iterable(map(_names_in, roles.values())))
             free = [name for name in table.column_names if name not in taken]
             if role not in roles and (name := _first_match(patterns, free)):
                 roles[role] = name
@@ -104,6 +105,10 @@ def _guess(logs: Any, given: ReadOptions, today: Any) -> tuple[dict[str, Any], A
     return roles, today if times is None else times.min().astype("M8[D]")
 
 
+def _names_in(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if isinstance(value, str) else []
+
+
 def _first_match(patterns: Iterable[str], columns: list[str]) -> str | None:
     matches = (name for p in patterns for name in columns if re.fullmatch(p, name, re.IGNORECASE))
     return next(matches, None)
@@ -112,7 +117,7 @@ def _first_match(patterns: Iterable[str], columns: list[str]) -> str | None:
 def _as_seen_from(project: Path, path: Any) -> str:
     text = os.fspath(path)
     if "://" in text:
-        return files.redact(text)
+        return str(Location(text))
     if os.path.isabs(text) and not Path(text).is_relative_to(project.resolve()):
         return str(text)
     return os.path.relpath(text, project.resolve())

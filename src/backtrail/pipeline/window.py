@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from backtrail.episodes import Column, End, Episodes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.logs import Logs, read
-from backtrail.pipeline.rows import KEY, PERIOD, WHEN, Part
+from backtrail.pipeline.rows import KEY, PERIOD, WHEN, Part, source_of
 from backtrail.pipeline.sources import COLUMN_LISTS, COLUMN_ROLES, fitting
 from backtrail.spec import BacktrailWarning, LogError, LogSpec, ReadOptions
 from backtrail.tables.arrays import to_numpy
@@ -73,7 +73,7 @@ def columns_of(folder: Path, parts: Sequence[Part], periods: range) -> list[str]
 
 def _in_users_terms(message: str, folder: Path, parts: Sequence[Part]) -> str:
     for part in parts:
-        source = f"{part['source'].splitlines()[0]} (period {part['period']} of it)"
+        source = f"{source_of(part)} (period {part['period']} of it)"
         message = message.replace(str(folder / part["file"]), source)
     return message
 
@@ -95,9 +95,11 @@ def _write_history(
         found.append(np.stack([rows, np.full(len(rows), number), when[rows], key[rows]]))
     if not found:
         return []
-    places = np.concatenate(found, axis=1)
-    rows, numbers, _, key = places[:, np.lexsort(places)]
-    latest = np.searchsorted(key, key, side="right") - np.arange(len(key)) <= count
+    rows, numbers, when, key = np.concatenate(found, axis=1)
+    in_order = np.lexsort([rows, numbers, when, key])
+    rows, numbers, key = rows[in_order], numbers[in_order], key[in_order]
+    rows_from_last = np.searchsorted(key, key, side="right") - np.arange(len(key))
+    latest = rows_from_last <= count
     scratch.mkdir(parents=True, exist_ok=True)
     paths = []
     for number in np.unique(numbers[latest]).tolist():

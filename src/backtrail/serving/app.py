@@ -13,12 +13,13 @@ from starlette.exceptions import HTTPException
 
 from backtrail.policy import RowError
 from backtrail.serving.errors import Refusal
-from backtrail.serving.gate import Gate
+from backtrail.serving.middleware import TokenAndMetrics
 from backtrail.serving.schema import openapi
 from backtrail.serving.service import Service
 from backtrail.spec import parse_size
 
 _ROUTES = "The routes are POST /act, POST /reward, GET /health, GET /metrics and GET /docs."
+_REWARD_BYTES = 1_000_000
 
 
 def build_app(service: Service, token: str | None) -> FastAPI:
@@ -49,10 +50,11 @@ def build_app(service: Service, token: str | None) -> FastAPI:
 
     async def reward(request: Request) -> Response:
         key = request.headers.get("idempotency-key")
-        return _json(service.reward(await _body(request, limit), key))
+        return _json(service.reward(await _body(request, min(limit, _REWARD_BYTES)), key))
 
     async def health(request: Request) -> Response:
-        return _json(service.health())
+        found = service.health()
+        return _json(found, 200 if found["status"] == "ok" else 503)
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -67,7 +69,7 @@ def build_app(service: Service, token: str | None) -> FastAPI:
     app.openapi = lambda: openapi(service.served, service.options.max_rows, bool(token))  # type: ignore[method-assign]
     for kind in (Refusal, RowError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Gate, token=token, metrics=service.metrics)
+    app.add_middleware(TokenAndMetrics, token=token, metrics=service.metrics)
     return app
 
 
@@ -97,4 +99,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         refusal = Refusal(422, str(error), error.field, error.row)
     elif isinstance(error, HTTPException):
         refusal, headers = Refusal(error.status_code, f"{error.detail}. {_ROUTES}"), error.headers
+    # Its frames hold the parsed body, in a cycle that the collector may not reach for long.
+    error.__traceback__ = None if refusal.status != 500 else error.__traceback__
     return _json(refusal.to_dict(), refusal.status, headers)

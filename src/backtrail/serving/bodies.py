@@ -15,13 +15,24 @@ LARGEST = 1e30
 """A number that the log's reader would refuse must never get into the log."""
 LONGEST_KEY = 1_000
 
+_UNUSED_VALUES = 300
+"""Room in each row for fields that the policy does not use."""
+_ANY_BODY_VALUES = 1_000_000
 _ACT_FIELDS = frozenset({"rows", "probabilities"})
 _REWARD_FIELDS = ("id", "reward", "terminated", "truncated", "idempotency_key")
 _FLAGS = {True: True, False: False, None: False}
 
 
-def parse_act(body: bytes, max_rows: int) -> tuple[list[dict[str, Any]], bool]:
-    """The rows, and whether every action's probability is wanted."""
+def parse_act(body: bytes, max_rows: int, row_values: int) -> tuple[list[dict[str, Any]], bool]:
+    """The rows, and whether every action's probability is wanted.
+
+    A row of this policy holds about `row_values` values.
+    """
+    # Parsed, a value takes up to 40 times its text, so they are counted first.
+    most = max(max_rows * (2 * row_values + _UNUSED_VALUES), _ANY_BODY_VALUES)
+    if len(body) > most and sum(map(body.count, b",[{")) > most:
+        message = f"'rows': the body has over {most:,} values; the limit is {max_rows:,} rows."
+        raise Refusal(413, message, "rows")
     given = _object(body, _ACT_FIELDS)
     rows = given.get("rows")
     if type(rows) is not list:

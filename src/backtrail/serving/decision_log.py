@@ -1,13 +1,16 @@
 """Writes decisions and rewards, each before it is answered."""
 
+import math
 import os
 import secrets
+import shutil
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from backtrail.logs.formats.decision_tables import (
     APPLICATION_ID,
@@ -18,13 +21,18 @@ from backtrail.logs.formats.decision_tables import (
     Description,
     check_format,
     database_errors,
-    descriptions,
+    description,
 )
 from backtrail.serving.errors import Refusal
 from backtrail.spec import LogError, OptionError
 
 _INSERT = "INSERT INTO decisions VALUES (?, ?, ?, ?, CAST(? AS TEXT))"
 _TIME_DIGITS = 14
+_RETRY_SECONDS = 2.0
+_LEAST_FREE_BYTES = 100_000
+_GONE = "it was deleted, moved or replaced; put it back, or restart the server"
+
+Written = TypeVar("Written")
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,15 @@ class DecisionLog:
     Several servers on one machine may share a log, and others may read it meanwhile.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], fsync: bool = False) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], fsync: bool, tell: Callable[[str], None]
+    ) -> None:
+        """`tell` gets a line when writing begins to fail, and when it works again."""
         if "://" in os.fspath(folder) or Path(folder).is_file():
             raise OptionError(f"--log takes a folder on this machine, which {folder} is not.")
-        self.path = Path(folder) / FILE
+        self.path, self._tell = Path(folder).absolute() / FILE, tell
+        self._problem: str | None = None
+        self._tried_at = -math.inf
         with database_errors(str(self.path)):
             if not self.path.exists():
                 _create(self.path)
@@ -71,17 +84,20 @@ class DecisionLog:
             self._database.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
             self._ids = Ids()
             self._catch_up()
+        self._file = self.path.stat()
 
-    def register(self, description: Description) -> int:
+    def register(self, policy: Description) -> int:
         """The number under which a policy's decisions are logged."""
         with database_errors(str(self.path)):
-            for known in descriptions(self._database, str(self.path)).values():
-                if _shape(known) != _shape(description):
-                    raise LogError(
-                        f"{self.path} holds decisions with another kind of action or episode key "
-                        "than this policy's. Give --log a new folder."
-                    )
-            text = description.model_dump_json()
+            (first,) = self._database.execute("SELECT min(number) FROM policies").fetchone()
+            if first and _shape(description(self._database, first, str(self.path))) != _shape(
+                policy
+            ):
+                raise LogError(
+                    f"{self.path} holds decisions with another kind of action or episode key "
+                    "than this policy's. Give --log a new folder."
+                )
+            text = policy.model_dump_json()
             self._database.execute("INSERT OR IGNORE INTO policies VALUES (NULL, ?)", (text,))
             found = self._database.execute(
                 "SELECT number FROM policies WHERE description = ?", (text,)
@@ -92,6 +108,50 @@ class DecisionLog:
         self, policy: int, propensities: Sequence[float | None], contents: Sequence[bytes]
     ) -> list[str]:
         """Log all of these decisions or none, and return their ids."""
+        return self._attempt(self._insert, policy, propensities, contents)
+
+    def reward(self, reward: Reward) -> bool:
+        """Attach a reward. False if it is a retry, which changes nothing."""
+        return self._attempt(self._attach, reward)
+
+    def problem(self) -> str | None:
+        """Why nothing can be logged. A trial write finds out, unless one has just failed."""
+        if not self._problem or time.monotonic() - self._tried_at > _RETRY_SECONDS:
+            with suppress(Refusal):
+                self._attempt(self._probe)
+        return self._problem
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _attempt(self, write: Callable[..., Written], *arguments: Any) -> Written:
+        try:
+            # SQLite would go on writing to a file that has lost its name.
+            if not os.path.samestat(os.stat(self.path), self._file):
+                raise FileNotFoundError
+            written = write(*arguments)
+        except (sqlite3.Error, OSError) as error:
+            cause = _GONE if isinstance(error, FileNotFoundError) else str(error)
+            problem = f"The decision log cannot be written ({cause}), so nothing was done."
+            if problem != self._problem:
+                self._tell(f"error: {self.path} cannot be written: {cause}.")
+            self._problem, self._tried_at = problem, time.monotonic()
+            raise Refusal(503, problem) from None
+        if self._problem:
+            self._problem = None
+            self._tell(f"{self.path} can be written again.")
+        return written
+
+    def _probe(self) -> None:
+        if shutil.disk_usage(self.path).free < _LEAST_FREE_BYTES:
+            raise OSError("the disk is full")
+        if time.monotonic() - self._tried_at > _RETRY_SECONDS:
+            self._tried_at = time.monotonic()
+            self._database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+
+    def _insert(
+        self, policy: int, propensities: Sequence[float | None], contents: Sequence[bytes]
+    ) -> list[str]:
         while True:
             times, ids = self._ids.take(len(contents))
             rows = list(zip(times, ids, [policy] * len(ids), propensities, contents, strict=True))
@@ -107,8 +167,7 @@ class DecisionLog:
             else:
                 return ids
 
-    def reward(self, reward: Reward) -> bool:
-        """Attach a reward. False if it is a retry, which changes nothing."""
+    def _attach(self, reward: Reward) -> bool:
         decision = None
         with suppress(ValueError):
             query = "SELECT time FROM decisions WHERE time = ? AND id = ?"
@@ -133,19 +192,15 @@ class DecisionLog:
             raise Refusal(409, message, "idempotency_key")
         return False
 
-    def close(self) -> None:
-        self._database.close()
-
     def _catch_up(self) -> None:
         """Times only go up, so an episode stays in order even if the clock is set back."""
-        newest = self._database.execute("SELECT coalesce(max(time), 0) FROM decisions").fetchone()[
-            0
-        ]
+        query = "SELECT coalesce(max(time), 0) FROM decisions"
+        (newest,) = self._database.execute(query).fetchone()
         self._ids.latest = max(self._ids.latest, newest)
 
 
-def _shape(description: Description) -> tuple[object, ...]:
-    actions, names = description.spec.actions, description.names
+def _shape(policy: Description) -> tuple[object, ...]:
+    actions, names = policy.spec.actions, policy.names
     return actions.kind, len(names.action), len(names.episode)
 
 

@@ -16,6 +16,7 @@ _EXAMPLES = 20
 _NUMBER = {"type": ["number", "null"], "minimum": -LARGEST, "maximum": LARGEST}
 _KEY = {"type": ["string", "number", "null"], "maxLength": LONGEST_KEY}
 _TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
+_TEXT_OR_NULL = {"type": ["string", "null"]}
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The token is missing or wrong.",
@@ -47,12 +48,10 @@ def openapi(served: Served, max_rows: int, has_token: bool) -> Schema:
         _object({"id": _TEXT, "duplicate": _FLAG, "logged": _FLAG}),
         {"404": "There is no such decision.", "409": "The key was used for another reward."},
     )
-    health = _object({"status": _TEXT, "version": _TEXT, "logging": _FLAG, "stale": _FLAG})
-    error = {
-        "error": _TEXT,
-        "field": {"type": ["string", "null"]},
-        "row": {"type": ["integer", "null"]},
-    }
+    flags = {"logging": _FLAG, "stale": _FLAG}
+    state = _object({"status": _TEXT, "version": _TEXT, **flags, "error": _TEXT_OR_NULL})
+    health = {"200": _answer(state), "503": _answer(state, _REFUSALS["503"])}
+    error = {"error": _TEXT, "field": _TEXT_OR_NULL, "row": {"type": ["integer", "null"]}}
     counts = {"200": {"description": "Prometheus text.", "content": {"text/plain": {}}}}
     return {
         "openapi": "3.1.0",
@@ -61,9 +60,7 @@ def openapi(served: Served, max_rows: int, has_token: bool) -> Schema:
         "paths": {
             "/act": {"post": act},
             "/reward": {"post": attach},
-            "/health": {
-                "get": {"summary": "Health", "security": [], "responses": {"200": _answer(health)}}
-            },
+            "/health": {"get": {"summary": "Health", "security": [], "responses": health}},
             "/metrics": {"get": {"summary": "Metrics", "responses": counts}},
         },
         "components": {

@@ -49,6 +49,8 @@ class Served:
         self.description = describe(policy, wait)
         age = options.max_age or self.description.options.get("idle", _DEFAULT_AGE)
         self.histories = Histories(options.max_episodes, parse_duration(age))
+        spec = self.description.spec
+        self.row_values = spec.actions.size + sum(feature.size for feature in spec.features)
         self._names = self.description.names
         self._players = {name: Player(decider) for name, decider in policy.deciders.items()}
         self._takes_agent = bool(policy.policy_of or policy.read_options.agent)

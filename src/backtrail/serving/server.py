@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from backtrail.serving.service import Source
 
-_NEEDED = ("fastapi", "fastapi_offline", "uvicorn", "prometheus_client")
+_NEEDED = ("fastapi", "fastapi_offline", "uvicorn", "httptools", "prometheus_client")
 _GRACE_SECONDS = 10
 
 
@@ -72,8 +72,11 @@ def bind(options: ServeOptions) -> socket.socket:
 def answer_on(listener: socket.socket, app: "FastAPI") -> None:
     import uvicorn
 
+    from backtrail.serving.connections import Connection
+
     config = uvicorn.Config(
         app,
+        http=Connection,
         log_level="warning",
         access_log=False,
         proxy_headers=False,
@@ -83,9 +86,8 @@ def answer_on(listener: socket.socket, app: "FastAPI") -> None:
     )
     server = uvicorn.Server(config)
     # Once it has stopped, uvicorn raises the signal again; with this handler that is no failure.
-    stops = [signal.SIGINT, signal.SIGTERM] * (
-        threading.current_thread() is threading.main_thread()
-    )
+    is_main = threading.current_thread() is threading.main_thread()
+    stops = (signal.SIGINT, signal.SIGTERM) if is_main else ()
     earlier = {number: signal.signal(number, server.handle_exit) for number in stops}
     # A full collection over all that JAX has loaded would stall a request for tens of milliseconds.
     gc.freeze()

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -33,7 +32,7 @@ class _Asked:
 
 
 class Service:
-    """Serves a policy, or the live policy of a project. `tell` gets a line for each switch."""
+    """Serves a policy, or the live policy of a project. `tell` gets a line for each change."""
 
     def __init__(self, source: Source, options: ServeOptions, tell: Callable[[str], None]) -> None:
         self.options, self._tell = options, tell
@@ -52,7 +51,7 @@ class Service:
             source = self._live = live
         served = self._prepare(source)
         folder = options.log or (self.project and decision_log(self.project))
-        self.log = DecisionLog(folder, options.fsync) if folder else None
+        self.log = DecisionLog(folder, options.fsync, tell) if folder else None
         self._ids, self._rng = Ids(), np.random.default_rng(options.seed)
         self.metrics = Metrics(lambda: len(self.served.histories))
         self._take_up(served)
@@ -70,7 +69,7 @@ class Service:
 
     async def act(self, body: bytes) -> dict[str, Any]:
         """Requests that arrive together share one forward pass and one write. None waits for more."""
-        asked = _Asked(*parse_act(body, self.options.max_rows))
+        asked = _Asked(*parse_act(body, self.options.max_rows, self.served.row_values))
         self._waiting.append(asked)
         await asyncio.sleep(0)
         if self._waiting:
@@ -125,20 +124,17 @@ class Service:
         contents = [to_json(content, inf_nan_mode="null") for content in decided.contents]
         try:
             return self.log.write(self._number, propensities, contents)
-        except sqlite3.Error as error:
+        except Refusal:
             # These histories now hold a step that nobody will take.
             for history in decided.histories.values():
                 self.served.histories.drop(history.key)
-            raise _unwritable(error) from None
+            raise
 
     def reward(self, body: bytes, header_key: str | None) -> dict[str, Any]:
         reward = parse_reward(body, header_key)
         history = self.served.histories.of_decision(reward.id)
         if self.log is not None:
-            try:
-                counted = self.log.reward(reward)
-            except sqlite3.Error as error:
-                raise _unwritable(error) from None
+            counted = self.log.reward(reward)
         elif history is not None:
             counted = reward.idempotency_key not in history.reward_keys
             history.reward_keys.update(filter(None, [reward.idempotency_key]))
@@ -155,11 +151,13 @@ class Service:
         return {"id": reward.id, "duplicate": not counted, "logged": self.log is not None}
 
     def health(self) -> dict[str, Any]:
+        problem = self.log.problem() if self.log else None
         return {
-            "status": "ok",
+            "status": "failing" if problem else "ok",
             "version": self.served.version,
-            "logging": self.log is not None,
+            "logging": self.log is not None and not problem,
             "stale": self._load_error is not None,
+            "error": problem,
         }
 
     async def follow(self, project: Path) -> None:
@@ -184,7 +182,3 @@ class Service:
     def close(self) -> None:
         if self.log is not None:
             self.log.close()
-
-
-def _unwritable(error: sqlite3.Error) -> Refusal:
-    return Refusal(503, f"The decision log cannot be written ({error}), so nothing was done.")

@@ -1,6 +1,5 @@
 """The log that `backtrail serve` keeps, read as decisions with their rewards, while it runs."""
 
-import io
 import os
 import shutil
 import sqlite3
@@ -12,9 +11,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import fs
+from pydantic_core import from_json
 
 from backtrail.logs.formats.decision_tables import (
     APPLICATION_ID,
@@ -23,7 +24,7 @@ from backtrail.logs.formats.decision_tables import (
     Description,
     check_format,
     database_errors,
-    descriptions,
+    description,
 )
 from backtrail.spec import (
     Actions,
@@ -36,6 +37,7 @@ from backtrail.spec import (
     warn,
 )
 from backtrail.storage import LogFile, find_files
+from backtrail.tables.arrays import spelled
 from backtrail.tables.format import Content, Format
 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -144,14 +146,15 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
 
 def _content(file: LogFile, since: int, until: int) -> Content:
     with _snapshot(file) as database:
-        described = descriptions(database, file.name)
-        wait = described[max(described)].reward_wait if described else 0
+        (latest,) = database.execute("SELECT max(number) FROM policies").fetchone()
+        wait = 0 if latest is None else description(database, latest, file.name).reward_wait
         # The rows are fetched later, and must be those that are described here.
         newest = database.execute("SELECT coalesce(max(time), 0) + 1 FROM decisions").fetchone()[0]
         stop = min(until, int((time.time() - wait) * 1e6) if wait else newest)
         young = "SELECT count(*) FROM decisions WHERE time >= ? AND time < ?"
         waiting = database.execute(young, (max(since, stop), until)).fetchone()[0]
         counts = database.execute(_POLICIES, (since, stop)).fetchall()
+        used = {number: description(database, number, file.name) for number, _, _ in counts}
         has_ends = database.execute(_ANY_END, (since, stop)).fetchone() is not None
     content = Content(batches=())
     if waiting:
@@ -159,9 +162,7 @@ def _content(file: LogFile, since: int, until: int) -> Content:
             f"{file.name}: {waiting:,} decisions of the last {wait:g} seconds are left out, "
             "since their rewards may still come."
         )
-    if any(number not in described for number, _, _ in counts):
-        raise LogError(f"{file.name} is damaged: some decisions name no known policy.")
-    if used := {number: described[number] for number, _, _ in counts}:
+    if used:
         rows, with_propensity = (sum(count[place] for count in counts) for place in (1, 2))
         if 0 < with_propensity < rows:
             content.warnings.append(
@@ -181,8 +182,8 @@ def _describe(
     features = {feature.name: feature for one in used for feature in one.spec.features}
     roles = latest.names.model_dump(exclude={"policy_version", "allowed", "agent"})
     roles |= {"features": tuple(features), "ignore": (latest.names.policy_version,)}
-    if categories := tuple(name for name, one in features.items() if one.kind == "category"):
-        roles["categories"] = categories
+    if categories := [f.name for one in used for f in one.spec.features if f.kind == "category"]:
+        roles["categories"] = tuple(dict.fromkeys(categories))
     if not has_propensity:
         roles["propensity"] = "none"
     if not latest.options.keys() & {"ends", "idle"}:
@@ -218,8 +219,10 @@ def _tables(
             columns[names.time] = pa.array(times, pa.timestamp("us", "UTC"))
             if given["agent"]:
                 columns[names.agent] = parsed["agent"].fill_null("default")
-            for feature in own.spec.features:
-                columns[feature.name] = pc.struct_field(parsed["features"], [feature.name])
+            for feature, column in zip(own.spec.features, parsed["features"], strict=True):
+                # Another policy of this log may have taken the same numbers as categories.
+                is_text = feature.name in content.roles.get("categories", ()) and not feature.shape
+                columns[feature.name] = spelled(column) if is_text else column
             if given["allowed"]:
                 labels = [spell(label) for label in getattr(own.spec.actions, "labels", ())]
                 columns[names.allowed] = parsed["allowed"].fill_null(labels)
@@ -262,29 +265,29 @@ def _runs(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
         yield held
 
 
-def _parse(texts: Sequence[str], description: Description, name: str) -> pa.Table:
-    from pyarrow import json
-
-    spec, words = description.spec, pa.list_(pa.string())
-    features = pa.struct([(feature.name, _feature_type(feature)) for feature in spec.features])
-    fields = {"features": features, "action": _action_type(spec.actions), "agent": pa.string()}
-    schema = pa.schema(fields | {"episode": words, "allowed": words})
+def _parse(texts: Sequence[str], policy: Description, name: str) -> dict[str, pa.Array]:
+    """Arrow's JSON reader is no quicker, and refuses a row of more than a megabyte."""
+    spec, words = policy.spec, pa.list_(pa.string())
+    types = {"action": _action_type(spec.actions), "agent": pa.string()}
     try:
-        lines = "\n".join(texts).encode()
-        table = json.read_json(
-            io.BytesIO(lines),
-            json.ReadOptions(block_size=len(lines) + 1, use_threads=False),
-            json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-        )
-    except (pa.ArrowException, TypeError) as error:
+        rows = from_json(f"[{','.join(texts)}]")
+        columns = {
+            field: pa.array([row.get(field) for row in rows], kind)
+            for field, kind in (types | {"episode": words, "allowed": words}).items()
+        }
+        features = [_feature_column(feature, rows) for feature in spec.features]
+    except (pa.ArrowException, ValueError, TypeError, LookupError, AttributeError) as error:
         raise LogError(f"{name} is damaged: a decision cannot be read ({error}).") from None
-    return table
+    return columns | {"features": features}
 
 
-def _feature_type(feature: Feature) -> pa.DataType:
-    scalars = {"number": pa.float64(), "boolean": pa.bool_(), "category": pa.string()}
+def _feature_column(feature: Feature, rows: Sequence[dict[str, Any]]) -> pa.Array:
+    values = [row["features"].get(feature.name) for row in rows]
+    if feature.kind == "number":  # Arrow refuses whole numbers that a float would round.
+        return pa.array(np.array(values, float), from_pandas=True)
+    scalars = {"boolean": pa.bool_(), "category": pa.string()}
     entry = pa.uint8() if feature.kind == "image" else pa.float64()
-    return scalars.get(feature.kind, pa.list_(entry))
+    return pa.array(values, scalars.get(feature.kind, pa.list_(entry)))
 
 
 def _action_type(actions: Actions) -> pa.DataType:

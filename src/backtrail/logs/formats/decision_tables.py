@@ -65,10 +65,10 @@ def check_format(database: sqlite3.Connection, name: str) -> None:
     check_version(database.execute("PRAGMA user_version").fetchone()[0], VERSION, name, LogError)
 
 
-def descriptions(database: sqlite3.Connection, name: str) -> dict[int, Description]:
-    rows = database.execute("SELECT number, description FROM policies ORDER BY number").fetchall()
+def description(database: sqlite3.Connection, number: int, name: str) -> Description:
+    row = database.execute("SELECT description FROM policies WHERE number = ?", [number]).fetchone()
     try:
-        return {number: Description.model_validate_json(text) for number, text in rows}
+        return Description.model_validate_json(row[0] if row else "")
     except ValueError:
         raise LogError(f"{name} is damaged: the description of a policy cannot be read.") from None
 

@@ -17,7 +17,7 @@ _COUNTED = frozenset({"/act", "/reward", "/health", "/metrics"})
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="backtrail", Bearer realm="backtrail"'}
 
 
-class Gate:
+class TokenAndMetrics:
     def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
         self._token = token.encode() if token else None
