@@ -1,6 +1,7 @@
 """`backtrail train`."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 
@@ -36,8 +37,8 @@ def train(
     json: JsonFlag = False,
 ) -> None:
     """Learn a policy from logs."""
-    from backtrail import storage as files
     from backtrail.jobs.training import train_from
+    from backtrail.storage import Location
 
     try:
         policy = train_from(logs, reading, options, out, start, resume, progress=True, objects={})
@@ -47,14 +48,18 @@ def train(
     record = policy.training
     if json:
         result = {key: record[key] for key in _KEYS if key in record}
-        show_json({"policy": files.redact(out), **result})
+        show_json({"policy": str(Location(out)), **result})
         return
     if "evaluation" in record:
         from backtrail.cli.evaluate import show_candidates, show_evaluation
 
         show_candidates(record["candidates"])
         show_evaluation(record["evaluation"])
-    show(
-        f"Saved the policy to {files.redact(out)}: {record['algorithm']}, {record['updates']:,} "
-        f"updates on {record['rows']:,} rows in {record['seconds']:.1f} s."
-    )
+    show(f"Saved the policy to {Location(out)}: {_work_done(record)}.")
+
+
+def _work_done(record: Mapping[str, Any]) -> str:
+    used, rows = record.get("training_rows", record["rows"]), record["rows"]
+    how = f"{record['updates']:,} updates" if record["updates"] else "fitted"
+    what = f"{rows:,} rows" if used == rows else f"{used:,} of the {rows:,} rows"
+    return f"{record['algorithm']}, {how} on {what} in {record['seconds']:.1f} s"

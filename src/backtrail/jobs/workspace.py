@@ -8,9 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from backtrail import storage as files
 from backtrail.spec import PolicyError, warn
-from backtrail.storage.locations import Location
+from backtrail.storage import Location
 
 _MARKER, _SET_ASIDE = ".backtrail-training", ".earlier"
 
@@ -26,9 +25,7 @@ def workspace_for(out: Location, resume: bool) -> Iterator[Path]:
     try:
         lock = FileLock(folder / ".lock", timeout=0).acquire()
     except Timeout:
-        raise PolicyError(
-            f"Another run is training {files.redact(out)}. Wait, or change --out."
-        ) from None
+        raise PolicyError(f"Another run is training {out}. Wait, or change --out.") from None
     with lock:
         aside = folder / _SET_ASIDE
         _restore(folder)
@@ -48,8 +45,8 @@ def workspace_for(out: Location, resume: bool) -> Iterator[Path]:
 
 
 def _claim(out: Location) -> Path:
-    if (local := files.local_path(out)) is None:
-        local = Path(f"backtrail-{hashlib.sha256(files.redact(out).encode()).hexdigest()[:16]}")
+    if (local := out.local) is None:
+        local = Path(f"backtrail-{hashlib.sha256(str(out).encode()).hexdigest()[:16]}")
     folder = Path(f"{local.resolve()}.training")
     in_use = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
     if in_use and not (folder / _MARKER).exists():

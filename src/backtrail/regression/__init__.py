@@ -1,9 +1,10 @@
 """Ridge regression and boosted trees, fitted into one model of plain arrays."""
 
 from backtrail.regression.boosting import fit_boosting, fit_classifier
-from backtrail.regression.forest import Forest
+from backtrail.regression.forest import Forest, grow_tree
 from backtrail.regression.model import Lookup, Model, design, indicators, weighted_sum
 from backtrail.regression.ridge import fit_ridge
+from backtrail.regression.sparse import fit_sparse
 from backtrail.regression.stacking import stacking_weights
 
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "fit_boosting",
     "fit_classifier",
     "fit_ridge",
+    "fit_sparse",
+    "grow_tree",
     "indicators",
     "stacking_weights",
     "weighted_sum",

@@ -7,7 +7,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import mix, unit_interval
-from backtrail.regression.forest import Forest
+from backtrail.regression.forest import Forest, round_down
 from backtrail.regression.model import Model
 
 _HELD_OUT = 0.2
@@ -100,6 +100,8 @@ def _grow(booster: Any, x: Column, y: Column, weights: Column, held_out: Column)
     x = np.asarray(x, np.float32)
     fitting, checking = ~held_out & (weights > 0), held_out & (weights > 0)
     is_weighted = np.ptp(weights[weights > 0]) > 0
+    if is_weighted:
+        x = _quantised(x)  # scikit-learn's weighted quantiles take longer than growing the trees.
     arguments = {"sample_weight": weights[fitting] if is_weighted else None}
     if checking.any():
         arguments |= {"X_val": x[checking], "y_val": y[checking]}
@@ -110,6 +112,18 @@ def _grow(booster: Any, x: Column, y: Column, weights: Column, held_out: Column)
         booster.fit(x[fitting], y[fitting], **arguments)
     rounds = int(np.argmax(booster.validation_score_)) if checking.any() else booster.n_iter_
     return from_scikit_learn(booster, rounds)
+
+
+def _quantised(x: Column) -> Column:
+    """Each entry as the nearest of `_BINS` quantiles of its column."""
+    x = np.array(x, order="F")
+    for column in x.T:
+        levels = np.unique(column)
+        if len(levels) > _BINS:
+            places = (np.arange(_BINS) + 0.5) / _BINS
+            levels = np.unique(np.quantile(column, places, method="nearest"))
+            column[:] = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, column)]
+    return x
 
 
 @cache
@@ -135,12 +149,10 @@ def _forest(trees: list[Column], loadings: Column) -> Forest:
     roots = np.cumsum([0, *sizes[:-1]])
     nodes, root_of = np.concatenate(trees), np.repeat(roots, sizes)
     is_leaf, own = nodes["is_leaf"].astype(bool), np.arange(len(nodes))
-    threshold = nodes["num_threshold"].astype(np.float32)
-    rounded_up = threshold > nodes["num_threshold"]
     return Forest(
         roots=roots.astype(np.int32),
         column=np.where(is_leaf, 0, nodes["feature_idx"]).astype(np.int32),
-        threshold=np.where(rounded_up, np.nextafter(threshold, np.float32(-np.inf)), threshold),
+        threshold=round_down(nodes["num_threshold"]),
         left=np.where(is_leaf, own, root_of + nodes["left"]).astype(np.int32),
         right=np.where(is_leaf, own, root_of + nodes["right"]).astype(np.int32),
         value=np.where(is_leaf, nodes["value"], 0)[:, None],

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -81,3 +82,26 @@ class Forest:
             slab = slice(start, start + step)
             terms[slab] = self.value.take(self.leaves(x[slab]), axis=0).sum(axis=1)
         return np.asarray(terms @ self.loadings)
+
+
+def round_down(thresholds: Column) -> Column:
+    """As float32, in such a way that float32 rows go the way that they did."""
+    rounded = thresholds.astype(np.float32)
+    return np.where(rounded > thresholds, np.nextafter(rounded, np.float32(-np.inf)), rounded)
+
+
+def grow_tree(x: Column, y: Column, **settings: Any) -> Forest:
+    """One regression tree for all columns of y. `settings` are scikit-learn's."""
+    from sklearn.tree import DecisionTreeRegressor
+
+    tree = DecisionTreeRegressor(random_state=0, **settings).fit(x, y).tree_
+    is_leaf, own = tree.children_left < 0, np.arange(tree.node_count)
+    return Forest(
+        roots=np.zeros(1, np.int32),
+        column=np.where(is_leaf, 0, tree.feature).astype(np.int32),
+        threshold=round_down(tree.threshold),
+        left=np.where(is_leaf, own, tree.children_left).astype(np.int32),
+        right=np.where(is_leaf, own, tree.children_right).astype(np.int32),
+        value=tree.value[:, :, 0].copy(),
+        loadings=np.eye(y.shape[1]),
+    )

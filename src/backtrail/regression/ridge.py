@@ -17,21 +17,26 @@ def fit_ridge(
     Unless a penalty is given, each output takes the one with the highest marginal likelihood.
     The intercept is never penalised. Only the weights' ratios matter.
     """
-    y = y[:, None] if y.ndim == 1 else y
-    if weights is not None and not weights.all():
-        x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
-    rows, columns = x.shape
-    if not rows:
-        return Model.constant(np.zeros(y.shape[1]), columns)
-    weights = np.ones(rows) if weights is None else weights / weights.mean()
-    x_mean, y_mean = weights @ x / rows, weights @ y / rows
-    root = np.sqrt(weights)[:, None]
-    x, y = (x - x_mean) * root, (y - y_mean) * root
+    x, y, x_mean, y_mean = centred(x, y, weights)
     variances, directions = _principal_axes(x)
     moments = directions.T @ (x.T @ y)
     penalties = _likeliest(variances, moments, y) if penalty is None else np.array([penalty])
     linear = directions @ (moments / (variances[:, None] + penalties))
     return Model(y_mean - x_mean @ linear, linear)
+
+
+def centred(x: Column, y: Column, weights: Column | None) -> tuple[Column, Column, Column, Column]:
+    """x and y less their means and times the root of the weights, and then those means."""
+    y = y[:, None] if y.ndim == 1 else y
+    if weights is None:
+        weights = np.ones(len(x))
+    elif not weights.all():
+        x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
+    shares = weights / weights.sum()
+    x_mean, y_mean = shares @ x, shares @ y
+    x, y, root = x - x_mean, y - y_mean, np.sqrt(len(x) * shares)[:, None]
+    x *= root
+    return x, y * root, x_mean, y_mean
 
 
 def _principal_axes(x: Column) -> tuple[Column, Column]:
@@ -45,7 +50,7 @@ def _principal_axes(x: Column) -> tuple[Column, Column]:
 
 def _likeliest(variances: Column, moments: Column, y: Column) -> Column:
     """For each output, the penalty that maximises the likelihood with coefficients integrated out."""
-    penalties = len(y) * _PENALTIES[:, None]
+    penalties = max(len(y), 1) * _PENALTIES[:, None]
     total = (y**2).sum(axis=0)
     unexplained = np.maximum(total - 1 / (variances + penalties) @ moments**2, 1e-12 * total)
     complexity = np.log1p(variances / penalties).sum(axis=1, keepdims=True)

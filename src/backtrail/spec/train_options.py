@@ -9,20 +9,39 @@ from backtrail.spec.option_types import Duration, Pairs, Size
 from backtrail.spec.units import split_commas
 
 
+def _as_tuple(value: object) -> object:
+    return (value,) if isinstance(value, str) else value
+
+
 class TrainOptions(Frozen):
     """Everything about a training run that can be written in a file."""
 
     algorithm: str = Field(
-        "auto", description="auto, bc, marwil, dqn, cql, bcq, iql, td3, td3bc or rebrac."
+        "auto",
+        description="auto; constant, linear, trees or rules; or a network: bc, marwil, dqn, cql, "
+        "bcq, iql, td3, td3bc or rebrac.",
+    )
+    limit: Annotated[tuple[str, ...], BeforeValidator(_as_tuple)] = Field(
+        (),
+        description="NAME<=X or NAME>=X, on an outcome, cost or share:LABEL. Repeatable.",
+        json_schema_extra={"repeatable": True},
+    )
+    holdout: float | None = Field(
+        None, gt=0, lt=1, description="Leave this share of users out, and judge the policy on them."
+    )
+    env: str | None = Field(
+        None, description="Choose candidates and checkpoints by rollouts in this Gymnasium id."
     )
     updates: NonNegativeInt | None = Field(
-        None, description="Gradient updates. Default: by the size of the log."
+        None, description="A network's gradient updates. Default: by the size of the log."
     )
     batch_size: PositiveInt = Field(256, description="Rows per update.")
     hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(split_commas)] | None = Field(
         None, description="Layer widths, such as 256,256. Default: by the log.", min_length=1
     )
-    encoder: str = Field("mlp", description="mlp, or gru or lstm for a policy with memory.")
+    encoder: str = Field(
+        "mlp", description="mlp; or gru, lstm or transformer for a policy with memory."
+    )
     frames: PositiveInt = Field(1, description="Let the policy see this many latest rows.")
     previous_action: bool = Field(False, description="Let the policy see its last action.")
     previous_reward: bool = Field(False, description="Let the policy see its last reward.")
@@ -34,7 +53,7 @@ class TrainOptions(Frozen):
     sampler: str = Field("uniform", description="uniform or prioritised.")
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes every source of chance.")
     set: Pairs = Field({}, description="KEY=VALUE for the algorithm, model or sampler.")
-    sample: bool = Field(False, description="Act by drawing from the network's distribution.")
+    sample: bool = Field(False, description="Draw each action, in place of taking the best.")
     explore: float = Field(0.0, ge=0, le=1, description="Share of uniform choice when acting.")
     policy_of: Pairs = Field({}, description="AGENT=NAME: the policy that an agent uses.")
     budget: Duration | None = Field(None, description="Time that auto may take, such as 5m.")

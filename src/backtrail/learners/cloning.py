@@ -1,0 +1,38 @@
+"""A quick copy of the logging policy."""
+
+import numpy as np
+
+from backtrail.learners.record import learned_from
+from backtrail.learners.sample import sample_users
+from backtrail.learners.values import needs_network, rows_by_policy
+from backtrail.logs import Logs
+from backtrail.policy import Component, Decider, Policy, Regression
+from backtrail.regression import fit_classifier
+from backtrail.spec import TrainOptions
+
+_MOST_BOOSTED = 32
+
+
+def clone_logger(logs: Logs, options: TrainOptions) -> Policy | None:
+    """The policy that draws labels with the chances that boosted trees find in the log.
+
+    None where that takes a network, which `bc` trains: for numbers, images, memory, and allowed
+    actions, whose chances are a softmax over a different set in each row.
+    """
+    if logs.spec.actions.kind != "discrete" or needs_network(logs.spec, options):
+        return None
+    sample, deciders, policy_of = sample_users(logs, options.memory), {}, {}
+    for name, agents, rows in rows_by_policy(sample, options):
+        if rows.allowed is not None:
+            return None
+        if rows.options > _MOST_BOOSTED:
+            model = rows.constant(np.log(rows.counts + 0.5))
+        else:
+            x = rows.x[: len(rows)]
+            model = fit_classifier(x, rows.action, rows.options, rows.weight, users=rows.users)
+            model = model.reading(rows.lookups)
+        deciders[name] = Decider(rows.coding, (Component(Regression(model), sample=True),))
+        policy_of |= dict.fromkeys(agents, name)
+    record = {"algorithm": "clone", "rows": logs.rows, "updates": 0}
+    policy = Policy(deciders, policy_of, logs.options, options.gamma, training=record)
+    return learned_from(policy, sample)

@@ -1,0 +1,132 @@
+"""One policy's decisions, ready for learning the value of each action under any outcome."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from backtrail.episodes import Column
+from backtrail.learners.doses import DoseBasis, DoseResponse, stack_doses
+from backtrail.learners.labels import Advantages, shrunk_means, stack_labels
+from backtrail.learners.nuisance import cross_fit
+from backtrail.learners.planning import Planner, looks_ahead
+from backtrail.learners.rows import CodedRows
+from backtrail.learners.stack import TREES, Stack
+from backtrail.learners.support import untried
+from backtrail.regression import Model, weighted_sum
+
+MOST_PERSONALISED = 100
+"""Beyond the commonest labels, each has one value for all rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`kinds` names the models to stack. The constant is always among them."""
+
+    rows: CodedRows
+    gamma: float
+    kinds: Collection[str]
+    deadline: float | None = None
+    """On the wall clock. After it, trees are left out."""
+
+    @cached_property
+    def looks_ahead(self) -> bool:
+        return looks_ahead(self.rows, self.gamma)
+
+    @cached_property
+    def untried(self) -> Model:
+        return untried(self.rows)
+
+    @property
+    def reward(self) -> Column:
+        """For each row, or NaN where it was not observed."""
+        episodes = self.rows.episodes
+        if episodes.observed is None:
+            return episodes.reward
+        return np.where(episodes.observed, episodes.reward, np.nan)
+
+    def fit(self, outcome: Column) -> Stack:
+        """Each option's value for an outcome of each row, if it is maximised from then on."""
+        known = ~np.isnan(outcome) * self.rows.weight
+        level = float(known @ np.nan_to_num(outcome) / max(known.sum(), 1e-100))
+        target = self.target(outcome)
+        stack = self._fit_labels(target) if self.rows.grid is None else self._fit_doses(target)
+        return stack.plus(level)
+
+    def avoiding_untried(self, model: Model) -> Model:
+        """With actions put last wherever the log never tried them."""
+        spread = np.ptp(self.rows.predict(model, slice(2000)), axis=1).max()
+        return weighted_sum([(1, model), (-2 * spread or -1, self.untried)])
+
+    def target(self, outcome: Column) -> Column:
+        """What each row's action is credited with: the outcome, and over episodes what follows."""
+        if not self.looks_ahead:
+            return outcome
+        return Planner(self.rows, outcome, self.gamma, self.untried).advantages(self._boosts)
+
+    @property
+    def _boosts(self) -> bool:
+        return TREES in self._kinds_in_time
+
+    @property
+    def _kinds_in_time(self) -> Collection[str]:
+        is_late = self.deadline is not None and time.time() > self.deadline
+        return set(self.kinds) - {TREES} if is_late else self.kinds
+
+    @cached_property
+    def personalised(self) -> Column:
+        """The labels that `advantages` has a column for."""
+        return np.sort(np.argsort(-self.rows.counts, kind="stable")[:MOST_PERSONALISED])
+
+    def advantages(self, target: Column) -> Advantages:
+        """The score matrix of a target, less what is usual in each row's state."""
+        rows, labels = self.rows, self.personalised
+        x, weight = rows.x_and_context[: len(rows)], rows.weight * ~np.isnan(target)
+        boost = self._boosts and not self.looks_ahead
+        usual = cross_fit(rows, x, np.nan_to_num(target), weight, boost)
+        propensity = (rows.counts / len(rows))[rows.action] + 1e-9
+        if rows.episodes.propensity is not None:
+            logged = rows.episodes.propensity
+            propensity = np.where(np.isnan(logged), propensity, logged)
+        inverse = 1 / (propensity + 1 / propensity / len(rows) / rows.options)
+        correction = np.nan_to_num(target - usual) * inverse
+        scores = (rows.action[:, None] == labels) * correction[:, None]
+        column_of = np.full(rows.options, -1)
+        column_of[labels] = np.arange(len(labels))
+        return Advantages(
+            rows,
+            action=column_of[rows.action],
+            taken=np.nan_to_num(target - usual),
+            scores=scores,
+            propensity=propensity,
+            weight=rows.weight * ~np.isnan(target),
+            allowed=None if rows.allowed is None else rows.allowed[: len(rows), labels],
+        )
+
+    def _fit_labels(self, target: Column) -> Stack:
+        rows, advantages = self.rows, self.advantages(target)
+        stack = stack_labels(advantages, self._kinds_in_time)
+        if advantages.actions == rows.options:
+            return stack
+        weight, taken = advantages.weight / advantages.propensity, advantages.taken
+        totals = np.bincount(rows.action, weight, rows.options)
+        means = np.bincount(rows.action, weight * taken, rows.options) / np.maximum(totals, 1e-100)
+        others = shrunk_means(means, rows.counts, taken.var())
+        others[self.personalised] = 0
+        placed = np.zeros((advantages.actions, rows.options))
+        placed[np.arange(advantages.actions), self.personalised] = 1
+        return replace(stack, model=stack.model.times(placed).plus(others), held_out={})
+
+    @cached_property
+    def _dose_basis(self) -> DoseBasis:
+        return DoseBasis.of(self.rows)
+
+    def _fit_doses(self, target: Column) -> Stack:
+        rows, y = self.rows, np.nan_to_num(target)
+        weight = rows.weight * ~np.isnan(target)
+        usual = cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, self._boosts)
+        return stack_doses(
+            DoseResponse(rows, self._dose_basis, y - usual, weight), self._kinds_in_time
+        )

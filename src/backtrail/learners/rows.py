@@ -1,0 +1,142 @@
+"""Episodes as the matrices that learners fit."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from backtrail.coding import CATEGORIES, NUMBERS, Coding
+from backtrail.episodes import Column, Episodes
+from backtrail.episodes.hashing import mix, unit_interval
+from backtrail.learners.states import States
+from backtrail.regression import Lookup, Model, design, indicators
+
+FOLDS = 3
+MOST_INDICATORS = 32
+_DOSES = 65
+_FEWEST_USERS = 15
+_LABEL_GROUPS, _DOSE_GROUPS = 32, 8
+
+
+@dataclass(frozen=True, eq=False)
+class CodedRows:
+    """The decisions of one policy. What describes a state has an entry for each observation."""
+
+    episodes: Episodes
+    coding: Coding
+    seed: int = 0
+
+    def __len__(self) -> int:
+        return self.episodes.rows
+
+    @cached_property
+    def _coded(self) -> dict[str, Column]:
+        return self.coding.encode_episodes(self.episodes)
+
+    @property
+    def numbers(self) -> Column:
+        return self._coded[NUMBERS]
+
+    @property
+    def categories(self) -> Column:
+        return self._coded.get(CATEGORIES, np.zeros((len(self.numbers), 0), np.int32))
+
+    @cached_property
+    def lookups(self) -> tuple[Lookup, ...]:
+        return indicators(self.categories, MOST_INDICATORS)
+
+    @cached_property
+    def large_categories(self) -> list[int]:
+        """Those with more levels than have indicators."""
+        levels = [len(np.unique(codes)) for codes in self.categories.T]
+        return [place for place, count in enumerate(levels) if count > MOST_INDICATORS]
+
+    @cached_property
+    def x(self) -> Column:
+        """The numbers, and indicators of the commonest levels."""
+        return design(self.numbers, self.categories, self.lookups)
+
+    @cached_property
+    def x_and_context(self) -> Column:
+        """`x`, and what the logger and the outcome may depend on but the policy cannot see."""
+        episodes, after = self.episodes, self.episodes.after_rows
+        context = [np.append(episodes.step, episodes.step[after] + 1)]
+        for column in (episodes.time, episodes.source):
+            if column is not None:
+                order = np.unique(column, return_inverse=True)[1]
+                context.append(np.append(order, order[after]))
+        scaled = [(each - each.mean()) / each.std() for each in context if np.ptp(each)]
+        return np.column_stack([self.x, *scaled]).astype(np.float32)
+
+    @cached_property
+    def states(self) -> States | None:
+        return States.find(self.numbers, self.categories)
+
+    def predict(self, model: Model, chosen: Column | slice = slice(None)) -> Column:
+        """The model's outputs at these observations."""
+        return model(self.numbers[chosen], self.categories[chosen])
+
+    def constant(self, values: Column) -> Model:
+        return Model.constant(values, self.numbers.shape[1])
+
+    @cached_property
+    def users(self) -> Column:
+        """What rows are held out by: their user, or where users are very few, a stretch of rows."""
+        if len(np.unique(self.episodes.key_hash)) < _FEWEST_USERS:
+            return np.arange(len(self)) * 100 // len(self)
+        return self.episodes.key_hash[self.episodes.episode_of_row]
+
+    @cached_property
+    def fold(self) -> Column:
+        return (unit_interval(mix(self.users, 0xF01D), self.seed) * FOLDS).astype(int)
+
+    @cached_property
+    def early_stopping(self) -> Column:
+        """The rows of a fifth of the users."""
+        return unit_interval(mix(self.users, 0x570B), self.seed) < 0.2
+
+    @cached_property
+    def weight(self) -> Column:
+        """The sampling weight, or 0 for a row that must not be learned from."""
+        episodes = self.episodes
+        weight = np.ones(len(self)) if episodes.weight is None else episodes.weight
+        return weight if episodes.trainable is None else weight * episodes.trainable
+
+    @cached_property
+    def grid(self) -> Column | None:
+        """The doses that a policy chooses among, all well inside the logged range. None for labels."""
+        if self.coding.actions.kind == "discrete":
+            return None
+        doses = self.episodes.action[:, 0].astype(float)
+        if len(levels := np.unique(doses)) <= _DOSES:
+            return levels
+        low, high = np.quantile(doses, [0.005, 0.995])
+        return np.unique(np.linspace(low, high, _DOSES))
+
+    @property
+    def options(self) -> int:
+        """How many labels or doses there are to choose among."""
+        return self.coding.actions.size if self.grid is None else len(self.grid)
+
+    @cached_property
+    def action(self) -> Column:
+        """The position of each row's label, or of the nearest dose."""
+        if self.grid is None:
+            return self.episodes.action
+        return np.searchsorted((self.grid[1:] + self.grid[:-1]) / 2, self.episodes.action[:, 0])
+
+    @cached_property
+    def counts(self) -> Column:
+        return np.bincount(self.action, self.weight > 0, self.options)
+
+    @cached_property
+    def group_of(self) -> Column:
+        """A few groups of the options: doses in bands of equal count, or the rarest labels as one."""
+        if self.grid is None:
+            return np.minimum(np.argsort(np.argsort(-self.counts, kind="stable")), _LABEL_GROUPS)
+        below = (np.cumsum(self.counts) - self.counts) / max(self.counts.sum(), 1)
+        return np.asarray(below * _DOSE_GROUPS, int)
+
+    @cached_property
+    def allowed(self) -> Column | None:
+        return self.episodes.observations_allowed()

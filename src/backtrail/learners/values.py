@@ -1,0 +1,106 @@
+"""The learners `constant`, `linear` and `trees`: each fits the actions' values, and takes the best."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from backtrail.coding import Statistics
+from backtrail.episodes import Episodes, with_actions
+from backtrail.learners.problem import Problem
+from backtrail.learners.record import learned_from
+from backtrail.learners.rows import CodedRows
+from backtrail.learners.sample import sample_users
+from backtrail.learners.stack import CONSTANT, LINEAR, TABLE, TREES
+from backtrail.logs import Logs
+from backtrail.policy import Component, Decider, Grid, Policy, Regression, Scorer
+from backtrail.regression import Model
+from backtrail.replay.groups import find_groups
+from backtrail.spec import ContinuousActions, LogSpec, OptionError, TrainOptions, spell, warn
+
+KINDS = {
+    CONSTANT: (),
+    LINEAR: (LINEAR,),
+    TREES: (TREES, TABLE),
+}
+"""What each learner stacks with the constant."""
+_ALL_KINDS = (LINEAR, TREES, TABLE)
+NETWORK_OPTIONS = ("updates", "hidden", "batch_size", "n_step", "sampler", "devices")
+
+
+def needs_network(spec: LogSpec, options: TrainOptions) -> str | None:
+    """Why only a network can learn this, if so."""
+    if spec.actions.kind != "discrete" and spec.actions.size > 1:
+        return "learn an action of several numbers or mixed parts"
+    if any(feature.kind == "image" for feature in spec.features):
+        return "see images"
+    remembers = options.frames > 1 or options.previous_action or options.previous_reward
+    return "remember earlier rows" if remembers or options.encoder != "mlp" else None
+
+
+def network_options(options: TrainOptions) -> list[str]:
+    """The flags that were given other values than their defaults, and only networks heed."""
+    fields = TrainOptions.model_fields
+    changed = [name for name in NETWORK_OPTIONS if getattr(options, name) != fields[name].default]
+    return [f"--{name.replace('_', '-')}" for name in changed]
+
+
+def fit_values(
+    logs: Logs, options: TrainOptions, start: Policy | None = None, deadline: float | None = None
+) -> Policy:
+    """Under `auto`, all kinds of model are stacked. Past `deadline`, no more trees are grown."""
+    if options.algorithm != "auto":
+        _check(logs.spec, options)
+    sample = sample_users(logs, options.memory)
+    kinds = KINDS.get(options.algorithm, _ALL_KINDS)
+    deciders = dict(start.deciders) if start else {}
+    policy_of = dict(start.policy_of) if start else {}
+    members: dict[str, Any] = {}
+    for name, agents, rows in rows_by_policy(sample, options, start):
+        problem = Problem(rows, options.gamma, kinds, deadline)
+        stack = problem.fit(problem.reward)
+        deciders[name] = Decider(
+            rows.coding, (Component(_scorer(rows, problem.avoiding_untried(stack.model))),)
+        )
+        policy_of |= dict.fromkeys(agents, name)
+        members[name] = dict(stack.weights)
+    policy = Policy(deciders, policy_of, training={"training_rows": sample.rows, "stack": members})
+    return learned_from(policy, sample)
+
+
+def _check(spec: LogSpec, options: TrainOptions) -> None:
+    name = options.algorithm
+    if reason := needs_network(spec, options):
+        raise OptionError(f"{name} cannot {reason}. Use auto, or a network such as iql.")
+    if options.set:
+        raise OptionError(f"{name} has no setting {next(iter(options.set))!r}, nor any other.")
+    if unheeded := network_options(options):
+        warn(f"{name} trains no network, so it ignores {' and '.join(unheeded)}.")
+
+
+def rows_by_policy(
+    logs: Logs, options: TrainOptions, start: Policy | None = None
+) -> Iterator[tuple[str, tuple[str, ...], CodedRows]]:
+    """The name of each policy that the logs' agents use, those agents, and its rows."""
+    absent = start.policy_of.keys() - set(logs.agents) if start else set()
+    asked = {spell(agent): str(name) for agent, name in options.policy_of.items()}
+    present = {agent: name for agent, name in asked.items() if agent not in absent}
+    for name, group in find_groups(logs, present).items():
+        episodes: Episodes = group.select(logs.load())
+        statistics = Statistics.of(episodes, group.spec, options.gamma)
+        if start is not None and name in start.deciders:
+            coding = statistics.extend(start.deciders[name].coding, group.spec)
+            episodes = with_actions(episodes, coding.actions)
+        else:
+            coding = statistics.coding(group.spec)
+        yield name, group.agents or (), CodedRows(episodes, coding, options.seed)
+
+
+def _scorer(rows: CodedRows, model: Model) -> Scorer:
+    # When sampling, an action that is as far ahead as is usual gets some 7 times the chance.
+    values = rows.predict(model, slice(2000))
+    lead = float(np.mean(values.max(axis=1) - np.median(values, axis=1)))
+    scorer = Regression(model, temperature=lead or 1.0)
+    if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
+        return Grid.over(scorer, rows.grid, actions)
+    return scorer
