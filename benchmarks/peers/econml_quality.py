@@ -1,0 +1,46 @@
+"""Fits a single-decision peer on one table, and writes its actions for another.
+
+Usage: econml_quality.py JOB, where JOB is a JSON object; see `main`.
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+
+
+def lightgbm(x, action, reward, new, seed):
+    """A T-learner with the library's defaults."""
+    from lightgbm import LGBMRegressor
+
+    began, values = time.process_time(), []
+    for label in range(action.max() + 1):
+        model = LGBMRegressor(random_state=seed, verbose=-1)
+        values.append(model.fit(x[action == label], reward[action == label]).predict(new))
+    return np.argmax(values, axis=0), {"cpu_seconds": time.process_time() - began}
+
+
+def forest(x, action, reward, new, seed):
+    """`DRPolicyForest` with its defaults."""
+    from econml.policy import DRPolicyForest
+
+    began, processor = time.perf_counter(), time.process_time()
+    model = DRPolicyForest(random_state=seed).fit(reward, action, X=x)
+    taken = {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - processor}
+    return model.predict(new), taken
+
+
+def main(job):
+    log, new = pd.read_parquet(job["log"]), pd.read_parquet(job["new"])
+    both = pd.get_dummies(pd.concat([log[new.columns], new]), dtype=float)
+    both = both.fillna(both.iloc[: len(log)].mean()).to_numpy(float)
+    labels, action = np.unique(log["action"], return_inverse=True)
+    fit = {"lightgbm": lightgbm, "forest": forest}[job["peer"]]
+    reward = log["reward"].to_numpy(float)
+    chosen, taken = fit(both[: len(log)], action, reward, both[len(log) :], job["seed"])
+    print(json.dumps({"actions": labels[chosen].tolist(), **taken}))
+
+
+main(json.loads(sys.argv[1]))

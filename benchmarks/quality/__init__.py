@@ -1,0 +1,1 @@
+"""How good is the default policy, beside the best single action and other libraries' policies?"""
