@@ -10,6 +10,7 @@ import pytest
 
 from backtrail.coding.coding import UNKNOWN
 from backtrail.policy import Policy, RowError, network
+from backtrail.policy.labels import json_actions
 from backtrail.spec import (
     BacktrailWarning,
     ContinuousActions,
@@ -110,7 +111,7 @@ def test_unseen_category():
         free, trial, student, paid, missing = chances(policy.act(rows, probabilities=True))
     assert trial == pytest.approx(student)
     assert all(trial != pytest.approx(other) for other in (free, paid, missing))
-    assert policy.decider_for().rows.encode(rows)["categories"][1, 0] == UNKNOWN
+    assert policy.agents.parsers["default"].encode(rows)["categories"][1, 0] == UNKNOWN
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_unseen_category():
     ],
 )
 def test_a_row_may_be_spelled_as_logs_spell_it(policy, spelling):
-    encode = policy.decider_for().rows.encode
+    encode = policy.agents.parsers["default"].encode
     # (value - 0.5) / 2, and then the flag that x is present.
     assert encode([ROW | spelling])["numbers"].tolist() == [[0.5, 0.25, 0.25, 0.75, 0]]
 
@@ -131,10 +132,10 @@ def test_a_row_may_be_spelled_as_logs_spell_it(policy, spelling):
 def test_missing_values_and_nested_names():
     names = ("obs.cart.0", "obs.cart.1", "obs.a.b")
     features = tuple(Feature(name=name, kind="number") for name in names)
-    encode = fixed_policy([1, 0, 0], features=features).decider_for().rows.encode
+    encode = fixed_policy([1, 0, 0], features=features).agents.parsers["default"].encode
     rows = [
         {"obs": {"cart": [2.5, 4.5], "a.b": "N/A"}},
-        {"obs.cart.0": None, "obs.cart.1": 1e308, "obs": {"a": {"b": 2.5}}},
+        {"obs.cart.0": None, "obs.cart.1": 1e30, "obs": {"a": {"b": 2.5}}},
         {"obs": None},
     ]
     assert encode(rows)["numbers"].tolist() == [[1, 2, 0, 0], [0, 20, 1, 1], [0, 0, 0, 1]]
@@ -143,16 +144,16 @@ def test_missing_values_and_nested_names():
 @pytest.mark.parametrize(
     ("field", "value", "problem"),
     [
-        ("x", "soon", "not a finite number"),
+        ("x", "soon", "not a number"),
         ("x", float("inf"), "not a finite number"),
-        ("x", 10**5000, "not a finite number"),
-        ("x", {"a": 1}, "not a finite number"),
-        ("member", 2, "not true or false"),
-        ("place", [1, 2, 3], "3 values, and the policy takes 2"),
-        ("place", [10**400, -(10**400)], "not a finite number"),
-        ("place", 5, "not a list"),
-        ("plan", ["free"], "not a category"),
-        ("photo", [[1, 2], [3]], "image of shape"),
+        ("x", 10**5000, "too large"),
+        ("x", {"a": 1}, "cannot be an object"),
+        ("member", 2, "not a flag"),
+        ("place", [1, 2, 3], "does not have 2 values"),
+        ("place", [10**400, -(10**400)], "not a number"),
+        ("place", 5, "does not have 2 values"),
+        ("plan", ["free", "paid"], "is a list"),
+        ("photo", [[1, 2], [3]], "does not have 90 values"),
         ("photo", [300] * 90, r"0\.\.255"),
         ("allowed", ["z"], "allows none of the policy's actions"),
         ("allowed", [], "allows none"),
@@ -228,11 +229,12 @@ def test_actions_of_several_parts_keep_the_logs_shape(actions, outputs, roles, e
     expected = {"x": 0} | expected | {"propensity": 1 if actions.kind == "discrete" else None}
     assert policy.act({"x": 0}) == expected
     assert policy.act(pa.table({"x": [0]})).to_pylist() == [expected]
-    coder, value = (
-        policy.decider_for().rows,
-        as_json or {part: expected[part] for part in actions.parts},
+    column = np.array(
+        [1] if actions.kind == "discrete" else [np.hstack(list(expected.values())[1:-1])]
     )
-    assert coder.labels(coder.actions([value])) == [value]
+    assert json_actions(actions)(column) == [
+        as_json or {part: expected[part] for part in actions.parts}
+    ]
 
 
 def test_continuous_actions_have_no_probabilities():

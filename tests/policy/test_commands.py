@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import backtrail as bt
-from backtrail.policy.cells import number
 from tests.policy.examples import PLAN, PRICES, X, example_policy, fixed_policy
 
 QUICK = {"updates": 400, "hidden": (32,), "set": {"learning_rate": 3e-3}}
@@ -135,7 +134,9 @@ def test_one_absent_feature_among_several_is_an_error(act):
 
 
 def test_a_row_with_an_ambiguous_comma_is_refused():
-    assert [number(text) for text in ("12,5", "1.250,00 €", "1,250.5")] == [12.5, 1250, 1250.5]
+    parser = fixed_policy([0, 1, 0]).agents.parsers["default"]
+    read = [parser.values([{"x": text}])[0]["x"] for text in ("12,5", "1.250,00 €", "1,250.5")]
+    assert read == [12.5, 1250, 1250.5]
     with pytest.raises(bt.BacktrailError, match=r"'x'.*decimal comma or a thousands comma"):
         fixed_policy([0, 1, 0], features=(X,)).act({"x": "1,250"})
 

@@ -160,7 +160,7 @@ def test_composite_actions_agree(export, spaces):
     policy = policy_of(coding, config, config.build(), sample=True, explore=0.1)
     rows = [{"x": x / 4} for x in range(40)]
     found, decider = export(policy)(rows), policy.decider_for()
-    exact, _ = decider.distribution(decider.rows.encode(rows), {})
+    exact, _ = decider.distribution(policy.agents.parsers["default"].encode(rows), {})
     assert found["propensity"] == pytest.approx(exact.propensity_of(found["action"]), rel=1e-3)
     assert found["action.kind"].tolist() == ["abc"[int(place)] for place in found["action"][:, 0]]
 

@@ -15,12 +15,23 @@ def act(
     policy: Annotated[
         str, typer.Argument(help="The policy's folder, uniform, always:LABEL or column:NAME.")
     ],
-    rows: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs with the rows.")],
+    rows: Annotated[
+        list[str], typer.Argument(help="Files, folders, globs, URLs or a database with the rows.")
+    ],
     out: Annotated[str, typer.Option(help="The file to write: .csv, .parquet, .jsonl or .xlsx.")],
     options: ReadOptions,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add p_<label> for every action.")
     ] = False,
+    scores: Annotated[
+        bool, typer.Option("--scores", help="Add score_<label>: every action's predicted value.")
+    ] = False,
+    at_most: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LABEL=N", help="Give an action to at most N rows: those that gain most."
+        ),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(min=0, help="Fixes the draws. Default: new ones each time.")
     ] = None,
@@ -35,18 +46,17 @@ def act(
     """Decide an action for every row, and write the rows back with it and its propensity."""
     from backtrail.logs.writers import escape_note, table_format, write_table
     from backtrail.policy import as_policy
-    from backtrail.policy.acting import generator
-    from backtrail.policy.decisions import OutputColumns
+    from backtrail.policy.request import Request
     from backtrail.policy.tables import act_on_table, check_output, with_columns
     from backtrail.storage import Location
 
     started, format, storage = time.perf_counter(), table_format(out), options.storage_option
     loaded = as_policy(policy, options).with_rule(sample, explore)
-    OutputColumns(loaded.spec.actions, loaded.read_options, options).check(probabilities)
+    request = Request(loaded.agents, loaded.training, probabilities, scores, at_most, seed)
     check_output(loaded.agents, rows, out, options)
-    acted = act_on_table(loaded.agents, rows, options, generator(seed))
+    acted = act_on_table(loaded.agents, rows, options, request)
     given = acted.rows.spelled if format in ("csv", "tsv") else acted.rows.table
-    table = with_columns(given, acted.output, acted.decisions, probabilities)
+    table = with_columns(given, acted.output, acted.decisions)
     messages = list(acted.notes.messages())
     if escaped := write_table(table, out, not no_escape, storage_options=storage):
         messages.append(escape_note(escaped, out))

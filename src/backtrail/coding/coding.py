@@ -1,7 +1,8 @@
 """Raw features, actions and rewards to model inputs and back."""
 
+import unicodedata
 from collections.abc import Mapping, MutableMapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ Counts = MutableMapping[str, int]
 UNKNOWN, MISSING, FIRST_CATEGORY = 0, 1, 2
 CLIP = 20.0
 """Scaled numbers stay within this, so that one wild value cannot wreck a network."""
+_PADDING = " \u00a0\u202f\ufeff\0"
 
 
 class Coding(Frozen):
@@ -60,8 +62,12 @@ class Coding(Frozen):
     @cached_property
     def columns(self) -> list[str]:
         """The names of the columns that `encode` gives."""
-        images = [IMAGE + feature.name for feature in self.features if feature.kind == "image"]
+        images = [IMAGE + feature.name for feature in self._images]
         return [NUMBERS, *([CATEGORIES] if self.vocabularies else []), *images]
+
+    @cached_property
+    def _images(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.kind == "image"]
 
     @cached_property
     def numeric_features(self) -> list[Feature]:
@@ -74,6 +80,24 @@ class Coding(Frozen):
             for feature in self.features
             if feature.kind == "category"
         }
+
+    @cached_property
+    def _tidy_spellings(self) -> dict[str, dict[str, str]]:
+        return {
+            name: {_tidy(text): text for text in reversed(vocabulary)}
+            for name, vocabulary in self.vocabularies.items()
+        }
+
+    def category(self, name: str, value: Any) -> str | None:
+        """A value of a category feature as the vocabulary spells it, or None if it is missing.
+
+        Padding and the way in which accents are composed make no difference, as in a CSV file.
+        """
+        if value is None or value != value:
+            return None
+        if (text := spell(value)) in self.vocabularies[name]:
+            return text
+        return self._tidy_spellings[name].get(text := _tidy(text), text or None)
 
     @cached_property
     def _scaler(self) -> tuple[Column, ...]:
@@ -111,15 +135,49 @@ class Coding(Frozen):
         coded = {NUMBERS: self._numbers(columns, rows, logged)}
         if self.vocabularies:
             coded[CATEGORIES] = np.empty((rows, len(self.vocabularies)), np.int32)
-        for place, (name, vocabulary) in enumerate(self.vocabularies.items()):
-            codes = _category_codes(columns[name], vocabulary, logged.get(name))
+        for place, name in enumerate(self.vocabularies):
+            codes = self._codes(name, columns[name], logged.get(name))
             coded[CATEGORIES][:, place] = codes
             if unseen is not None and (count := np.count_nonzero(codes == UNKNOWN)):
                 unseen[name] += int(count)
-        for feature in self.features:
-            if feature.kind == "image":
-                coded[IMAGE + feature.name] = _pixels(columns[feature.name], feature)
+        for feature in self._images:
+            coded[IMAGE + feature.name] = _pixels(columns[feature.name], feature)
         return coded
+
+    def encode_values(
+        self, rows: Sequence[Mapping[str, Any]], unseen: Counts | None = None
+    ) -> dict[str, Column]:
+        """The same as `encode`, from a few parsed rows. A missing value is None or NaN."""
+        numbers: list[Any] = []
+        codes: list[int] = []
+        for row in rows:
+            for feature in self.numeric_features:
+                value = row[feature.name]
+                numbers += value if type(value) is list else [value]
+            for name, vocabulary in self.vocabularies.items():
+                codes.append(MISSING if row[name] is None else vocabulary.get(row[name], UNKNOWN))
+                if codes[-1] == UNKNOWN and unseen is not None:
+                    unseen[name] += 1
+        values = np.array(numbers, float).reshape(len(rows), len(self.centre))
+        coded = {NUMBERS: self.scale_numbers(values)}
+        if self.vocabularies:
+            coded[CATEGORIES] = np.array(codes, np.int32).reshape(len(rows), len(self.vocabularies))
+        for feature in self._images:
+            images = np.array([row[feature.name] for row in rows], np.uint8)
+            coded[IMAGE + feature.name] = images.reshape(len(rows), *feature.shape)
+        return coded
+
+    def _codes(self, name: str, column: Column, logged: Feature | None) -> Column:
+        vocabulary = self.vocabularies[name]
+
+        def code(value: Any) -> int:
+            text = self.category(name, value)
+            return MISSING if text is None else vocabulary.get(text, UNKNOWN)
+
+        if logged is not None and logged.kind == "category":
+            # A missing value's -1 picks the entry added last.
+            return np.array([*map(code, logged.categories), MISSING], np.int32)[column]
+        return np.fromiter(map(code, column.tolist()), np.int32, len(column))
 
     def _numbers(
         self, columns: Mapping[str, Column], rows: int, logged: Mapping[str, Feature]
@@ -227,11 +285,5 @@ def category_code(vocabulary: Mapping[str, int], value: Any) -> int:
     return MISSING if value is None or value != value else vocabulary.get(spell(value), UNKNOWN)
 
 
-def _category_codes(
-    column: Column, vocabulary: Mapping[str, int], logged: Feature | None
-) -> Column:
-    code = partial(category_code, vocabulary)
-    if logged is not None and logged.kind == "category":
-        # A missing value's -1 picks the entry added last.
-        return np.array([*map(code, logged.categories), MISSING], np.int32)[column]
-    return np.fromiter(map(code, column.tolist()), np.int32, len(column))
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip(_PADDING)

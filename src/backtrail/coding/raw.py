@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -54,6 +54,18 @@ class RawCoding(Coding):
                 column = np.array([False, True, None])[np.nan_to_num(column, nan=2).astype(int)]
             coded[RAW + name] = column
         return coded
+
+    def encode_values(
+        self, rows: Sequence[Mapping[str, Any]], unseen: Counts | None = None
+    ) -> dict[str, Column]:
+        types = {"category": object, "image": np.uint8}
+        columns = {
+            f.name: np.array([row[f.name] for row in rows], types.get(f.kind, float)).reshape(
+                len(rows), *f.shape
+            )
+            for f in self.features
+        }
+        return self.encode(columns, len(rows))
 
     def encode_observations(
         self, episodes: Episodes, unseen: Counts | None = None

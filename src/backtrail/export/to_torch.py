@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from backtrail.policy import Decider, Grid, Regression, Scorer, WeightedSum
 from backtrail.policy.baselines import Fixed
+from backtrail.policy.parser import RowParser
 from backtrail.policy.scorer import NETWORK, Arrays
 
 Tensors = dict[str, Tensor]
@@ -20,13 +21,13 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
     Its networks are in `actors`.
     """
 
-    def __init__(self, decider: Decider) -> None:
+    def __init__(self, decider: Decider, parser: RowParser) -> None:
         super().__init__()
         self.actors = nn.ModuleList()
         # It moves with the module, and so shows the device even where there is no network.
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         self.coding, self.views, self.rule = decider.coding, decider.views, decider.rule
-        self._decider = decider
+        self._decider, self._parser = decider, parser
         self._scorers = [self._translated(scorer) for scorer in decider.scorers]
         self.eval()
 
@@ -45,7 +46,7 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
 
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensors:
         """Raw rows as coded columns. A policy with memory takes the `views` of these."""
-        coded, device = self._decider.rows.encode(rows), self._anchor.device
+        coded, device = self._parser.encode(rows), self._anchor.device
         return {name: torch.as_tensor(values, device=device) for name, values in coded.items()}
 
     def forward(

@@ -8,9 +8,9 @@ from backtrail.policy.carried import LearnerState
 from backtrail.policy.decider import Component, Decider
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.folder import check_writable, is_policy
+from backtrail.policy.parser import RowError
 from backtrail.policy.policy import Policy, load, mix
 from backtrail.policy.policy_like import PolicyLike, as_policy, column_of, is_baseline, name_of
-from backtrail.policy.rows import RowError
 from backtrail.policy.scorer import Scorer, register_scorer
 from backtrail.policy.scorers import Grid, Regression, WeightedSum
 

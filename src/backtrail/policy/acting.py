@@ -1,10 +1,9 @@
 """`Policy.act`: rows of any kind in, and the same kind out.
 
 Row dicts and a few rows of arrays are decided without building a table, which would take longer
-than the network.
+than the decision.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,37 +12,15 @@ import pyarrow as pa
 
 from backtrail.episodes import Column
 from backtrail.policy.agents import Agents
-from backtrail.policy.cells import ABSENT, SEQUENCES, lookup
-from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import Decisions, OutputColumns, is_set, merge
 from backtrail.policy.history import decide
-from backtrail.policy.rows import Row, RowError
-from backtrail.policy.tables import Notes, act_on_table, with_columns
-from backtrail.spec import Feature, OptionError, ReadOptions
+from backtrail.policy.parser import Row, RowError, RowParser
+from backtrail.policy.plain import ABSENT, SEQUENCES, lookup
+from backtrail.policy.request import Request
+from backtrail.policy.tables import RowWarnings, act_on_table, with_columns
+from backtrail.spec import Feature, ReadOptions
 
 _FEW_ROWS = 256
-
-
-class _Chance:
-    """Seeding a generator takes as long as a decision, so unseeded calls share one."""
-
-    shared = np.random.default_rng()
-
-    @classmethod
-    def renew(cls) -> None:
-        cls.shared = np.random.default_rng()
-
-
-if hasattr(os, "register_at_fork"):  # Forked workers must not all explore alike.
-    os.register_at_fork(after_in_child=_Chance.renew)
-
-
-def generator(seed: int | None) -> np.random.Generator:
-    if seed is None:
-        return _Chance.shared
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise OptionError(f"The seed must be a whole number from 0 up, not {seed!r}.")
-    return np.random.default_rng(seed)
 
 
 class Acting:
@@ -52,7 +29,7 @@ class Acting:
     def __init__(self, policy: Agents) -> None:
         self.policy, options, deciders = policy, policy.read_options, policy.deciders.values()
         self.output = OutputColumns(policy.spec.actions, options, ReadOptions())
-        self.has_memory, self.first = policy.has_memory, next(iter(deciders))
+        self.has_memory, self.first = policy.has_memory, next(iter(policy.deciders))
         self.features = policy.spec.features
         self.names = {feature.name for feature in self.features}
         self.agent = (options.agent or "agent") if len(deciders) > 1 else None
@@ -66,17 +43,14 @@ class Acting:
         self.needed = set(self.fields) - (set() if self.expects_mask else {self.allowed})
         self.few = 1 if self.has_memory else _FEW_ROWS
 
-    def __call__(self, rows: Any, probabilities: bool, seed: int | None) -> Any:
-        if probabilities:
-            self.output.check(probabilities)
-        rng = generator(seed)
+    def __call__(self, rows: Any, request: Request) -> Any:
         if type(rows) is dict or isinstance(rows, Mapping):
             if self._is_one_row(rows):
-                return self._on_rows([rows], probabilities, rng)[0]
-            return self._on_arrays(rows, probabilities, rng)
+                return self._on_rows([rows], request)[0]
+            return self._on_arrays(rows, request)
         if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
-            return self._on_rows(rows, probabilities, rng)
-        return self._on_frame(rows, probabilities, rng)
+            return self._on_rows(rows, request)
+        return self._on_frame(rows, request)
 
     def _is_one_row(self, given: Row) -> bool:
         for feature in self.features:
@@ -84,24 +58,24 @@ class Acting:
                 return _is_one_value(value, feature)
         return not any(map(_is_column, given.values()))
 
-    def _on_rows(self, rows: Sequence[Row], probabilities: bool, rng: Any) -> list[dict[str, Any]]:
+    def _on_rows(self, rows: Sequence[Row], request: Request) -> list[dict[str, Any]]:
         if self.has_memory and len(rows) > 1:
-            decisions = act_on_table(self.policy, rows, ReadOptions(), rng).decisions
+            decisions = act_on_table(self.policy, rows, ReadOptions(), request).decisions
         else:
-            decisions = self._decide(rows, rng)
-        added = self.output.arrays(decisions, probabilities)
+            decisions = self._decide(rows, request)
+        added = self.output.arrays(decisions)
         answers = [self._kept(row, added) for row in rows]
         for name, column in added.items():
             for answer, value in zip(answers, column.tolist(), strict=True):
                 answer[name] = value if value == value else None
         return answers
 
-    def _on_arrays(self, columns: Row, probabilities: bool, rng: Any) -> dict[str, Any]:
+    def _on_arrays(self, columns: Row, request: Request) -> dict[str, Any]:
         if (rows := self._few_rows(columns)) is None:
-            decisions = act_on_table(self.policy, columns, ReadOptions(), rng).decisions
+            decisions = act_on_table(self.policy, columns, ReadOptions(), request).decisions
         else:
-            decisions = self._decide(rows, rng)
-        added = self.output.arrays(decisions, probabilities)
+            decisions = self._decide(rows, request)
+        added = self.output.arrays(decisions)
         return self._kept(columns, added) | added
 
     def _few_rows(self, columns: Row) -> list[dict[str, Any]] | None:
@@ -124,27 +98,27 @@ class Acting:
                 rows[place][name] = value
         return rows
 
-    def _on_frame(self, frame: Any, probabilities: bool, rng: Any) -> Any:
+    def _on_frame(self, frame: Any, request: Request) -> Any:
         library = type(frame).__module__.partition(".")[0]
         if library == "polars" and hasattr(frame, "collect"):
-            return self._on_frame(frame.collect(), probabilities, rng).lazy()
+            return self._on_frame(frame.collect(), request).lazy()
         if library in ("pandas", "polars", "pyarrow") and getattr(frame, "shape", (1,))[0] == 0:
-            decisions = self._decide([], rng)
+            decisions = self._decide([], request)
         else:
-            acted = act_on_table(self.policy, frame, ReadOptions(), rng)
+            acted = act_on_table(self.policy, frame, ReadOptions(), request)
             decisions = acted.decisions
         if library == "pandas":
-            added = self.output.arrays(decisions, probabilities)
+            added = self.output.arrays(decisions)
             kept = frame.rename(columns=self.output.renames(frame.columns, added))
             return kept.assign(**{k: v if v.ndim == 1 else list(v) for k, v in added.items()})
         if library == "polars":
             import polars
 
-            columns = self.output.arrow(decisions, probabilities)
+            columns = self.output.arrow(decisions)
             kept = frame.rename(self.output.renames(frame.columns, columns))
             return kept.with_columns(polars.Series(k, v) for k, v in columns.items())
         table = frame if isinstance(frame, pa.Table | pa.RecordBatch) else acted.rows.table
-        return with_columns(table, self.output, decisions, probabilities)
+        return with_columns(table, self.output, decisions)
 
     def _kept(self, given: Row, added: Mapping[str, Any]) -> dict[str, Any]:
         moved = self.output.renames(given, added)
@@ -152,38 +126,36 @@ class Acting:
             return dict(given)
         return {moved.get(name, name): value for name, value in given.items()}
 
-    def _decide(self, rows: Sequence[Row], rng: np.random.Generator) -> Decisions:
+    def _decide(self, rows: Sequence[Row], request: Request) -> Decisions:
         """Each row as the start of an episode."""
-        notes = Notes()
+        notes = RowWarnings()
         if self.agent is None:
-            decisions = self._decide_with(self.first, rows, rng, notes)
+            decisions = self._decide_with(self.first, rows, request, notes)
         else:
             parts = []
             found = (lookup(row, self.agent) for row in rows)
             routes = self.policy.route(None if agent is ABSENT else agent for agent in found)
             for name, places in routes.items():
-                decider = self.policy.deciders[name]
                 try:
-                    part = self._decide_with(decider, [rows[i] for i in places], rng, notes)
+                    part = self._decide_with(name, [rows[i] for i in places], request, notes)
                 except RowError as error:
                     raise RowError(places[error.row], error.field, error.problem) from None
-                parts.append((np.array(places), decider.coding.actions, part))
-            decisions = merge(self.output.actions, len(rows), parts)
+                parts.append((np.array(places), self.policy.deciders[name].coding.actions, part))
+            decisions = merge(self.output.actions, len(rows), parts, request.wanted)
         notes.warn()
-        return decisions
+        return request.finish(decisions)
 
     def _decide_with(
-        self, decider: Decider, rows: Sequence[Row], rng: np.random.Generator, notes: Notes
+        self, name: str, rows: Sequence[Row], request: Request, notes: RowWarnings
     ) -> Decisions:
-        coded = decider.rows.encode(rows, notes.unseen)
-        allowed = self._mask(decider, rows, notes)
+        decider, parser = self.policy.deciders[name], self.policy.parsers[name]
+        coded, allowed = parser.encode(rows, notes.unseen), self._mask(parser, rows, notes)
         if decider.has_memory:
-            return decide(decider, coded, allowed, None, None, rng)
+            return decide(decider, coded, allowed, None, None, request.rng, request.wanted)
         inputs = {name: coded[view.column] for name, view in decider.views.items()}
-        distribution, _ = decider.distribution(inputs, {}, allowed)
-        return Decisions(*distribution.draw(rng), distribution.probabilities)
+        return decider.decide(inputs, {}, allowed, request.rng, request.wanted)[0]
 
-    def _mask(self, decider: Decider, rows: Sequence[Row], notes: Notes) -> Column | None:
+    def _mask(self, parser: RowParser, rows: Sequence[Row], notes: RowWarnings) -> Column | None:
         if self.allowed is None:
             return None
         if len(rows) == 1 and not self.expects_mask and self.allowed not in rows[0]:
@@ -195,7 +167,7 @@ class Acting:
         if any(value is ABSENT for value in values):
             notes.unmasked = self.allowed
             values = [None if value is ABSENT else value for value in values]
-        return decider.rows.allowed(values, self.allowed, notes.unknown, self.output.actions)
+        return parser.allowed(values, self.allowed, notes.unknown)
 
 
 def _is_one_value(value: Any, feature: Feature) -> bool:

@@ -12,7 +12,7 @@ from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import joint_actions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.history import over_episodes
-from backtrail.policy.rows import RowError
+from backtrail.policy.parser import RowError, RowParser
 from backtrail.spec import Feature, LogError, LogSpec, ReadOptions, spell, suggest
 
 DEFAULT = "default"
@@ -41,6 +41,14 @@ class Agents:
     @cached_property
     def has_memory(self) -> bool:
         return any(decider.has_memory for decider in self.deciders.values())
+
+    @cached_property
+    def parsers(self) -> dict[str, RowParser]:
+        """For each decider, what reads rows that come as dicts."""
+        return {
+            name: RowParser(decider.coding, self.read_options, self.spec.actions)
+            for name, decider in self.deciders.items()
+        }
 
     @property
     def column(self) -> str:

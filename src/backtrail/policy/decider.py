@@ -7,11 +7,14 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from backtrail.coding import ACTION, REWARD, Coding
 from backtrail.episodes import Column, Episodes, View
+from backtrail.policy.decisions import PREFERENCE, PROBABILITY, SCORE, Decisions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.rows import RowCoder
-from backtrail.policy.rule import Rule
+from backtrail.policy.rule import Rule, best_labels
 from backtrail.policy.scorer import Arrays, Scorer, below
 from backtrail.policy.scorers import Regression
 from backtrail.spec import LogError, LogSpec, OptionError, PolicyError
@@ -180,6 +183,36 @@ class Decider:
             raise LogError(f"Row {some.argmin() + 1} allows none of the policy's actions.")
         outputs, state = self.outputs(inputs, state, allowed)
         return self.rule(self.offset(outputs), allowed), state
+
+    def decide(
+        self,
+        inputs: Mapping[str, Column],
+        state: Mapping[str, Column],
+        allowed: Column | None,
+        rng: np.random.Generator,
+        wanted: Sequence[str] = (),
+    ) -> tuple[Decisions, Arrays]:
+        """The same step with an action drawn. `wanted` names what to keep of every label."""
+        outputs, state = self.outputs(inputs, state, allowed)
+        priced = self.offset(outputs)
+        if self.rule.certain and not wanted and self.coding.actions.kind == "discrete":
+            best = best_labels(priced[0]["scores"], allowed).astype(np.int32)
+            return Decisions(best, np.ones(len(best)), {}), state
+        distribution, by_label = self.rule(priced, allowed), {}
+        if PROBABILITY in wanted:
+            by_label[PROBABILITY] = distribution.probabilities
+        if SCORE in wanted:
+            own = [
+                self.scorers[at].values(outputs[at]["scores"], self.coding) for at, _ in self.places
+            ]
+            by_label[SCORE] = self._mixed(own, allowed, np.nan)
+        if PREFERENCE in wanted:
+            by_label[PREFERENCE] = self._mixed([own["scores"] for own in priced], allowed, -np.inf)
+        return Decisions(*distribution.draw(rng), by_label), state
+
+    def _mixed(self, each: Sequence[Column], allowed: Column | None, forbidden: float) -> Column:
+        mean = np.tensordot(self.rule.shares, each, 1) if len(each) > 1 else each[0].astype(float)
+        return mean if allowed is None else np.where(allowed, mean, forbidden)
 
     def distribution_over(self, episodes: Episodes) -> Any:  # Until callers ask the policy.
         return import_module("backtrail.policy.history").over_episodes(self, episodes)

@@ -15,11 +15,15 @@ from backtrail.spec import (
     Actions,
     ContinuousActions,
     DiscreteActions,
-    OptionError,
     PolicyError,
     ReadOptions,
     spell,
 )
+
+PROBABILITY, SCORE, PREFERENCE = "p", "score", "preference"
+"""What a decision can say of each label: its chance, its value in the reward's units, and the score
+that was chosen by. The first two are also the starts of column names."""
+_LACKING = {PROBABILITY: 0.0, SCORE: np.nan, PREFERENCE: -np.inf}
 
 
 @dataclass(slots=True)
@@ -27,14 +31,20 @@ class Decisions:
     action: Column
     """As an `Episodes` column holds it."""
     propensity: Column
-    probabilities: Column
-    """(rows, labels), with no labels unless actions are discrete."""
+    by_label: dict[str, Column]
+    """Arrays of shape (rows, labels). They can be large, so only those asked for are here."""
 
-    def put_at(self, places: Column) -> "Decisions":
-        """The same decisions in another order: the first goes to `places[0]`, and so on."""
-        source = np.empty_like(places)
-        source[places] = np.arange(len(places))
-        return Decisions(self.action[source], self.propensity[source], self.probabilities[source])
+    @classmethod
+    def join(cls, parts: Sequence["Decisions"], places: Column | None = None) -> "Decisions":
+        """The parts in turn or, with `places`, the first row at `places[0]` and so on."""
+        if len(parts) == 1 and places is None:
+            return parts[0]
+        order = slice(None) if places is None else np.argsort(places)
+        return cls(
+            np.concatenate([part.action for part in parts])[order],
+            np.concatenate([part.propensity for part in parts])[order],
+            {k: np.concatenate([p.by_label[k] for p in parts])[order] for k in parts[0].by_label},
+        )
 
 
 def joint_actions(spaces: Sequence[Actions]) -> Actions:
@@ -66,18 +76,23 @@ def own_places(places: Column, size: int, otherwise: int) -> Column:
 
 
 def merge(
-    joint: Actions, rows: int, parts: Iterable[tuple[Column, Actions, Decisions]]
+    joint: Actions,
+    rows: int,
+    parts: Iterable[tuple[Column, Actions, Decisions]],
+    wanted: Sequence[str],
 ) -> Decisions:
     """Put each agent's decisions at its rows. What an agent lacks has probability 0, or is NaN."""
     discrete = isinstance(joint, DiscreteActions)
     action = np.zeros(rows, np.int32) if discrete else np.full((rows, joint.size), np.nan)
-    merged = Decisions(action, np.zeros(rows), np.zeros((rows, joint.size * discrete)))
+    by_label = {name: np.full((rows, joint.size), _LACKING[name]) for name in wanted}
+    merged = Decisions(action, np.zeros(rows), by_label)
     for where, own, part in parts:
         merged.propensity[where] = part.propensity
         if discrete:
             places = label_places(own, joint)
             action[where] = places[part.action]
-            merged.probabilities[where[:, None], places] = part.probabilities
+            for name, values in part.by_label.items():
+                by_label[name][where[:, None], places] = values
         else:
             action[where, : own.size] = part.action
     return merged
@@ -124,18 +139,11 @@ class OutputColumns:
             ]
         names = filter(is_set, (given.propensity, remembered.propensity))
         self.propensity = next(names, None) or "propensity"
-        self._chances = [f"p_{spell(label)}" for label in getattr(actions, "labels", ())]
-
-    def check(self, probabilities: bool) -> None:
-        if probabilities and not self._chances:
-            raise OptionError(
-                f"This policy's actions are {self.actions.kind}, so it has no probability per "
-                "action. Leave out probabilities; the propensity is a density where one exists."
-            )
+        self._labels = [spell(label) for label in getattr(actions, "labels", ())]
 
     def wrote(self, names: Sequence[str]) -> bool:
-        """Whether a table ends as `act` leaves it: action, propensity and any probabilities."""
-        own = [name for name in names if not name.startswith("p_")]
+        """Whether a table ends as `act` leaves it: action, propensity and any by label."""
+        own = [name for name in names if not name.startswith((f"{PROBABILITY}_", f"{SCORE}_"))]
         return own[-1:] == [self.propensity] and any(
             name.startswith(self._parts[-1].name) for name in own[-2:-1]
         )
@@ -149,14 +157,19 @@ class OutputColumns:
                 name = moved[name]
         return moved
 
-    def arrays(self, decisions: Decisions, probabilities: bool) -> dict[str, Column]:
+    def arrays(self, decisions: Decisions) -> dict[str, Column]:
         columns = {part.name: part.values(decisions.action) for part in self._parts}
         columns[self.propensity] = decisions.propensity
-        if probabilities:
-            columns.update(zip(self._chances, decisions.probabilities.T, strict=True))
-        return columns
+        return columns | self._by_label(decisions) if decisions.by_label else columns
 
-    def arrow(self, decisions: Decisions, probabilities: bool) -> dict[str, pa.Array]:
+    def _by_label(self, decisions: Decisions) -> dict[str, Column]:
+        return {
+            f"{name}_{label}": column
+            for name, values in decisions.by_label.items()
+            for label, column in zip(self._labels, values.T, strict=True)
+        }
+
+    def arrow(self, decisions: Decisions) -> dict[str, pa.Array]:
         # Labels are picked in Arrow, so that text never becomes a Python object per row.
         columns = {
             part.name: _to_arrow(part.values(decisions.action))
@@ -165,11 +178,7 @@ class OutputColumns:
             for part in self._parts
         }
         columns[self.propensity] = _to_arrow(decisions.propensity)
-        if probabilities:
-            columns.update(
-                zip(self._chances, map(_to_arrow, decisions.probabilities.T), strict=True)
-            )
-        return columns
+        return columns | {k: _to_arrow(v) for k, v in self._by_label(decisions).items()}
 
 
 def is_set(role: str | None) -> bool:

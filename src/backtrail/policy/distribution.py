@@ -84,6 +84,8 @@ class Distribution:
     @classmethod
     def join(cls, parts: Sequence["Distribution"]) -> "Distribution":
         """The rows of several distributions of one policy, in turn."""
+        if len(parts) == 1:
+            return parts[0]
         joined: dict[str, Any] = {
             name: np.concatenate([getattr(p, name) for p in parts]) for name in _PER_ROW
         }

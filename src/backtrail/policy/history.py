@@ -1,7 +1,7 @@
 """A decider run over whole episodes, so that each row is decided with its history."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,7 +13,12 @@ from backtrail.policy.distribution import Distribution
 from backtrail.policy.scorer import Arrays
 from backtrail.spec import Actions, CompositeActions, DiscreteActions
 
-_SLAB_BYTES = 1 << 26
+_SLAB_BYTES, _SLAB_ROWS = 1 << 26, 1 << 17
+_SCORE_BYTES = 32
+"""For each row and label: the score, and the few arrays that the acting rule makes of it."""
+
+_Step = tuple[Arrays, Arrays, Column | None]
+"""Inputs, state and allowed actions."""
 
 
 def over_episodes(
@@ -41,17 +46,17 @@ def over_episodes(
     episode = episodes.episode_of_row[np.concatenate([np.arange(rows), episodes.after_rows])]
     history = _History(decider, coded, allowed, place, episodes.first_rows[episode])
     if not decider.recurrent or not rows:
-        return history.at_once()
+        return Distribution.join([decider.distribution(*own)[0] for own in history.slabs()])
 
     entries, parts, state = [], [], decider.initial_state(len(episodes))
     for current in _steps(episodes.offsets):
-        part, state = history.at(current, _pick(state, slice(len(current))))
+        part, state = decider.distribution(*history.at(current, state, slice(len(current))))
         entries.append(current)
         parts.append(part)
         following = episodes.following[current]
         if (apart := following >= rows).any():
             entries.append(following[apart])
-            parts.append(history.at(following[apart], _pick(state, apart))[0])
+            parts.append(decider.distribution(*history.at(following[apart], state, apart))[0])
     return Distribution.join(parts).take(np.argsort(np.concatenate(entries)))
 
 
@@ -62,6 +67,7 @@ def decide(
     offsets: Column | None,
     taken: Column | None,
     rng: np.random.Generator,
+    wanted: Sequence[str],
 ) -> Decisions:
     """A drawn action for each of some rows in episode order.
 
@@ -84,18 +90,15 @@ def decide(
         columns.setdefault(REWARD, np.zeros(rows, np.float32))
     history = _History(decider, columns, allowed, place, first)
     if offsets is None or not rows or not (decider.recurrent or unknown.any()):
-        distribution = history.at_once()
-        return Decisions(*distribution.draw(rng), distribution.probabilities)
+        return Decisions.join([decider.decide(*own, rng, wanted)[0] for own in history.slabs()])
 
-    steps, state = [], decider.initial_state(len(offsets) - 1)
-    for current in _steps(offsets):
-        part, state = history.at(current, _pick(state, slice(len(current))))
-        action, propensity = part.draw(rng)
+    steps, parts, state = list(_steps(offsets)), [], decider.initial_state(len(offsets) - 1)
+    for current in steps:
+        part, state = decider.decide(*history.at(current, state, slice(len(current))), rng, wanted)
         if (own := unknown[current]).any():
-            columns[ACTION][current[own]] = coding.action_inputs(action[own])
-        steps.append((current, action, propensity, part.probabilities))
-    entries, *decided = map(np.concatenate, zip(*steps, strict=True))
-    return Decisions(*decided).put_at(entries)
+            columns[ACTION][current[own]] = coding.action_inputs(part.action[own])
+        parts.append(part)
+    return Decisions.join(parts, np.concatenate(steps))
 
 
 class _History:
@@ -112,7 +115,8 @@ class _History:
         self.decider, self.coded, self.allowed = decider, coded, allowed
         self.place, self.first = place, first
 
-    def at(self, entries: Column | slice, state: Arrays) -> tuple[Distribution, Arrays]:
+    def at(self, entries: Column | slice, state: Arrays, carried: Column | slice) -> _Step:
+        """What a decider takes at these entries, with the `carried` rows of a state."""
         place, first = self.place[entries], self.first[entries]
 
         def shifted(column: Column, shift: int) -> Column:
@@ -123,18 +127,19 @@ class _History:
             parts = [shifted(self.coded[view.column], shift) for shift in view.shifts]
             inputs[name] = parts[0] if isinstance(view.shift, int) else np.stack(parts, axis=1)
         allowed = None if self.allowed is None else self.allowed[entries]
-        return self.decider.distribution(inputs, state, allowed)
+        return inputs, {name: values[carried] for name, values in state.items()}, allowed
 
-    def at_once(self) -> Distribution:
-        """Every entry from the initial state, in slabs that bound the memory of stacked frames."""
-        views, count = self.decider.views.values(), len(self.place)
-        row_bytes = sum(self.coded[v.column][:1].nbytes * len(v.shifts) for v in views)
-        size = max(1, min(_SLAB_BYTES // max(row_bytes, 1), 1 << 17))
-        parts = []
+    def slabs(self) -> Iterator[_Step]:
+        """Every entry from the initial state, in slabs that bound the memory of frames and scores."""
+        decider, count = self.decider, len(self.place)
+        inputs = sum(
+            self.coded[v.column][:1].nbytes * len(v.shifts) for v in decider.views.values()
+        )
+        row_bytes = inputs + _SCORE_BYTES * decider.coding.actions.size * len(decider.components)
+        size = max(1, min(_SLAB_BYTES // row_bytes, _SLAB_ROWS))
         for start in range(0, max(count, 1), size):
-            state = self.decider.initial_state(min(size, count - start))
-            parts.append(self.at(slice(start, start + size), state)[0])
-        return parts[0] if len(parts) == 1 else Distribution.join(parts)
+            state = decider.initial_state(min(size, count - start))
+            yield self.at(slice(start, start + size), state, slice(None))
 
 
 def _steps(offsets: Column) -> Iterator[Column]:
@@ -148,10 +153,6 @@ def _steps(offsets: Column) -> Iterator[Column]:
 
 def _with_spare(column: Column) -> Column:
     return np.concatenate([column, column[:1]])
-
-
-def _pick(state: Arrays, rows: Column | slice) -> Arrays:
-    return {name: values[rows] for name, values in state.items()}
 
 
 def _renumbered(episodes: Episodes, actions: Actions) -> Episodes:

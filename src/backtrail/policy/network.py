@@ -11,6 +11,7 @@ import numpy as np
 from backtrail.coding import Coding
 from backtrail.episodes import Column, View
 from backtrail.models import Actor, ActorConfig, ModelSpec, weights_of, with_weights
+from backtrail.models.head_configs import FORBIDDEN
 from backtrail.policy.direct import Direct, Unsupported
 from backtrail.policy.scorer import NETWORK, Arrays, Scorer, register_scorer
 from backtrail.spec import PolicyError
@@ -57,6 +58,10 @@ class Network(Scorer):
     def __reduce__(self) -> tuple[Any, ...]:
         """A cluster's workers compile for themselves."""
         return Network, (self.actor,)
+
+    def values(self, scores: Column, coding: Coding) -> Column:
+        values = scores.astype(float) * coding.reward_scale + coding.value_offset
+        return np.where(scores > FORBIDDEN / 2, values, np.nan)
 
     def views(self, coding: Coding) -> Mapping[str, View]:
         return self.config.views

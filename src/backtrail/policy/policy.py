@@ -19,6 +19,7 @@ from backtrail.policy.agents import DEFAULT, Agents
 from backtrail.policy.carried import Deferred, LearnerState
 from backtrail.policy.decider import Component, Decider
 from backtrail.policy.distribution import Distribution
+from backtrail.policy.request import Request
 from backtrail.policy.scorer import Scorer, check_registered
 from backtrail.policy.stored import store_deciders
 from backtrail.spec import LogSpec, OptionError, PolicyError, ReadOptions, import_extra
@@ -52,14 +53,25 @@ class Policy:
         """The greedy policy of one scorer, for every agent. Keywords set its other fields."""
         return cls({DEFAULT: Decider(coding, (Component(scorer),))}, **fields)
 
-    def act(self, rows: Any, *, probabilities: bool = False, seed: int | None = None) -> Any:
+    def act(
+        self,
+        rows: Any,
+        *,
+        probabilities: bool = False,
+        scores: bool = False,
+        at_most: Mapping[Any, int] | None = None,
+        seed: int | None = None,
+    ) -> Any:
         """The rows, in their order, plus an action and its propensity for each.
 
         A pandas or Polars frame, an Arrow table, a dict of arrays, a list of row dicts or one row
-        dict gives back the same kind. `probabilities` adds `p_<label>` for every action. `seed`
-        fixes the draws of a policy that samples or explores.
+        dict gives back the same kind. `probabilities` adds `p_<label>` for every action, and
+        `scores` its predicted value as `score_<label>`. `at_most={"mail": 500}` gives an action to
+        no more than that many of these rows: those that gain most. `seed` fixes the draws of a
+        policy that samples or explores.
         """
-        return self._acting(rows, probabilities, seed)
+        request = Request(self.agents, self.training, probabilities, scores, at_most, seed)
+        return self._acting(rows, request)
 
     @cached_property
     def _acting(self) -> Acting:
@@ -129,7 +141,8 @@ class Policy:
         import_extra("torch", "torch")
         from backtrail.export.to_torch import TorchPolicy
 
-        return TorchPolicy(self.decider_for(agent))
+        name = self.name_for(agent)
+        return TorchPolicy(self.deciders[name], self.agents.parsers[name])
 
     def export_onnx(
         self,

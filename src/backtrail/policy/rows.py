@@ -20,6 +20,7 @@ from backtrail.coding.coding import (
 from backtrail.episodes import Column
 from backtrail.policy import cells
 from backtrail.policy.cells import ABSENT, lookup, number
+from backtrail.policy.parser import RowError
 from backtrail.spec import (
     Actions,
     ContinuousActions,
@@ -35,17 +36,6 @@ __all__ = ["ABSENT", "RowCoder", "RowError", "lookup", "number"]
 Row = Mapping[str, Any]
 
 _PLAIN, _HUGE = (float, int), 1e300
-
-
-class RowError(LogError):
-    """A value that cannot be used. `row` counts from 0, though the message counts from 1."""
-
-    def __init__(self, row: int, field: str, problem: str) -> None:
-        super().__init__(f"Row {row + 1}, {field!r}: {problem}")
-        self.row, self.field, self.problem = row, field, problem
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowError, (self.row, self.field, self.problem)
 
 
 class RowCoder:

@@ -82,7 +82,7 @@ class Rule:
             return self._over_numbers(outputs)
         if self.certain:
             scores = outputs[0]["scores"]
-            best = (scores if allowed is None else np.where(allowed, scores, -np.inf)).argmax(1)
+            best = best_labels(scores, allowed)
             return Distribution.over_labels(self.actions, self.layout, _all_on(best, scores), best)
         probabilities = self.probabilities(outputs, allowed)
         return Distribution.over_labels(self.actions, self.layout, probabilities)
@@ -100,6 +100,11 @@ class Rule:
             parts = np.concatenate(each, axis=-1)
         shares, no_labels = np.array(self.shares), np.zeros((rows, 0))
         return Distribution(self.actions, layout, no_labels, shares, means, deviations, parts)
+
+
+def best_labels(scores: Column, allowed: Column | None) -> Column:
+    """The first of each row's highest scores among those allowed."""
+    return np.asarray((scores if allowed is None else np.where(allowed, scores, -np.inf)).argmax(1))
 
 
 def _all_on(best: Any, scores: Any) -> Any:

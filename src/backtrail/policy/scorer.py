@@ -44,6 +44,10 @@ class Scorer:
         """
         return {"scores": self.scores(inputs)}, state
 
+    def values(self, scores: Column, coding: Coding) -> Column:
+        """Its scores in the reward's units."""
+        return scores
+
     def views(self, coding: Coding) -> Mapping[str, View]:
         """Each input as a view over the coded columns. By default, the current row."""
         return {name: View(name) for name in coding.columns}

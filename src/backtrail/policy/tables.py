@@ -25,12 +25,13 @@ from backtrail.policy.decisions import (
     own_places,
 )
 from backtrail.policy.history import decide
+from backtrail.policy.request import Request
 from backtrail.spec import Actions, DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
 from backtrail.storage import Location
 
 
 @dataclass(slots=True)
-class Notes:
+class RowWarnings:
     """What the user should hear about the rows."""
 
     unseen: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
@@ -68,7 +69,7 @@ class Acted:
     rows: Rows
     decisions: Decisions
     output: OutputColumns
-    notes: Notes
+    notes: RowWarnings
 
     def counts(self) -> dict[str, int]:
         """How often each label was chosen. Empty unless actions are discrete."""
@@ -78,15 +79,15 @@ class Acted:
         return dict(zip(map(spell, actions.labels), counts, strict=True))
 
 
-def act_on_table(
-    policy: Agents, source: Any, given: ReadOptions, rng: np.random.Generator
-) -> Acted:
+def act_on_table(policy: Agents, source: Any, given: ReadOptions, request: Request) -> Acted:
     """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers."""
-    spec, notes = policy.spec, Notes()
+    spec, notes = policy.spec, RowWarnings()
     rows = read_rows(source, policy.read_options, spec, _for_reading(policy, given))
     output = OutputColumns(spec.actions, policy.read_options, given)
     if not rows.rows:
-        return Acted(rows, merge(spec.actions, 0, []), output, notes)
+        return Acted(
+            rows, request.finish(merge(spec.actions, 0, [], request.wanted)), output, notes
+        )
     if policy.has_memory:
         _check_history(policy, given, rows)
     if is_set(policy.read_options.allowed) and rows.allowed is None and not given.allowed:
@@ -95,16 +96,16 @@ def act_on_table(
         (
             where,
             decider.coding.actions,
-            _decide(decider, rows, spec.actions, where, offsets, rng, notes),
+            _decide(decider, rows, spec.actions, where, offsets, request, notes),
         )
         for decider, where, offsets in _groups(policy, rows)
     ]
     if len(policy.deciders) == 1 and not policy.has_memory:
         decisions = parts[0][2]
     else:
-        decisions = merge(spec.actions, rows.rows, parts)
+        decisions = merge(spec.actions, rows.rows, parts, request.wanted)
     notes.warn()
-    return Acted(rows, decisions, output, notes)
+    return Acted(rows, request.finish(decisions), output, notes)
 
 
 def check_output(policy: Agents, sources: Sequence[str], out: str, given: ReadOptions) -> None:
@@ -180,8 +181,8 @@ def _decide(
     joint: Actions,
     where: Column,
     offsets: Column | None,
-    rng: np.random.Generator,
-    notes: Notes,
+    request: Request,
+    notes: RowWarnings,
 ) -> Decisions:
     coding = decider.coding
     pick = slice(None) if offsets is None and len(where) == rows.rows else where
@@ -199,14 +200,12 @@ def _decide(
             taken = rows.action[pick][:, : coding.actions.size]
     if rows.reward is not None and decider.sees_rewards:
         coded[REWARD] = coding.reward_inputs(np.nan_to_num(rows.reward[pick]))
-    return decide(decider, coded, allowed, offsets, taken, rng)
+    return decide(decider, coded, allowed, offsets, taken, request.rng, request.wanted)
 
 
-def with_columns(
-    table: Any, output: OutputColumns, decisions: Decisions, probabilities: bool
-) -> Any:
+def with_columns(table: Any, output: OutputColumns, decisions: Decisions) -> Any:
     """An Arrow table or batch with the decisions as its last columns."""
-    added = output.arrow(decisions, probabilities)
+    added = output.arrow(decisions)
     moved = output.renames(table.column_names, added)
     if moved:
         table = table.rename_columns([moved.get(name, name) for name in table.column_names])
