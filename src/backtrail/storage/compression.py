@@ -1,12 +1,9 @@
 """Compressed files, known by their first bytes, as streams that cannot grow without bound."""
 
-import bz2
-import gzip
 import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, cast
@@ -18,11 +15,11 @@ from backtrail.spec.limits import check_expansion
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
 
-_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": lambda raw: gzip.GzipFile(fileobj=raw),
-    b"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(pa.PythonFile(raw, "r"), "zstd"),
-    b"\xfd7zXZ\x00": lzma.LZMAFile,
-    **{b"BZh%d1AY&SY" % level: bz2.BZ2File for level in range(1, 10)},
+_CODECS = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\x00": "xz",
+    **{b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)},
 }
 # zipfile reports encryption and unknown methods as RuntimeError, and bad offsets as ValueError.
 _DAMAGE = (
@@ -32,18 +29,19 @@ _DAMAGE = (
 
 
 def is_compressed(head: bytes) -> bool:
-    return head.startswith(tuple(_OPENERS))
+    return head.startswith(tuple(_CODECS))
 
 
 def zip_members(path: Path, name: str) -> list[zipfile.ZipInfo] | None:
-    """The files in a zip archive. None if it is a workbook, which is one file to its reader."""
+    """The files in a zip archive. None for a workbook or an .npz, which is one file to its reader."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
     except _DAMAGE as error:
         raise _damaged(name, error) from None
     check_expansion(name, sum(member.file_size for member in members), path.stat().st_size)
-    if any(member.filename == "[Content_Types].xml" for member in members):
+    names = [member.filename for member in members]
+    if "[Content_Types].xml" in names or (names and all(name.endswith(".npy") for name in names)):
         return None
     return [member for member in members if not member.filename.endswith("/")]
 
@@ -58,15 +56,23 @@ def open_unpacked(path: Path, member: str | None, name: str) -> io.BufferedReade
                 archive = opened.enter_context(zipfile.ZipFile(raw))
                 stream = opened.enter_context(archive.open(member))
             head = stream.peek(16)
-            for magic, opener in _OPENERS.items():
+            for magic, codec in _CODECS.items():
                 if head.startswith(magic):
-                    stream = opened.enter_context(opener(stream))
+                    stream = opened.enter_context(_decompressor(stream, codec))
         except _DAMAGE as error:
             raise _damaged(name, error) from None
         if stream is raw:
             opened.pop_all()
             return cast(io.BufferedReader, raw)
         return io.BufferedReader(_Unpacking(stream, raw, name, opened.pop_all()), 2**16)
+
+
+def _decompressor(packed: IO[bytes], codec: str) -> Any:
+    if codec == "zstd":  # fsspec would need another package for it.
+        return pa.CompressedInputStream(packed, codec)
+    from fsspec.compression import compr
+
+    return compr[codec](packed, mode="rb")
 
 
 class _Unpacking(io.RawIOBase):

@@ -30,6 +30,8 @@ _NOT_DATA = re.compile(
     | .*_\$folder\$ | (README|LICEN[CS]E|NOTICE)([.-].*)? | Thumbs\.db | desktop\.ini""",
     re.VERBOSE | re.DOTALL,
 )
+_VIDEO = ".mp4"
+"""Robot data sets have many of these, which are large and are never read."""
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 
 
@@ -67,7 +69,8 @@ def list_files(
 ) -> list[LogFile]:
     """As `find_files`, but ready to read: remote files fetched, zip archives taken as folders."""
     files = find_files(sources, storage_options, filesystem)
-    if remote := [file for file in files if not isinstance(file.filesystem, fs.LocalFileSystem)]:
+    wanted = [file for file in files if file.suffix != _VIDEO]
+    if remote := [file for file in wanted if not isinstance(file.filesystem, fs.LocalFileSystem)]:
         with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
             list(pool.map(LogFile.stored, remote))
     return [member for file in files for member in _members(file)]
@@ -188,7 +191,7 @@ def _partitions(root: str, path: str) -> dict[str, str | None]:
 
 
 def _members(file: LogFile) -> list[LogFile]:
-    if file.member is not None:
+    if file.member is not None or file.suffix == _VIDEO:
         return [file]
     with storage_errors(file.name, "read"), file.stored().open("rb") as stream:
         is_zip = stream.read(4) in (b"PK\x03\x04", b"PK\x05\x06")

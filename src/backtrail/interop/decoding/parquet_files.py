@@ -3,22 +3,32 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
 from backtrail.interop.decoding.damage import parsing
 from backtrail.spec.limits import check_expansion
 from backtrail.storage import LogFile
-from backtrail.tables.parquet import open_parquet
+from backtrail.tables.parquet import is_parquet, open_parquet
 
 _BATCH_BYTES = 2**23
 _BATCH_ROWS = 2**16
+_names: WeakKeyDictionary[LogFile, set[str]] = WeakKeyDictionary()
 
 
 @contextmanager
 def opened(file: LogFile) -> Iterator[Any]:
     with parsing(file.name, "Parquet"), open_parquet(file) as parquet:
         yield parquet
+
+
+def column_names(file: LogFile) -> set[str]:
+    """Empty if it is no Parquet file. Several formats ask, so it is read once."""
+    if file not in _names and is_parquet(file):
+        with opened(file) as parquet:
+            _names[file] = set(parquet.schema_arrow.names)
+    return _names.get(file, set())
 
 
 def row_batches(parquet: Any, file: LogFile, names: list[str]) -> Iterator[pa.RecordBatch]:

@@ -18,7 +18,7 @@ from backtrail.tables.arrays import untyped_field
 from backtrail.tables.format import Content, Format, format_named, known_formats
 from backtrail.tables.options import TableOptions
 
-PLAIN_FORMATS = ("csv", "xlsx", "jsonl", "parquet", "arrow", "delta", "table")
+PLAIN_FORMATS = ("csv", "xlsx", "jsonl", "parquet", "arrow", "delta", "npz", "table")
 
 _BATCH_ROWS, _BATCH_BYTES = 2**16, 2**24
 _DATABASE_SHARE = 3
