@@ -6,7 +6,7 @@ An episode of T steps has T + 1 observations, and the last is the final one.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -85,7 +85,7 @@ def _is_manifest(file: LogFile) -> bool:
 
 def _manifest(file: LogFile) -> LogFile | None:
     if file.manifest is None:
-        found = file.beside(_METADATA, levels_up=_episode_number(file) is not None)
+        found = file.beside(_METADATA, levels_up=0 if _episode_number(file) is None else 1)
         file.manifest = found if found and _is_manifest(found) else None
     return file.manifest
 
@@ -103,7 +103,7 @@ def _metadata(manifest: LogFile | None) -> _Metadata:
     if manifest is None:
         return _Metadata()
     with parsing(manifest.name, "Minari's metadata"):
-        return _parse_metadata(manifest.head(min(max(manifest.size, 1), _MAX_METADATA_BYTES)))
+        return _parse_metadata(manifest.head(_MAX_METADATA_BYTES))
 
 
 @lru_cache(maxsize=1)
@@ -176,6 +176,11 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     return content
 
 
+def _array_names(present: Container[str], wants_infos: bool) -> list[str]:
+    names = ["observations", *_STEP_ARRAYS]
+    return [*names, "infos"] if wants_infos and "infos" in present else names
+
+
 def _hdf5_episodes(
     file: LogFile, metadata: _Metadata, wants_infos: bool
 ) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -184,7 +189,7 @@ def _hdf5_episodes(
         _check_count(file.name, len(numbers), metadata)
         for number in numbers:
             group = hdf5.child(root, f"episode_{number}", file)
-            names = ["observations", *_STEP_ARRAYS] + ["infos"] * (wants_infos and "infos" in group)
+            names = _array_names(group, wants_infos)
             found = {name: hdf5.arrays(group, name, file) for name in names}
             yield number, trees.map_leaves(hdf5.load, found)
 
@@ -198,9 +203,7 @@ def _table_episode(
     else:
         table = pa.ipc.open_file(pa.py_buffer(file.local().read_bytes())).read_all()
     table.validate(full=True)
-    names = ["observations", *_STEP_ARRAYS] + ["infos"] * (
-        wants_infos and "infos" in table.schema.names
-    )
+    names = _array_names(table.schema.names, wants_infos)
     arrays = {name: trees.from_column(table[name].combine_chunks()) for name in names}
     # The last row pads the steps to the length of the observations, so it never has a flag.
     if not (arrays["terminations"][-1] or arrays["truncations"][-1]):

@@ -14,18 +14,16 @@ from backtrail.spec import ReadOptions
 from backtrail.spec.limits import MAX_CELL_BYTES
 from backtrail.storage import LogFile
 from backtrail.tables.format import Content, Format
-from backtrail.tables.parquet import is_parquet
 
 _WHAT = "an RLlib episode"
 _ROLES = episodic.ROLES | {"episode_per_file": False, "time": "t", "log_propensity": "action_logp"}
 
 
 def _detect(file: LogFile) -> bool:
-    if not is_parquet(file):
+    if parquet_files.column_names(file) != {"item"}:
         return False
     with parquet_files.opened(file) as parquet:
-        schema = parquet.schema_arrow
-        return schema.names == ["item"] and schema.types[0] in (pa.binary(), pa.large_binary())
+        return parquet.schema_arrow.types[0] in (pa.binary(), pa.large_binary())
 
 
 def _read(file: LogFile, options: ReadOptions) -> Content:

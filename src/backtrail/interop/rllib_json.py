@@ -29,8 +29,10 @@ _DEFAULT_POLICY = "default_policy"
 _GROUP_BYTES = 2**22
 
 
-class _Batch(NamedTuple):
-    line: int
+class _Line(NamedTuple):
+    """One policy's batch, and the number of the line that holds it."""
+
+    number: int
     columns: dict[str, Any]
 
 
@@ -58,9 +60,9 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     return content
 
 
-def _groups(file: LogFile, named: set[str], policy: str | None) -> Iterator[list[_Batch]]:
+def _groups(file: LogFile, named: set[str], policy: str | None) -> Iterator[list[_Line]]:
     """Runs of batches with the same columns, so that short lines are decoded together."""
-    group: list[_Batch] = []
+    group: list[_Line] = []
     layouts: dict[str, object] = {}
     size = 0
     with file.open() as stream:
@@ -80,7 +82,7 @@ def _groups(file: LogFile, named: set[str], policy: str | None) -> Iterator[list
                 if group and (size > _GROUP_BYTES or columns.keys() != group[0].columns.keys()):
                     yield group
                     group, size = [], 0
-                group.append(_Batch(number, columns))
+                group.append(_Line(number, columns))
             size += len(line)
     if group:
         yield group
@@ -123,8 +125,8 @@ def _wanted(batch: dict[str, Any], named: set[str]) -> dict[str, Any]:
     return {name: column for name, column in batch.items() if name not in unwanted}
 
 
-def _table(group: list[_Batch], name: str, shapes: trees.Shapes) -> pa.Table:
-    where = f"{name}, line {group[0].line}"
+def _table(group: list[_Line], name: str, shapes: trees.Shapes) -> pa.Table:
+    where = f"{name}, line {group[0].number}"
     try:
         columns, lengths = {}, {}
         policies = [key for key, cell in group[0].columns.items() if _is_policy(key, cell)]

@@ -59,11 +59,30 @@ def test_many_cells_are_stacked_whether_or_not_they_share_a_layout(varying, monk
     assert len(calls) == (4 if varying else 1)
 
 
-def test_packed_logs_open_with_pickle_disabled(tmp_path, monkeypatch):
-    path = write_lines(tmp_path / "log.json", sample_batch([1, 1], [1, 2], [False, True], True))
-    for name in ("load", "loads", "Unpickler"):
-        monkeypatch.setattr(pickle, name, None)
-    assert read(path).load().features["obs"].tolist() == [[1], [2]]
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (b"}N" + b"\x85" * 10_000 + b"Ns", "key that is neither"),
+        (b"}(K\x01N)\x94Nh\x00Nu", "key that is neither"),
+        (b"Nr\x00\x00\x01\x00", "skip numbers"),
+        (b"\x8f", "opcode EMPTY_SET"),
+        (b"\x82\x01", "opcode EXT1"),
+        (b"cnumpy\ndtype\n)\x81", "opcode NEWOBJ"),
+        (b"cnumpy\ndtype\n\x8c\x02V8\x85R", "array of type 'V8'"),
+        (b"cnumpy\nload\n", "names 'numpy.load'"),
+        (b"C\x01x", "something else"),
+    ],
+)
+def test_what_a_pickle_may_not_hold(program, words):
+    with pytest.raises(ValueError, match=words):
+        unpickle(b"\x80\x05" + program + b".")
+
+
+def test_a_pickle_cannot_change_how_the_next_is_read():
+    names_function = b"\x80\x05cnumpy.core.numeric\n_frombuffer\n"
+    with pytest.raises(Unreadable, match="something else"):
+        unpickle(names_function + b"N}\x8c\x0c__defaults__)s\x86b.")
+    assert unpickle(pickle.dumps(np.arange(3), 5)).tolist() == [0, 1, 2]
 
 
 def test_a_cell_cannot_call_a_function(tmp_path):

@@ -1,5 +1,6 @@
 """Whatever goes wrong while a file is parsed becomes one error that names the place."""
 
+import pickle
 import struct
 import zlib
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from backtrail.spec import BacktrailError, LogError
 _SYMPTOMS = (
     ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, EOFError,
     RuntimeError, MemoryError, AssertionError, struct.error, zlib.error, pa.ArrowException,
+    pickle.UnpicklingError, SyntaxError,
 )  # fmt: skip
 
 

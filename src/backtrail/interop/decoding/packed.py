@@ -26,11 +26,10 @@ def is_packed(cell: object) -> bool:
 def inflate(cell: str | bytes) -> bytes:
     """The pickle inside a packed cell."""
     frame = a2b_base64(cell, strict_mode=True)
-    most = len(frame) * _LZ4_MAX_RATIO
-    declared = int.from_bytes(frame[6:14], "little") if frame[4] & 8 else 0
+    declared = lz4.frame.get_frame_info(frame)["content_size"]
     if declared > MAX_CELL_BYTES:
         raise _too_large()
-    if most <= MAX_CELL_BYTES:
+    if len(frame) * _LZ4_MAX_RATIO <= MAX_CELL_BYTES:
         return lz4.frame.decompress(frame)  # type: ignore[no-any-return]
     decompressor = lz4.frame.LZ4FrameDecompressor()
     content: bytes = decompressor.decompress(frame, max_length=declared or MAX_CELL_BYTES)
@@ -43,7 +42,7 @@ def unpickle_all(pickles: Sequence[bytes]) -> Tree:
     """The values of many pickles, stacked along a new first axis.
 
     Cells of one column seldom differ but in their arrays' bytes. Then only the first is
-    interpreted, and the arrays of all are cut out together.
+    unpickled, and the arrays of all are cut out together.
     """
     first = unpickle(pickles[0])
     if len(set(map(len, pickles))) == 1:

@@ -1,12 +1,14 @@
-"""Reads pickles that hold only NumPy arrays and plain containers, without the pickle module.
+"""Pickles that hold only NumPy arrays and plain containers.
 
-The opcodes are interpreted here. A name in the pickle is looked up in one small table of our own
-functions, and is never imported, so no file can make this call anything else.
+A name in a pickle is looked up in one small table of our own functions, and is never imported, so
+no file can make this call anything else.
 """
 
+import io
 import math
+import pickle
+import pickletools
 import re
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +18,13 @@ import numpy as np
 from backtrail.interop.decoding.damage import Unreadable
 from backtrail.spec.limits import MAX_CELL_BYTES, MAX_NESTING
 
-_NUMBERS = {
-    ord(code): struct.Struct(layout)
-    for code, layout in {"K": "<B", "M": "<H", "J": "<i", "G": ">d"}.items()
-}
-_LENGTH_BYTES = {0x8C: 1, 0x58: 4, 0x8D: 8, 0x43: 1, 0x42: 4, 0x8E: 8, 0x96: 8, 0x8A: 1}
-_TEXT = (0x8C, 0x58, 0x8D)
-_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
-_SKIPPED_BYTES = {0x80: 1, 0x95: 8}
+_ALLOWED_OPCODES = re.compile(
+    r"""PROTO | FRAME | STOP | MARK | MEMOIZE | (LONG_)?BIN(GET|PUT) | (STACK_)?GLOBAL | REDUCE
+    | BUILD | NONE | NEW(TRUE|FALSE) | BININT[12]? | LONG1 | BINFLOAT | BYTEARRAY8
+    | (SHORT_)?BIN(UNICODE|BYTES)8? | EMPTY_(TUPLE|LIST|DICT) | TUPLE[123]? | APPENDS? | SETITEMS?""",
+    re.VERBOSE,
+)
+_ALLOWED = {code.name for code in pickletools.opcodes if _ALLOWED_OPCODES.fullmatch(code.name)}
 _PLAIN_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|U[1-9]\d{0,5}|O[48]")
 
 
@@ -33,90 +34,64 @@ def unpickle(data: bytes) -> Any:
     Arrays are read-only views of `data`, NumPy scalars are arrays without axes, and arrays of
     objects are lists.
     """
+    program, buffers = _screened(data)
+    value = _Unpickler(io.BytesIO(program), buffers=buffers).load()
     # References let a small pickle describe a huge or endless value, so its growth is counted.
-    budget = _Budget(values=16 * len(data), size=MAX_CELL_BYTES)
-    return _finish(_interpret(memoryview(data)), budget, 0)
+    return _finish(value, _Budget(values=16 * len(data), size=MAX_CELL_BYTES), 0)
 
 
-def _interpret(data: memoryview) -> Any:
-    stack: list[Any] = []
-    outer: list[list[Any]] = []
-    memo: dict[int, Any] = {}
-    at = 0
-    while True:
-        code = data[at]
-        at += 1
-        if code == 0x94:  # MEMOIZE
-            memo[len(memo)] = stack[-1]
-        elif code in _NUMBERS:
-            stack.append(_NUMBERS[code].unpack_from(data, at)[0])
-            at += _NUMBERS[code].size
-        elif code in _LENGTH_BYTES:
-            start = at + _LENGTH_BYTES[code]
-            at = start + int.from_bytes(data[at:start], "little")
-            if code == 0x8A:  # LONG1
-                stack.append(int.from_bytes(data[start:at], "little", signed=True))
-            else:
-                stack.append(str(data[start:at], "utf-8") if code in _TEXT else data[start:at])
-        elif code in _CONSTANTS:
-            stack.append(_CONSTANTS[code])
-        elif code in _SKIPPED_BYTES:  # PROTO, FRAME
-            at += _SKIPPED_BYTES[code]
-        elif code in b"hjqr":  # BINGET, LONG_BINGET, BINPUT, LONG_BINPUT
-            start, at = at, at + (1 if code in b"hq" else 4)
-            slot = int.from_bytes(data[start:at], "little")
-            if code in b"hj":
-                stack.append(memo[slot])
-            else:
-                memo[slot] = stack[-1]
-        elif code == 0x28:  # MARK
-            outer.append(stack)
-            stack = []
-        elif code in b"teu":  # TUPLE, APPENDS, SETITEMS
-            items, stack = stack, outer.pop()
-            if code == 0x74:
-                stack.append(tuple(items))
-            else:
-                _fill(stack[-1], items, list if code == 0x65 else dict)
-        elif code in b"as":  # APPEND, SETITEM
-            items = _pop(stack, 1 if code == 0x61 else 2)
-            _fill(stack[-1], items, list if code == 0x61 else dict)
-        elif 0x85 <= code <= 0x87:  # TUPLE1 to TUPLE3
-            stack.append(tuple(_pop(stack, code - 0x84)))
-        elif code in b"]}":  # EMPTY_LIST, EMPTY_DICT
-            stack.append([] if code == 0x5D else {})
-        elif code == 0x93:  # STACK_GLOBAL
-            stack.append(_builder(*_pop(stack, 2)))
-        elif code == 0x63:  # GLOBAL
-            module, name, _ = bytes(data[at : at + 200]).split(b"\n", 2)
-            at += len(module) + len(name) + 2
-            stack.append(_builder(module.decode(), name.decode()))
-        elif code == 0x52:  # REDUCE; nothing callable reaches the stack but from `_builder`.
-            build, arguments = _pop(stack, 2)
-            stack.append(build(*arguments))
-        elif code == 0x62:  # BUILD
-            state = stack.pop()
-            stack[-1].restore(state)
-        elif code == 0x2E:  # STOP
-            (value,) = stack
-            return value
-        else:
-            raise _refusal(f"uses the pickle opcode {code:#04x}")
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Callable[..., Any]:
+        full_name = f"{module}.{name}"
+        builder = _BUILDERS.get(full_name.replace("numpy._core.", "numpy.core."))
+        if builder is None:
+            raise _refusal(f"names {full_name[:100]!r}")
+        # A pickle may set attributes on what it is given, so it gets a function of its own.
+        return lambda *arguments: builder(*arguments)
 
 
-def _pop(stack: list[Any], count: int) -> list[Any]:
-    return [stack.pop() for _ in range(count)][::-1]
+def _screened(data: bytes) -> tuple[bytes, list[memoryview]]:
+    """The pickle with its bytes moved out of band, and those bytes as views of `data`.
+
+    Without calling anything, a pickle can have Python hash a tuple of any depth as a key, or make
+    room for any number of references. So the kinds of value on its stack are followed first.
+    """
+    pieces, buffers = [], []
+    stack: list[str] = []
+    memo: dict[int, str] = {}
+    operations = list(pickletools.genops(data))
+    starts = [start or 0 for *_, start in operations]
+    for (opcode, argument, start), end in zip(operations, [*starts[1:], len(data)], strict=True):
+        if opcode.name not in _ALLOWED:
+            raise _refusal(f"uses the pickle opcode {opcode.name}")
+        _follow(opcode, argument, stack, memo)
+        if isinstance(argument, bytes | bytearray):
+            buffers.append(memoryview(data)[end - len(argument) : end])
+            pieces.append(pickle.NEXT_BUFFER)
+        elif opcode.name != "FRAME":  # Frames are optional, and their lengths no longer hold.
+            pieces.append(data[start:end])
+    return b"".join(pieces), buffers
 
 
-def _fill(container: Any, items: list[Any], kind: type) -> None:
-    if not isinstance(container, kind):
-        raise TypeError(f"items are added to something that is no {kind.__name__}")
-    if isinstance(container, list):
-        container.extend(items)
-    elif all(isinstance(key, str | int) for key in items[::2]):
-        container.update(zip(items[::2], items[1::2], strict=True))  # type: ignore[attr-defined]
+def _follow(opcode: Any, argument: Any, stack: list[str], memo: dict[int, str]) -> None:
+    """Do to the names of types what the opcode will do to values."""
+    if opcode.name in ("MEMOIZE", "BINPUT", "LONG_BINPUT"):
+        if (argument or 0) > len(memo) + 1:
+            raise ValueError("its references skip numbers")
+        memo[len(memo) if argument is None else argument] = stack[-1]
+    elif opcode.name in ("BINGET", "LONG_BINGET"):
+        stack.append(memo[argument])
     else:
-        raise _refusal("has a key that is neither text nor a whole number")
+        taken = []
+        for wanted in reversed(opcode.stack_before):
+            while wanted is pickletools.stackslice and stack[-1] != "mark":
+                taken.append(stack.pop())
+            if wanted is not pickletools.stackslice and (kind := stack.pop()) != "mark":
+                taken.append(kind)
+        keys = taken[1::2] if opcode.name.startswith("SETITEM") else []
+        if not set(keys) <= {"str", "int", "bool"}:
+            raise _refusal("has a key that is neither text nor a whole number")
+        stack += [kind.name for kind in opcode.stack_after]
 
 
 class _Dtype:
@@ -125,7 +100,7 @@ class _Dtype:
             raise _refusal(f"holds an array of type {code[:20]!r}")
         self.dtype = np.dtype("O" if code[0] == "O" else code)
 
-    def restore(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[1] in ("<", ">"):
             self.dtype = self.dtype.newbyteorder(state[1])
 
@@ -138,7 +113,7 @@ class _LateArray:
     def __init__(self, *_: object) -> None:
         pass
 
-    def restore(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, dtype, fortran, content = state
         if dtype.dtype.kind != "O":
             self.value = _from_buffer(content, dtype, shape, "F" if fortran else "C")
@@ -166,14 +141,6 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "ray.cloudpickle.cloudpickle_fast._numpy_frombuffer": _from_buffer,
     "collections.OrderedDict": lambda: {},  # noqa: PIE807 - `dict` would take arguments
 }
-
-
-def _builder(module: str, name: str) -> Callable[..., Any]:
-    full_name = ".".join((module, name))
-    builder = _BUILDERS.get(full_name.replace("numpy._core.", "numpy.core."))
-    if builder is None:
-        raise _refusal(f"names {full_name[:100]!r}")
-    return builder
 
 
 @dataclass

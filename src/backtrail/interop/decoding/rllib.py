@@ -15,40 +15,36 @@ BOOKKEEPING = frozenset(
     values_bootstrapped vf_preds weights weights_seq_no batch_indexes module_id""".split()  # noqa: SIM905
 )
 """Columns about the run that wrote the log. They are read only when an option names them."""
-STEP_COLUMNS = frozenset(
-    """eps_id t agent_id agent_index obs new_obs actions rewards terminateds truncateds dones
-    action_prob action_logp""".split()  # noqa: SIM905
-)
+_ROLES = {
+    "eps_id": "episode",
+    "t": "time",
+    "obs": "features",
+    "new_obs": "next_features",
+    "actions": "action",
+    "rewards": "reward",
+    "dones": "terminated",
+    "terminateds": "terminated",
+    "truncateds": "truncated",
+    "action_prob": "propensity",
+    "action_logp": "log_propensity",
+}
+_SEVERAL = ("episode", "features", "next_features", "action")
+STEP_COLUMNS = frozenset([*_ROLES, "agent_id", "agent_index"])
 
 
 def roles_for(names: Collection[str], options: ReadOptions) -> dict[str, Any]:
     """The roles of those of RLlib's columns that are present."""
-    roles: dict[str, Any] = {
-        role: (name,) if role in ("episode", "features", "next_features", "action") else name
-        for role, name in (
-            ("episode", "eps_id"),
-            ("time", "t"),
-            ("features", "obs"),
-            ("next_features", "new_obs"),
-            ("action", "actions"),
-            ("reward", "rewards"),
-            ("terminated", "terminateds" if "terminateds" in names else "dones"),
-            ("truncated", "truncateds"),
-            # The logarithm comes first: it does not round a small probability to zero.
-            ("log_propensity", "action_logp")
-            if "action_logp" in names
-            else ("propensity", "action_prob"),
-        )
-        if name in names
-    }
+    roles: dict[str, Any] = {role: name for name, role in _ROLES.items() if name in names}
+    if "log_propensity" in roles:  # It does not round a small probability to zero.
+        roles.pop("propensity", None)
     if "eps_id" not in names and not options.episode:
         # Without a key, sorting by step would shuffle episodes together.
         roles.pop("time", None)
     if options.propensity or options.log_propensity:
         roles = {role: name for role, name in roles.items() if not role.endswith("propensity")}
     if "obs" not in names:
-        roles["ignore"] = tuple(n for n in names if n in STEP_COLUMNS and not _named(n, roles))
-    return roles
+        roles["ignore"] = tuple(sorted(STEP_COLUMNS.intersection(names) - set(roles.values())))
+    return {role: (name,) if role in _SEVERAL else name for role, name in roles.items()}
 
 
 def learn_from(table: pa.Table, content: Content, options: ReadOptions) -> None:
@@ -83,7 +79,3 @@ def _names_agents(column: pa.ChunkedArray) -> bool:
     if pa.types.is_integer(column.type):
         return bool(pc.max(column).as_py())
     return bool(column.null_count < len(column))
-
-
-def _named(name: str, roles: dict[str, Any]) -> bool:
-    return any(value in (name, (name,)) for value in roles.values())

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from backtrail.interop.decoding.damage import Unreadable
+from backtrail.interop.decoding.images import decode_image
 from backtrail.interop.decoding.trees import Tree
 from backtrail.interop.spaces import Leaf, map_space, space_leaves
 from backtrail.spec.limits import MAX_LABELS, MAX_NESTING
@@ -98,23 +99,10 @@ def _shaped_leaf(values: Tree, leaf: Leaf) -> Tree:
     shape = leaf.space.shape
     could_be_jpeg = values.dtype == object or (values.dtype == np.uint8 and values.ndim == 2)
     if len(shape) > 1 and len(values) and could_be_jpeg and bytes(values[0][:3]) == _JPEG:
-        return np.stack([_decode_jpeg(bytes(cell), shape) for cell in values])
+        return np.stack([decode_image(bytes(cell)).reshape(shape) for cell in values])
     if math.prod(values.shape[1:]) != math.prod(shape):
         raise Unreadable(f"it has values of shape {values.shape[1:]}, where its space has {shape}.")
     return values.reshape(len(values), *shape)
-
-
-def _decode_jpeg(content: bytes, shape: tuple[int, ...]) -> Any:
-    from PIL.JpegImagePlugin import JpegImageFile
-
-    try:
-        image = JpegImageFile(io.BytesIO(content))
-    except SyntaxError as error:
-        raise ValueError(error) from None
-    # Checked before decoding, so that a header cannot ask for more memory than the space does.
-    if (image.height, image.width) != shape[:2]:
-        raise Unreadable(f"an image is {image.height} by {image.width}, but its space is {shape}.")
-    return np.asarray(image).reshape(shape)
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:

@@ -133,5 +133,6 @@ def _has_unlike_parts(cell: list[Any]) -> bool:
     """JSON and msgpack write a tuple as a list, which shows where it cannot be one array."""
     if not cell or any(isinstance(part, dict | np.ndarray) for part in cell):
         return bool(cell)
-    kinds = {len(part) if isinstance(part, list) else isinstance(part, str) - 2 for part in cell}
-    return len(kinds) > 1
+    lengths = {len(part) if isinstance(part, list) else None for part in cell}
+    mixes_text = len({isinstance(part, str) for part in cell}) > 1
+    return len(lengths) > 1 or mixes_text
