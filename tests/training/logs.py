@@ -37,7 +37,7 @@ def scores(policy, **columns):
     coded = decider.coding.encode(
         {name: np.array(values) for name, values in columns.items()}, rows
     )
-    return np.asarray(decider.components[0].actor(coded)[0]["scores"])
+    return np.asarray(decider.scorers[0].actor(coded)[0]["scores"])
 
 
 def same_learner(first, second):

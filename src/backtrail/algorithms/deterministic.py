@@ -1,7 +1,7 @@
 """What TD3 and its offline descendants share: their state, settings and step."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -43,19 +43,27 @@ class Deterministic(Algorithm):
     delay: PositiveInt = 2
     """Updates of the critics for each of the actor."""
     critics: int = Field(2, ge=1, le=10)
+    critic_layer_norm: bool = False
+    """Layer norm in the critics alone, which bounds their values of unlogged actions."""
 
     def actor(self, state: TD3State) -> Actor:
         return state.actor.network.as_actor(state.critic.network)
 
 
-def td3_state(settings: Deterministic, task: Task, seed: int, **networks: Any) -> TD3State:
-    actor, critic = actor_and_critic(task, seed, q_heads=settings.critics, **networks)
+def td3_state(settings: Deterministic, task: Task, seed: int) -> TD3State:
+    layers = task.layers.replace(layer_norm=task.layers.layer_norm or settings.critic_layer_norm)
+    actor, critic = actor_and_critic(task, seed, q_heads=settings.critics, critic_layers=layers)
     return TD3State(Trained.of(actor), Trained.of(critic), actor, critic)
 
 
-def normalised_value(q: PerRow, batch: Batch) -> Array:
-    """The mean of Q over the mean of |Q|, so that cloning keeps its weight as values grow."""
-    size = across_devices(batch.mean(jnp.abs(jax.lax.stop_gradient(q))))
+def normalised_value(q: PerRow, batch: Batch, centred: bool) -> Array:
+    """The mean of Q over the mean of |Q|, so that cloning keeps its weight as values grow.
+
+    Networks learn values less a constant. The papers' |Q| includes it, and `centred` leaves it out:
+    then no shift of the rewards matters, but the value weighs several times as much.
+    """
+    whole = q if centred else q + batch.value_offset
+    size = across_devices(batch.mean(jnp.abs(jax.lax.stop_gradient(whole))))
     return batch.mean(q) / jnp.maximum(size, 0.1)
 
 

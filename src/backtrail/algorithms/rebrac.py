@@ -1,7 +1,11 @@
-"""ReBRAC: TD3+BC with a cloning penalty in the target too, and normalised critics. Tarasov et al. 2023."""
+"""ReBRAC: TD3+BC with a cloning penalty in the target too, and normalised critics. Tarasov et al. 2023.
 
-from typing import ClassVar
+With a `temperature`, better logged actions are cloned more, as in TD3-AWR. Jackson et al. 2025.
+"""
 
+from typing import Any, ClassVar
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 from pydantic import Field
@@ -14,8 +18,12 @@ from backtrail.algorithms.deterministic import (
     td3_state,
     td3_step,
 )
+from backtrail.algorithms.losses import advantage_weights
 from backtrail.algorithms.networks import Critic
 from backtrail.replay.batch import Batch, PerRow
+from backtrail.replay.devices import across_devices
+
+_LARGEST_WEIGHT = 20
 
 
 class ReBRAC(Deterministic):
@@ -24,24 +32,39 @@ class ReBRAC(Deterministic):
 
     actor_penalty: float = Field(0.1, ge=0)
     critic_penalty: float = Field(0.01, ge=0)
+    critic_layer_norm: bool = True
+    centred: bool = True
+    temperature: float = Field(0.0, ge=0)
+    """Multiplies the logged action's advantage, which is in units of the batch's spread."""
 
     def init(self, task: Task, seed: int) -> TD3State:
-        return td3_state(self, task, seed, critic_layers=task.layers.replace(layer_norm=True))
+        return td3_state(self, task, seed)
 
     def update(
         self, state: TD3State, batch: Batch, step: Step, key: PRNGKeyArray
     ) -> tuple[TD3State, Report]:
         def actor_loss(critic: Critic, latent: Array, action: Array) -> Array:
-            return self.actor_loss(critic.lowest_q(latent, action), action, batch)
+            q = critic.lowest_q(latent, action)
+            if not self.temperature:
+                return self.actor_loss(q, action, batch)
+            advantage = critic.lowest_q(latent, batch.action) - q
+            return self.actor_loss(q, action, batch, self.cloning_weights(advantage, batch))
 
         return td3_step(
             self, state, batch, step, key, actor_loss, lambda a: self.next_penalty(a, batch)
         )
 
-    def actor_loss(self, q: Array, action: Array, batch: Batch) -> Array:
-        """actor_penalty * squared distance - Q / mean|Q|."""
-        distance = batch.mean(((action - batch.action) ** 2).sum(-1))
-        return self.actor_penalty * distance - normalised_value(q, batch)
+    def actor_loss(self, q: Array, action: Array, batch: Batch, weights: Any = 1) -> Array:
+        """actor_penalty * weighted squared distance - Q / mean|Q|."""
+        distance = batch.mean(weights * ((action - batch.action) ** 2).sum(-1))
+        return self.actor_penalty * distance - normalised_value(q, batch, self.centred)
+
+    def cloning_weights(self, advantage: PerRow, batch: Batch) -> PerRow:
+        """exp(temperature * standardised advantage), with a mean of 1."""
+        advantage = jax.lax.stop_gradient(advantage - across_devices(batch.mean(advantage)))
+        spread = jnp.sqrt(across_devices(batch.mean(advantage**2)) + 1e-12)
+        weights = advantage_weights(advantage / spread, self.temperature, 0, _LARGEST_WEIGHT)
+        return weights / jnp.maximum(across_devices(batch.mean(weights)), 1e-12)
 
     def next_penalty(self, action: Array, batch: Batch) -> PerRow:
         """The squared distance from the logged next action, where there is one."""

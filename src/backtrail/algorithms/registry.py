@@ -19,6 +19,8 @@ from backtrail.spec.spaces import MAX_COMBINATIONS
 _ALGORITHMS: list[type[Algorithm]] = [
     BC, MARWIL, DQN, DiscreteCQL, ContinuousCQL, BCQ, IQL, TD3, TD3BC, ReBRAC,
 ]  # fmt: skip
+_OTHER_LEARNERS = ("constant", "linear", "trees", "rules")
+"""Names that a user may have meant. They are no networks, and `learners` has them."""
 _Class = TypeVar("_Class", bound=type[Algorithm])
 
 _DESCRIPTIONS = {
@@ -42,7 +44,9 @@ def suitable(actions: Actions) -> list[str]:
 def find_algorithm(name: str, actions: Actions) -> type[Algorithm]:
     named = [algorithm for algorithm in _ALGORITHMS if algorithm.name == name]
     if not named:
-        hint = suggest(name, ["auto", *(a.name for a in _ALGORITHMS)], "algorithms")
+        hint = suggest(
+            name, ["auto", *_OTHER_LEARNERS, *(a.name for a in _ALGORITHMS)], "algorithms"
+        )
         raise OptionError(f"There is no algorithm {name!r}. {hint}")
     fitting = [algorithm for algorithm in named if actions.kind in algorithm.action_kinds]
     return check_fit((fitting or named)[-1], actions)
@@ -50,8 +54,9 @@ def find_algorithm(name: str, actions: Actions) -> type[Algorithm]:
 
 def check_fit(algorithm: _Class, actions: Actions) -> _Class:
     if actions.kind not in algorithm.action_kinds:
+        others = _OTHER_LEARNERS if actions.kind == "discrete" else ()
         raise OptionError(
             f"{algorithm.name} needs {' or '.join(algorithm.action_kinds)} actions, and this log's "
-            f"are {_DESCRIPTIONS[actions.kind]}. These fit it: {', '.join(suitable(actions))}."
+            f"are {_DESCRIPTIONS[actions.kind]}. These fit it: {', '.join([*suitable(actions), *others])}."
         )
     return algorithm

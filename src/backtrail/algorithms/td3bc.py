@@ -24,6 +24,7 @@ class TD3BC(Deterministic):
     alpha: float = Field(2.5, ge=0)
     """The weight of the value. 0 is cloning."""
     cloning: float = Field(1.0, ge=0)
+    centred: bool = True
 
     def init(self, task: Task, seed: int) -> TD3State:
         return td3_state(self, task, seed)
@@ -39,4 +40,4 @@ class TD3BC(Deterministic):
     def actor_loss(self, q: Array, action: Array, batch: Batch) -> Array:
         """-alpha Q / mean|Q| + cloning * (the mean over dimensions of the squared distance)."""
         distance = batch.mean(((action - batch.action) ** 2).mean(-1))
-        return self.cloning * distance - self.alpha * normalised_value(q, batch)
+        return self.cloning * distance - self.alpha * normalised_value(q, batch, self.centred)

@@ -39,6 +39,8 @@ class Batch(eqx.Module):
     next_action: Array | None = None
     has_next_action: Bool[Array, " rows"] | None = None
     value_range: Float[Array, " 2"] | None = None
+    value_offset: Float[Array, ""] | float = 0.0
+    """What has been taken from every value."""
     extras: dict[str, Array] = eqx.field(default_factory=dict)
     bootstraps: bool = eqx.field(static=True, default=True)
 
@@ -129,6 +131,7 @@ def gather_batch(table: Table, layout: Layout, items: Array, weights: Array) -> 
         next_action=table.action[jnp.minimum(end + 1, last)],
         has_next_action=(end < last) & (following == end + 1),
         value_range=table.value_range,
+        value_offset=table.value_offset,
         extras={name: column[rows] for name, column in table.extras.items()},
         bootstraps=layout.bootstraps,
     )

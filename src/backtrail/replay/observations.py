@@ -1,5 +1,6 @@
 """Observations laid out for someone else's learner, in NumPy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from backtrail.coding import CATEGORIES, IMAGE, NUMBERS, Coding
 from backtrail.coding.coding import FIRST_CATEGORY
 from backtrail.episodes import Column, Episodes
-from backtrail.spec import Feature, warn
+from backtrail.spec import Feature, LogError, warn
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,26 @@ class ObservationLayout:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
+
+
+def features_of(observations: Any, features: tuple[Feature, ...]) -> dict[str, Column]:
+    """A batch's joined or named observations as the columns of `Episodes` again."""
+    widths = [len(f.categories) if f.kind == "category" else f.size for f in features]
+    if isinstance(observations, Mapping):
+        parts = [np.asarray(observations[feature.name]) for feature in features]
+    else:
+        flat = np.reshape(observations, (len(observations), -1))
+        if flat.shape[1] != sum(widths):
+            raise LogError(
+                f"The batch's observations have {flat.shape[1]} values, not {sum(widths)}."
+            )
+        parts = np.split(flat, np.cumsum(widths)[:-1], axis=1)
+    return {
+        feature.name: np.where(part.any(axis=1), part.argmax(axis=1), -1)
+        if feature.kind == "category"
+        else part.reshape(len(part), *feature.shape)
+        for feature, part in zip(features, parts, strict=True)
+    }
 
 
 def _scaled(episodes: Episodes, coding: Coding) -> dict[str, _Part]:

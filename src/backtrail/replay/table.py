@@ -44,6 +44,8 @@ class Table(NamedTuple):
     window_last: Any
     value_range: Any
     """The least and the greatest value that the rewards can add up to."""
+    value_offset: Any
+    """What has been taken from every value, in their scaled units."""
     items: Any
     """Rows to sample; or for each sequence its first row, its first row with a loss, and its end."""
     valid: Any
@@ -108,6 +110,7 @@ def build_table(
         weight=None if weight is None else padded(weight / weight.mean(), np.float32),
         window_last=padded(windows.last_row, np.int32),
         value_range=((bounds - coding.value_offset) / coding.reward_scale).astype(np.float32),
+        value_offset=np.float32(coding.value_offset / coding.reward_scale),
         items=padded(items, np.int32),
         valid=np.int32(len(items)),
     )

@@ -17,6 +17,9 @@ from backtrail.storage.atomic import write_atomically
 CHECKPOINT_VERSION = 2
 CHECKPOINT = "checkpoint.safetensors"
 
+Snapshot = tuple[dict[str, Any], dict[str, Column]]
+"""Plain JSON, and arrays by name."""
+
 
 def write_checkpoint(
     workspace: Path, info: Mapping[str, Any], arrays: Mapping[str, Column]
@@ -26,7 +29,7 @@ def write_checkpoint(
     write_atomically(workspace / CHECKPOINT, save(whole, metadata={"backtrail": text}))
 
 
-def read_checkpoint(workspace: Path) -> tuple[dict[str, Any], dict[str, Column]] | None:
+def read_checkpoint(workspace: Path) -> Snapshot | None:
     path = workspace / CHECKPOINT
     if not path.exists():
         return None

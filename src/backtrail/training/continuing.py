@@ -1,16 +1,18 @@
 """Starting a run from an earlier policy."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from backtrail.algorithms import Task
 from backtrail.coding import Coding
 from backtrail.episodes import Column
 from backtrail.models import Actor, Layers, weights_of
 from backtrail.models.encoder_configs import AnyEncoder
-from backtrail.policy import Learner, Policy
+from backtrail.policy import LearnerState, Policy
+from backtrail.policy.network import Network
 from backtrail.replay.groups import Group
 from backtrail.spec import (
     ContinuousActions,
@@ -37,6 +39,17 @@ class Blueprint(Frozen):
     shared: bool = False
     value_spread: float = 1.0
     born: int = 0
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """The run's defaults, which a later release or another log might not give again."""
+
+
+class FirstModel(NamedTuple):
+    coding: Coding
+    task: Task
+    state: Any
+    average: Actor
+    born: int
+    """The step at which the state began."""
 
 
 def continued(
@@ -46,11 +59,8 @@ def continued(
     options: TrainOptions,
     settings: Settings,
     start: Policy,
-) -> tuple[Coding, Task, Any, Actor, int]:
-    """The earlier model, with its scalers frozen and room for new categories and actions.
-
-    Gives the coding, the task, the state, the averaged actor and the step at which the state began.
-    """
+) -> FirstModel:
+    """The earlier model, with its scalers frozen and room for new categories and actions."""
     if name not in start.deciders:
         raise PolicyError(
             f"The earlier policy has no part named {name!r}, only {', '.join(start.deciders)}. "
@@ -58,60 +68,61 @@ def continued(
         )
     decider, algorithm = start.deciders[name], settings.algorithm
     coding = log.columns.extend(decider.coding, group.spec)
-    earlier, leading = _blueprint(start, name), decider.components[0]
+    earlier, leading = blueprint_of(start, name), decider.scorers[0]
+    if not isinstance(leading, Network):
+        raise PolicyError(
+            f"The earlier policy is no network, so {algorithm.name} cannot continue it. Leave out "
+            "--from to train afresh, or --algorithm to continue it with its own learner."
+        )
     model = earlier or Blueprint(
-        algorithm="",
-        encoder=leading.config.encoder,
-        layers=leading.config.head.layers,
+        algorithm="", encoder=leading.config.encoder, layers=leading.config.head.layers
     )
     task = Task(
         bind(model.encoder, coding), model.layers, coding.actions, model.shared, model.value_spread
     )
-    _check_same_shape(task, options, settings, log.rows, coding)
+    _check_same_shape(task, options, settings, log, coding)
     _warn_of_what_stays(task, coding, group, settings.common)
-    state, relu = algorithm.init(task, options.seed), task.layers.activation == "relu"
+    state, relu = settings.first_state(task, options.seed), task.layers.activation == "relu"
     actor = algorithm.actor(state)
     if earlier and start.learner and earlier.algorithm == algorithm.name:
         state = carry_over(state, stored_state(start.learner.arrays, f"{name}/state/", state), relu)
         average = carry_over(actor, part_of(start.learner.arrays, f"{name}/average/"), relu)
-        return coding, task, state, average, earlier.born
+        return FirstModel(coding, task, state, average, earlier.born)
     warn(
         f"The earlier policy holds no state of {algorithm.name}, so only its acting network is "
         "taken over; critics and optimiser start afresh."
     )
     fresh, trained = weights_of(actor), weights_of(leading.actor)
     average = carry_over(actor, {key: trained.get(key, fresh[key]) for key in fresh}, relu)
-    return (
-        coding,
-        task,
-        with_actor(state, actor, average),
-        average,
-        start.training.get("global_step", 0),
-    )
+    born = start.training.get("global_step", 0)
+    return FirstModel(coding, task, with_actor(state, actor, average), average, born)
 
 
-def _blueprint(start: Policy, name: str) -> Blueprint | None:
-    if start.learner is None:
+def blueprint_of(start: Policy, name: str) -> Blueprint | None:
+    """None if the policy holds no state of the compiled loop under this name."""
+    decider = start.deciders.get(name)
+    if start.learner is None or decider is None or not isinstance(decider.scorers[0], Network):
         return None
     check_version(start.learner.info.get("version"), LEARNER_VERSION, "The policy's learner state")
+    return stored_blueprint(start.learner.info, name)
+
+
+def stored_blueprint(info: Mapping[str, Any], name: str) -> Blueprint:
     try:
-        return Blueprint.model_validate(start.learner.info["policies"][name])
+        return Blueprint.model_validate(info["policies"][name])
     except (KeyError, ValidationError) as error:
-        raise PolicyError(f"The policy's learner state is damaged: {error}") from None
+        raise PolicyError(f"The stored learner state is damaged: {error}") from None
 
 
 def _check_same_shape(
-    task: Task, options: TrainOptions, settings: Settings, rows: int, coding: Coding
+    task: Task, options: TrainOptions, settings: Settings, log: LogStatistics, coding: Coding
 ) -> None:
-    asked, given = (
-        make_task(coding, options, settings, task.encoder, rows),
-        options.model_fields_set,
-    )
+    asked = make_task(coding, options, replace(settings, encoder=task.encoder), log)
     kind = "mlp" if task.encoder.kind == "combiner" else task.encoder.kind
     widths = asked.layers.hidden[-1:] if task.encoder.recurrent else asked.layers.hidden
     for option, differs in {
         "hidden": options.hidden is not None and widths != task.layers.hidden,
-        "encoder": "encoder" in given and options.encoder != kind,
+        "encoder": "encoder" in options.given() and options.encoder != kind,
         "frames or previous action or reward": asked.encoder.inputs != task.encoder.inputs,
     }.items():
         if differs:
@@ -148,7 +159,7 @@ def with_absent_parts(policy: Policy, start: Policy) -> Policy:
     return policy.replace(
         deciders={**start.deciders, **policy.deciders},
         policy_of={**start.policy_of, **policy.policy_of},
-        learner=Learner(info, arrays),
+        learner=LearnerState(info, arrays),
     )
 
 

@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from backtrail.episodes import Episodes
+from backtrail.episodes import Column, Episodes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.logs import Logs
 from backtrail.logs.memory import memory_budget
@@ -13,6 +13,7 @@ from backtrail.replay.groups import Group
 from backtrail.replay.stream import BlockPlan
 from backtrail.replay.transforms import PolicyGetter, Transforms
 from backtrail.spec import LogError, TrainOptions, warn
+from backtrail.training.best_episodes import best_rows
 from backtrail.training.parallel import ProcessGroup
 from backtrail.training.settings import CommonSettings
 from backtrail.training.statistics import LogStatistics
@@ -71,7 +72,7 @@ class TrainingData:
                 min(passes, common.refresh_every) if self.follows_policy else passes
             )
         self._held: Episodes | None = None
-        self._held_out_share = min(common.held_out, _MOST_HELD_OUT_ROWS / logs.rows)
+        self._best_share = common.best_episodes
         self._held_out_below = 0.0
 
     def statistics(self, groups: Mapping[str, Group], gamma: float) -> dict[str, LogStatistics]:
@@ -105,7 +106,7 @@ class TrainingData:
             blocks = map(logs.block, range(len(logs.block_rows)))
         return blocks if self._transforms.needs_policy else self._transforms.map(blocks, None)
 
-    def hold_out(self, policy: PolicyGetter) -> Episodes | None:
+    def hold_out(self, share: float, policy: PolicyGetter) -> Episodes | None:
         """Set a few episodes aside, if there are enough to spare one. Every worker picks the same."""
         whole = (
             self._held is not None
@@ -113,13 +114,14 @@ class TrainingData:
             and not self._transforms.needs_policy
         )
         first = self._held if whole and self._held is not None else self._logs.block(0)
+        share = min(share, _MOST_HELD_OUT_ROWS / self._logs.rows)
         places = unit_interval(first.key_hash, _HELD_OUT_SEED)
         distinct = np.unique(places)
-        if len(distinct) < 20 or not self._held_out_share:
+        if len(distinct) < 20 or not share:
             return None
-        below = distinct[max(int(len(distinct) * self._held_out_share), 1)]
-        chosen = first.take(places < below)
-        if chosen.rows > 4 * max(self._held_out_share, 0.05) * first.rows:
+        below = distinct[max(int(len(distinct) * share), 1)]
+        chosen = self._best(first).take(places < below)
+        if chosen.rows > 4 * max(share, 0.05) * first.rows:
             return None
         self._held_out_below = below
         return chosen if whole else next(iter(self._transforms.map([chosen], policy)))
@@ -134,13 +136,22 @@ class TrainingData:
             blocks = (
                 self._transforms.map(held, policy) if self._transforms.needs_policy else iter(held)
             )
-        return map(self._without_held_out, blocks)
+        return map(self._without_held_out, map(self._best, blocks))
+
+    def _best(self, episodes: Episodes) -> Episodes:
+        if self._best_share == 1 or not len(episodes):
+            return episodes
+        return _only(episodes, best_rows(episodes, self._best_share))
 
     def _without_held_out(self, episodes: Episodes) -> Episodes:
         if not self._held_out_below:
             return episodes
         kept = unit_interval(episodes.key_hash, _HELD_OUT_SEED) >= self._held_out_below
-        kept = np.repeat(kept, episodes.lengths)
-        return episodes.replace(
-            trainable=kept if episodes.trainable is None else kept & episodes.trainable
-        )
+        return _only(episodes, np.repeat(kept, episodes.lengths))
+
+
+def _only(episodes: Episodes, rows: Column) -> Episodes:
+    """The other rows still serve as history and as next states."""
+    return episodes.replace(
+        trainable=rows if episodes.trainable is None else rows & episodes.trainable
+    )

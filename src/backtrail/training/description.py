@@ -13,8 +13,8 @@ from backtrail.training.setup import PolicySetup
 def describe(setups: Mapping[str, PolicySetup]) -> str:
     lines = []
     for name, setup in setups.items():
-        task, acting = setup.task, count_parameters(setup.average)
-        parts = jax.tree.leaves(setup.state, is_leaf=lambda part: isinstance(part, Trained))
+        task, acting = setup.model.task, count_parameters(setup.model.average)
+        parts = jax.tree.leaves(setup.model.state, is_leaf=lambda part: isinstance(part, Trained))
         trained = count_parameters([part.network for part in parts if isinstance(part, Trained)])
         outputs = f"{task.actions.size} {task.actions.kind} action{'s' * (task.actions.size > 1)}"
         stages = [*_stages(task.encoder), *map(str, task.layers.hidden), outputs]

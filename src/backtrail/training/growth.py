@@ -14,6 +14,9 @@ from backtrail.spec import PolicyError
 def carry_over(fresh: Any, earlier: Mapping[str, Column], relu: bool = True) -> Any:
     """`fresh` with the earlier weights, optimiser state included, grown to its shapes."""
     wanted = weights_of(fresh)
+    if _moments(wanted) != _moments(earlier):  # Another optimiser starts afresh.
+        earlier = {name: earlier[name] for name in earlier.keys() - _moments(earlier)}
+        earlier |= {name: wanted[name] for name in _moments(wanted)}
     if missing := sorted(wanted.keys() ^ earlier.keys()):
         raise PolicyError(
             f"The earlier policy's model is built differently (see {missing[0]!r}). Continue "
@@ -24,13 +27,17 @@ def carry_over(fresh: Any, earlier: Mapping[str, Column], relu: bool = True) -> 
     )
 
 
+def _moments(arrays: Mapping[str, Column]) -> set[str]:
+    return {name for name in arrays if "moments" in name.split(".")}
+
+
 def _grown(name: str, earlier: Mapping[str, Column], shape: tuple[int, ...], relu: bool) -> Column:
     old = earlier[name]
     if old.shape == shape:
         return old
     axis = 0 if name.endswith(".table") else -1
     added = shape[axis] - old.shape[axis]
-    if ".mu." in name:
+    if ".mu." in name or ".trace." in name:
         new = np.zeros_like(old.take([0], axis))
     elif ".nu." in name:
         new = old.mean(axis, keepdims=True)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from backtrail.algorithms import Algorithm
-from backtrail.algorithms.optimising import move_towards, warmed_rate
+from backtrail.algorithms import Algorithm, Report
+from backtrail.algorithms.optimising import Optimiser, move_towards, warmed_rate
 from backtrail.models import Actor
-from backtrail.replay.batch import gather_batch
+from backtrail.replay.batch import Batch, gather_batch
 from backtrail.replay.devices import AXIS, across_devices
 from backtrail.replay.samplers import Sampler
 from backtrail.replay.table import Layout, Table
@@ -32,6 +32,7 @@ class Program:
     """What is fixed in one policy's update. Equal programs share a compilation."""
 
     algorithm: Algorithm
+    optimiser: Optimiser
     sampler: Sampler
     layout: Layout
     items: int
@@ -51,6 +52,16 @@ class Learning(NamedTuple):
     """The sampler's state on each device."""
 
 
+class Steps(NamedTuple):
+    """Arrays, and not a scan's fixed length, so that one compilation serves any numbers."""
+
+    first: Any
+    count: Any
+    """Of this call's updates."""
+    run_first: Any
+    run_last: Any
+
+
 @eqx.filter_jit
 def run_updates(
     programs: Mapping[str, Program],
@@ -58,31 +69,25 @@ def run_updates(
     learning: dict[str, Learning],
     tables: Mapping[str, Table],
     seed: ArrayLike,
-    first_step: ArrayLike,
-    updates: ArrayLike,
+    steps: Steps,
     mesh: Mesh | None,
 ) -> tuple[dict[str, Learning], dict[str, Metrics], Array]:
-    """Update every policy `updates` times. Gives the sums of their metrics, and whether all is finite.
-
-    The count is an array, not a scan's fixed length, so that one compilation serves any count.
-    """
+    """Update every policy. Gives the sums of their metrics, and whether all is finite."""
     arrays, rest = eqx.partition(learning, eqx.is_array)
 
-    def on_device(
-        arrays: Any, tables: Any, settings: Any, seed: Any, first: Any, count: Any
-    ) -> Any:
-        tables, steps = _own(tables), first + jnp.arange(MOST_UPDATES_PER_CALL)
+    def on_device(arrays: Any, tables: Any, settings: Any, seed: Any, steps: Steps) -> Any:
+        tables, numbers = _own(tables), steps.first + jnp.arange(MOST_UPDATES_PER_CALL)
         # Drawn for the whole call at once, which costs a small fraction of drawing them one by one.
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), steps)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
         device = 0 if mesh is None else jax.lax.axis_index(AXIS)
         sampling_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 1000 + device)
         names: dict[str, list[str]] = {}
 
         def update_all(index: Array, carry: Any) -> Any:
             learning, sums = eqx.combine(carry[0], rest), dict(carry[1])
-            moment = steps[index], sampling_keys[index], keys[index]
+            moment = numbers[index], sampling_keys[index], keys[index]
             for name, program in programs.items():
-                algorithm = program.algorithm.model_copy(update=settings[name])
+                algorithm = _algorithm_at(program, settings[name], numbers[index], steps)
                 learning[name], metrics = _update(
                     program, algorithm, learning[name], tables[name], *moment
                 )
@@ -93,7 +98,7 @@ def run_updates(
 
         # Metrics' names are known only once the body is traced; the spare sums are compiled away.
         zeros = {name: [jnp.zeros(())] * _MOST_METRICS for name in programs}
-        arrays, sums = jax.lax.fori_loop(0, count, update_all, (arrays, zeros))
+        arrays, sums = jax.lax.fori_loop(0, steps.count, update_all, (arrays, zeros))
         metrics = across_devices({n: dict(zip(names[n], sums[n], strict=False)) for n in programs})
         checked = jax.tree.leaves(([one.average for one in arrays.values()], metrics))
         return arrays, metrics, jnp.isfinite(jnp.concatenate([x.ravel() for x in checked])).all()
@@ -104,12 +109,22 @@ def run_updates(
         on_device = jax.shard_map(
             on_device,
             mesh=mesh,
-            in_specs=(carried, split, whole, whole, whole, whole),
+            in_specs=(carried, split, whole, whole, whole),
             out_specs=(carried, whole, whole),
             check_vma=False,
         )
-    arrays, metrics, finite = on_device(arrays, tables, settings, seed, first_step, updates)
+    arrays, metrics, finite = on_device(arrays, tables, settings, seed, steps)
     return eqx.combine(arrays, rest), metrics, finite
+
+
+def _algorithm_at(
+    program: Program, settings: Mapping[str, ArrayLike], step: Array, steps: Steps
+) -> Algorithm:
+    """With its traced settings, and this step's learning rate."""
+    algorithm = program.algorithm.model_copy(update=settings)
+    done, total = step - steps.run_first, steps.run_last - steps.run_first
+    rate = program.optimiser.scheduled(algorithm.learning_rate, done, total)
+    return algorithm.model_copy(update={"learning_rate": rate})
 
 
 def _update(
@@ -127,11 +142,40 @@ def _update(
     )
     weights = jnp.where(table.valid > 0, weights, 0.0)  # A filter can leave a block empty.
     batch = gather_batch(table, program.layout, items, weights)
-    state, report = algorithm.update(learning.state, batch, step - program.born, key)
+    learning, report = _learn(program, algorithm, learning, batch, step, key)
     sampling = _as_share(sampler.observe(sampling, items, batch.per_item(report.errors)))
+    return learning._replace(sampling=sampling), dict(report.metrics)
+
+
+def _learn(
+    program: Program,
+    algorithm: Algorithm,
+    learning: Learning,
+    batch: Batch,
+    step: Array,
+    key: PRNGKeyArray,
+) -> tuple[Learning, Report]:
+    state, report = algorithm.update(learning.state, batch, step - program.born, key)
     rate = warmed_rate(1 / program.averaging, step)
     average = move_towards(learning.average, algorithm.actor(state), rate)
-    return Learning(state, average, sampling), dict(report.metrics)
+    return learning._replace(state=state, average=average), report
+
+
+@eqx.filter_jit
+def update_once(
+    program: Program,
+    settings: Mapping[str, ArrayLike],
+    learning: Learning,
+    table: Table,
+    weights: Array,
+    seed: ArrayLike,
+    steps: Steps,
+) -> tuple[Learning, Report]:
+    """One update on the table's first rows, one for each weight."""
+    batch = gather_batch(table, program.layout, jnp.arange(len(weights)), weights)
+    algorithm = _algorithm_at(program, settings, steps.first, steps)
+    key = jax.random.fold_in(jax.random.key(seed), steps.first)
+    return _learn(program, algorithm, learning, batch, steps.first, key)
 
 
 def _own(shares: Any) -> Any:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,33 @@ EVENTS = "tensorboard"
 
 @dataclass(frozen=True)
 class Progress:
-    """What a callback is given. One that returns True ends the run, which still gives its policy."""
+    """What a callback is given. It may return True to end the run, or a dict of metrics to log."""
 
     step: int
     """Counted over this run and those that it continues."""
     metrics: Mapping[str, float]
     """Means since the last report."""
     policy: Callable[[], Policy] = field(repr=False)
-    """Makes the policy as it is now."""
+    """Makes the policy as it is now. Training can continue from it."""
+
+
+Callback = Callable[[Progress], Any]
+"""Called every `log_every` updates, or as often as its own attribute `every` says."""
+
+
+def asks_to_stop(answer: Any) -> bool:
+    """True, or its like from NumPy, JAX or PyTorch. Other truthy answers may be accidents."""
+    return (answer.item() if getattr(answer, "shape", None) == () else answer) is True
+
+
+def own_metrics(answer: Any) -> dict[str, float]:
+    """The numbers in a callback's answer, if that is a dict."""
+    named = answer.items() if isinstance(answer, Mapping) else ()
+    return {
+        str(name): float(value)
+        for name, value in named
+        if name != "step" and (isinstance(value, Real) or getattr(value, "shape", None) == ())
+    }
 
 
 class Monitor:
@@ -48,29 +68,31 @@ class Monitor:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step - self._first)
 
-    def report(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._workspace is not None:
-            self._write_events(self._workspace / EVENTS, step, metrics)
+    def report(self, step: int, metrics: Mapping[str, float], last: bool = False) -> None:
+        """`last` says that the run ends here, though more updates were planned."""
         losses = ", ".join(
             f"{name.replace('_', ' ')} {value:.4g}"
             for name, value in metrics.items()
-            if name.rpartition("/")[2] in ("loss", "held_out_loss")
+            if name.rpartition("/")[2] in ("loss", "held_out_loss", "env_return")
         )
         now = time.monotonic()
         if self._bar:
             self._bar.update(self._bar.task_ids[0], losses=losses)
-        elif step == self._last or now - self._printed >= _SECONDS_BETWEEN_LINES:
+        elif last or step == self._last or now - self._printed >= _SECONDS_BETWEEN_LINES:
             self._printed = now
             left = (now - self._began) * (self._last - step) / max(step - (self._began_at or 0), 1)
             done = f"{step - self._first:,}/{self._last - self._first:,}"
-            self.say(f"{self._title}: {done} updates, {losses}, {left:.0f} s left")
+            ending = "stopped early" if last else f"{left:.0f} s left"
+            self.say(f"{self._title}: {done} updates, {losses}, {ending}")
 
-    def _write_events(self, folder: Path, step: int, metrics: Mapping[str, float]) -> None:
+    def write_events(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._workspace is None:
+            return
         if self._events is None:
             from tensorboardX import SummaryWriter
 
             # After a kill, steps past the checkpoint are run again, and their first events dropped.
-            suffix = f".{step:012d}"
+            folder, suffix = self._workspace / EVENTS, f".{step:012d}"
             self._events = SummaryWriter(str(folder), purge_step=step, filename_suffix=suffix)
         for name, value in metrics.items():
             self._events.add_scalar(name, value, step)

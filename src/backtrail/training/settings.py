@@ -1,18 +1,22 @@
 """From a user's options to an algorithm, a sampler and a model, with defaults that fit the log."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from backtrail.algorithms import Algorithm, Task
+from backtrail.algorithms.optimising import Optimiser, with_optimiser
 from backtrail.algorithms.registry import check_fit, find_algorithm
 from backtrail.coding import Coding
 from backtrail.models import CombinerConfig, EncoderConfig, Layers, MLPConfig, ModelSpec
-from backtrail.models.encoder_configs import ENCODERS, RecurrentConfig
-from backtrail.replay.samplers import SAMPLERS, Sampler
+from backtrail.models.encoder_configs import ENCODERS, RecurrentConfig, TransformerConfig
+from backtrail.replay.samplers import SAMPLERS, Sampler, check_pure
 from backtrail.spec import Actions, Frozen, OptionError, TrainOptions, suggest
+from backtrail.training.defaults import default_hidden
+from backtrail.training.statistics import LogStatistics
 
 
 class CommonSettings(Frozen):
@@ -29,18 +33,53 @@ class CommonSettings(Frozen):
     reward_scale: float | None = Field(None, gt=0)
     block_rows: PositiveInt | None = None
     refresh_every: PositiveInt = 1000
+    early_stopping: bool = False
+    """On by default wherever the held-out loss is a fair measure of the policy."""
+    best_episodes: float = Field(1.0, gt=0, le=1)
+    env_episodes: PositiveInt = 10
+    env_rescale: bool = False
 
 
 @dataclass(frozen=True)
 class Settings:
     algorithm: Algorithm
+    optimiser: Optimiser
     sampler: Sampler
     common: CommonSettings
-    encoder: Mapping[str, Any]
+    encoder: EncoderConfig | None
+    """The user's own, in place of a name."""
+    encoder_fields: Mapping[str, Any]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """These values for the keys that the user has not set."""
+
+        def filled(owner: Any) -> Any:
+            unset = type(owner).model_fields.keys() - owner.model_fields_set
+            return owner.replace(**{key: defaults[key] for key in unset & defaults.keys()})
+
+        owners = {
+            name: filled(getattr(self, name)) for name in ("algorithm", "optimiser", "common")
+        }
+        return replace(self, **owners, defaults=defaults)
+
+    def in_effect(self) -> dict[str, Any]:
+        """The defaults that a later run goes on with."""
+        in_effect = dict(self.defaults)
+        for owner in (self.algorithm, self.optimiser):
+            in_effect |= owner.model_dump(mode="json", exclude_unset=True)
+        return in_effect
+
+    def first_state(self, task: Task, seed: int) -> Any:
+        return with_optimiser(self.algorithm.init(task, seed), self.optimiser)
 
 
 def resolve_settings(
-    options: TrainOptions, actions: Actions, algorithm: Algorithm | None, sampler: Sampler | None
+    options: TrainOptions,
+    actions: Actions,
+    algorithm: Algorithm | None = None,
+    sampler: Sampler | None = None,
+    encoder: EncoderConfig | None = None,
 ) -> Settings:
     """Hand each `--set` key to its owner. `sampler.KEY` and `encoder.KEY` name theirs outright."""
     if sampler is None and options.sampler not in SAMPLERS:
@@ -49,8 +88,9 @@ def resolve_settings(
     sampler = sampler or SAMPLERS[options.sampler]()
     algorithm = algorithm or find_algorithm(options.algorithm, actions)()
     check_fit(type(algorithm), actions)
-    owners: dict[str, Frozen] = {
+    owners: dict[str, Any] = {
         "algorithm": algorithm,
+        "optimiser": Optimiser(),
         "common": CommonSettings(),
         "sampler": sampler,
     }
@@ -63,28 +103,25 @@ def resolve_settings(
             hint = suggest(key, [key for keys in known.values() for key in keys], "settings")
             raise OptionError(f"{algorithm.name} has no setting {spelling!r}. {hint}")
         given[owner][key] = None if value == "none" else value
-    return Settings(
-        algorithm.replace(**given["algorithm"]),
-        sampler.replace(**given["sampler"]),
-        CommonSettings.parse(given["common"]),
-        given["encoder"],
-    )
+    parts = {name: owner.replace(**given[name]) for name, owner in owners.items()}
+    check_pure(parts["sampler"])
+    return Settings(**parts, encoder=encoder, encoder_fields=given["encoder"])
 
 
 def make_task(
     coding: Coding,
     options: TrainOptions,
     settings: Settings,
-    encoder: EncoderConfig | None,
-    rows: int,
+    log: LogStatistics,
 ) -> Task:
     """With `mlp`, the hidden layers are the heads'. With memory, they are split around the cell."""
-    common = settings.common
+    common, encoder = settings.common, settings.encoder
     inputs = ModelSpec.of(coding, options.frames, options.previous_action, options.previous_reward)
     combiner = CombinerConfig(inputs=inputs, embedding=common.embedding)
-    hidden = options.hidden or default_hidden(combiner.latent, coding.actions, rows)
-    shape = {name: getattr(common, name) for name in ("activation", "layer_norm", "dropout")}
-    layers = Layers.parse(shape | {"hidden": hidden})
+    usual = default_hidden(combiner.latent, coding.actions, log.rows)
+    hidden = options.hidden or settings.defaults.get("hidden", usual)
+    style = {name: getattr(common, name) for name in ("activation", "layer_norm", "dropout")}
+    layers = Layers.parse(style | {"hidden": hidden})
     if encoder is None and options.encoder not in ENCODERS:
         names = [name for name in ENCODERS if name not in ("combiner", "embedding")]
         raise OptionError(
@@ -97,9 +134,14 @@ def make_task(
         if isinstance(encoder, RecurrentConfig):
             before = layers.replace(hidden=hidden[:-1] or hidden)
             tokenizer = MLPConfig(tokenizer=combiner, layers=before)
-            encoder = encoder.replace(tokenizer=tokenizer, size=hidden[-1])
+            shape = {"tokenizer": tokenizer, "size": hidden[-1]}
+            if isinstance(encoder, TransformerConfig):
+                shape["context"] = min(
+                    2 ** math.ceil(math.log2(log.longest)), options.sequence_length
+                )
+            encoder = encoder.replace(**shape | dict(settings.encoder_fields))
             layers = layers.replace(hidden=hidden[-1:])
-    encoder = encoder.replace(**settings.encoder)
+    encoder = encoder.replace(**settings.encoder_fields)
     return Task(bind(encoder, coding, inputs), layers, coding.actions, common.shared)
 
 
@@ -114,21 +156,3 @@ def bind(encoder: EncoderConfig, coding: Coding, also: ModelSpec | None = None) 
             own.previous_reward or also.previous_reward,
         )
     )
-
-
-def default_hidden(inputs: int, actions: Actions, rows: int) -> tuple[int, int]:
-    """Wide layers cost up to sixteen times as much, and pay only with many inputs and many rows."""
-    width = inputs + (actions.size if actions.kind != "discrete" else 0)
-    if width > 24 and rows >= 100_000:
-        return (256, 256)
-    return (128, 128) if width > 24 else (64, 64)
-
-
-def default_updates(rows: int, horizon: float, recurrent: bool) -> int:
-    """Enough to see each row some 20 times, and for values to travel along the horizon.
-
-    A target network that moves 1% per update carries them about one step in 100 updates.
-    """
-    updates = max(rows / 12, 100 * horizon)
-    most = 10_000 if recurrent else 50_000
-    return int(round(min(max(updates, 3_000), most), -3))

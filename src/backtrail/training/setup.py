@@ -8,61 +8,84 @@ from typing import Any
 import numpy as np
 
 from backtrail.algorithms import Task
-from backtrail.coding import Coding
 from backtrail.episodes import Column, Episodes, with_actions
-from backtrail.models import Actor, EncoderConfig
 from backtrail.policy import Policy
 from backtrail.replay.groups import Group
 from backtrail.replay.table import Layout, Table, build_table
-from backtrail.spec import (
-    LogError,
-    OptionError,
-    TrainOptions,
+from backtrail.spec import LogError, OptionError, TrainOptions
+from backtrail.training.continuing import Blueprint, FirstModel, blueprint_of, continued
+from backtrail.training.defaults import (
+    default_settings,
+    default_updates,
+    horizon,
+    stopping_settings,
 )
-from backtrail.training.continuing import Blueprint, continued
 from backtrail.training.loop import Program
 from backtrail.training.settings import Settings, make_task
 from backtrail.training.statistics import LogStatistics
 
 _FEWEST_SEQUENCES = 8
+_UPDATES_PER_STEP_OF_HORIZON = 200
 
 
 @dataclass(frozen=True)
 class PolicySetup:
     group: Group
-    coding: Coding
-    task: Task
+    log: LogStatistics
+    options: TrainOptions
     settings: Settings
+    model: FirstModel
     program: Program
     traced: Mapping[str, Column]
-    state: Any
-    average: Actor
-    gamma: float
-    n_step: int | None
-    values: tuple[float, float]
 
     @property
     def blueprint(self) -> Blueprint:
-        task, name = self.task, self.settings.algorithm.name
+        task = self.model.task
         return Blueprint(
-            algorithm=name,
+            algorithm=self.settings.algorithm.name,
             encoder=task.encoder,
             layers=task.layers,
             shared=task.shared,
             value_spread=task.value_spread,
-            born=self.program.born,
+            born=self.model.born,
+            settings=self.settings.in_effect(),
         )
 
-    def table(self, episodes: Episodes, slots: int = 0) -> Table:
-        own = with_actions(self.group.select(episodes), self.coding.actions)
-        layout, capacity = self.program.layout, self.settings.sampler.capacity
+    @property
+    def updates(self) -> int:
+        if self.options.updates is not None:
+            return self.options.updates
+        recurrent = self.model.task.encoder.recurrent
+        usual = default_updates(self.settings.algorithm, self.log, recurrent)
+        return usual if recurrent else max(usual, self.settings.defaults.get("updates", 0))
+
+    @property
+    def earliest_stop(self) -> int | None:
+        """The updates after which held-out loss begins to count, if it does."""
+        algorithm = self.settings.algorithm
+        if self.options.updates is not None or not self.settings.common.early_stopping:
+            return None
+        travel = _UPDATES_PER_STEP_OF_HORIZON * (horizon(algorithm, self.log) - 1)
+        return (algorithm.earliest_stop or 1) + round(travel)
+
+    def table(self, episodes: Episodes, slots: int = 0, round_up: bool = True) -> Table:
+        algorithm, layout, coding = self.settings.algorithm, self.program.layout, self.model.coding
+        own = with_actions(self.group.select(episodes), coding.actions)
         if missing := [name for name in layout.extras if name not in own.extras]:
             raise LogError(
-                f"{self.settings.algorithm.name} needs the column {missing[0]!r}. Carry it along "
-                "as an extra, or make it in a transform."
+                f"{algorithm.name} needs the column {missing[0]!r}. Carry it along as an extra, "
+                "or make it in a transform."
             )
         return build_table(
-            own, self.coding, layout, self.gamma, self.n_step, capacity, slots, self.values
+            own,
+            coding,
+            layout,
+            self.options.gamma,
+            n_step=None if algorithm.whole_returns else self.options.n_step,
+            capacity=self.settings.sampler.capacity,
+            slots=slots,
+            values=self.log.values,
+            round_up=round_up,
         )
 
 
@@ -72,47 +95,75 @@ def set_up(
     log: LogStatistics,
     options: TrainOptions,
     settings: Settings,
-    encoder: EncoderConfig | None,
     start: Policy | None,
+    resumed: Blueprint | None,
     devices: int,
 ) -> PolicySetup:
-    algorithm = settings.algorithm
-    if algorithm.bootstraps and not log.targets:
+    """`resumed` is that of the checkpoint which this run takes up."""
+    if settings.algorithm.bootstraps and not log.targets:
         raise LogError(
-            f"{algorithm.name} has nothing to learn from: no row ends its episode or has a next "
-            "state. Check --episode and --ends, or clone the log with --algorithm bc."
+            f"{settings.algorithm.name} has nothing to learn from: no row ends its episode or has "
+            "a next state. Check --episode and --ends, or clone the log with --algorithm bc."
         )
+    earlier = blueprint_of(start, name) if start else None
+    settings = settings.with_defaults(
+        resumed.settings if resumed else _defaults(settings, group, log, options, earlier)
+    )
     if start is None:
-        coding = log.columns.coding(group.spec)
-        if settings.common.reward_scale:
-            coding = coding.replace(reward_scale=settings.common.reward_scale)
-        task = make_task(coding, options, settings, encoder, log.rows)
-        task = replace(task, value_spread=log.value_spread(coding.reward_scale))
-        state = algorithm.init(task, options.seed)
-        average, born = algorithm.actor(state), 0
+        model = _fresh(group, log, options, settings, resumed)
     else:
-        coding, task, state, average, born = continued(name, group, log, options, settings, start)
-
-    layout, items = _layout(task, log, options, settings)
-    blank, traced = algorithm.split_traced()
+        model = continued(name, group, log, options, settings, start)
+    layout, items = _layout(model.task, log, options, settings)
+    blank, traced = settings.algorithm.split_traced()
     program = Program(
-        blank, settings.sampler, layout, -(-items // devices), settings.common.averaging, born
+        blank,
+        settings.optimiser,
+        settings.sampler,
+        layout,
+        items=math.ceil(items / devices),
+        averaging=settings.common.averaging,
+        born=model.born,
     )
     arrays = {key: np.asarray(value, np.float32) for key, value in traced.items()}
-    n_step = None if algorithm.whole_returns else options.n_step
-    return PolicySetup(
-        group,
-        coding,
-        task,
-        settings,
-        program,
-        arrays,
-        state,
-        average,
-        options.gamma,
-        n_step,
-        log.values,
-    )
+    return PolicySetup(group, log, options, settings, model, program, arrays)
+
+
+def _defaults(
+    settings: Settings,
+    group: Group,
+    log: LogStatistics,
+    options: TrainOptions,
+    earlier: Blueprint | None,
+) -> dict[str, Any]:
+    """An algorithm that is continued keeps its settings, whatever the new log's shape."""
+    algorithm = settings.algorithm
+    defaults = default_settings(algorithm, group.spec, log)
+    if earlier and earlier.algorithm == algorithm.name:
+        defaults = {**earlier.settings, "updates": defaults.get("updates", 0)}
+    return defaults | stopping_settings(algorithm, options, log)
+
+
+def _fresh(
+    group: Group,
+    log: LogStatistics,
+    options: TrainOptions,
+    settings: Settings,
+    resumed: Blueprint | None,
+) -> FirstModel:
+    coding = log.columns.coding(group.spec)
+    if settings.common.reward_scale:
+        coding = coding.replace(reward_scale=settings.common.reward_scale)
+    task = make_task(coding, options, settings, log)
+    task = replace(task, value_spread=log.value_spread(coding.reward_scale))
+    if resumed and resumed.encoder.output_specs == task.encoder.output_specs:
+        # An earlier release may have built the same options differently.
+        alike = (resumed.encoder.kind, resumed.encoder.inputs) == (
+            task.encoder.kind,
+            task.encoder.inputs,
+        )
+        task = replace(task, encoder=resumed.encoder) if alike else task
+    state = settings.first_state(task, options.seed)
+    return FirstModel(coding, task, state, settings.algorithm.actor(state), born=0)
 
 
 def _layout(

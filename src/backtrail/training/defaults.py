@@ -1,0 +1,64 @@
+"""What holds where the user has set nothing. It follows from the log's shape."""
+
+from typing import Any
+
+from backtrail.algorithms import Algorithm
+from backtrail.spec import Actions, LogSpec, TrainOptions
+from backtrail.training.statistics import LogStatistics
+
+LONG_HORIZON = 10
+"""Beyond this many steps, a temporal-difference loss says little about the policy."""
+_LONG_EPISODES = 30
+_FEW_DIMENSIONS = 8
+_HELD_OUT_ROWS = 1000
+
+# Narrow critics misjudge which way a many-jointed action should move.
+_MANY_DIMENSIONS: dict[str, dict[str, Any]] = {}
+
+
+def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) -> dict[str, Any]:
+    """Keys of `--set`, and `hidden` and `updates`, where the usual ones do not suit this log."""
+    dimensions = spec.actions.size + sum(f.size for f in spec.features if f.kind != "category")
+    is_large_control = (
+        spec.actions.kind == "continuous"
+        and spec.actions.size > 1
+        and dimensions > _FEW_DIMENSIONS
+        and log.mean_length >= _LONG_EPISODES
+    )
+    if not is_large_control:
+        return {}
+    return {"hidden": (256, 256), "updates": 20_000} | _MANY_DIMENSIONS.get(algorithm.name, {})
+
+
+def stopping_settings(
+    algorithm: Algorithm, options: TrainOptions, log: LogStatistics
+) -> dict[str, Any]:
+    """Stopping needs enough held-out rows to go by, so a small log gives up to a fifth."""
+    stops = algorithm.earliest_stop is not None and horizon(algorithm, log) <= LONG_HORIZON
+    in_effect = stops and options.updates is None and log.mean_length < _LONG_EPISODES
+    share = min(max(_HELD_OUT_ROWS / log.rows, 0.05), 0.2) if in_effect else 0.05
+    return {"early_stopping": stops, "held_out": round(share, 2)}
+
+
+def horizon(algorithm: Algorithm, log: LogStatistics) -> float:
+    """The steps that this algorithm's values look ahead."""
+    return log.horizon if algorithm.bootstraps and log.has_future else 1
+
+
+def default_hidden(inputs: int, actions: Actions, rows: int) -> tuple[int, int]:
+    """Wide layers cost up to sixteen times as much, and pay only with many inputs and many rows."""
+    width = inputs + (actions.size if actions.kind != "discrete" else 0)
+    if width > 24 and rows >= 100_000:
+        return (256, 256)
+    return (128, 128) if width > 24 else (64, 64)
+
+
+def default_updates(algorithm: Algorithm, log: LogStatistics, recurrent: bool) -> int:
+    """Enough to see each row some 20 times, and for values to travel along the horizon.
+
+    A target network that moves 1% per update carries them about one step in 100 updates.
+    """
+    steps = 1 if algorithm.whole_returns else horizon(algorithm, log)
+    updates = max(log.rows / 12, 100 * steps)
+    most = 10_000 if recurrent else 50_000
+    return int(round(min(max(updates, 3_000), most), -3))

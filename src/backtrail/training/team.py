@@ -1,5 +1,0 @@
-"""The former name of `ProcessGroup`."""
-
-from backtrail.training.parallel import ProcessGroup as Team
-
-__all__ = ["Team"]
