@@ -31,7 +31,7 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     return content
 
 
-def _version_2(root: Any, file: LogFile, content: Content) -> Iterator[episodic.Trajectory]:
+def _version_2(root: Any, file: LogFile, content: Content) -> Iterator[episodic.StoredEpisode]:
     episodes = range(int(hdf5.child(root, "num_episodes", file)[()]))
     # No field says so, but d3rlpy takes one whole number per step for an id, even as a float.
     is_discrete = all(_are_ids(hdf5.child(root, f"actions_{index}", file)) for index in episodes)
@@ -47,7 +47,7 @@ def _version_2(root: Any, file: LogFile, content: Content) -> Iterator[episodic.
         if trees.count_rows(observations) != len(actions):
             raise Unreadable(f"episode {index} does not have one observation per action.")
         terminated = bool(hdf5.child(root, f"terminated_{index}", file)[()])
-        yield episodic.Trajectory(
+        yield episodic.StoredEpisode(
             key=index,
             observations=observations,
             steps={"action": _ids(actions) if is_discrete else actions, "reward": rewards},
@@ -100,11 +100,11 @@ def _version_1(root: Any, file: LogFile, content: Content) -> Iterator[pa.Table]
         yield from episodic.tabulate(_shifted(columns), content.shapes)
 
 
-def _shifted(columns: dict[str, Any]) -> Iterator[episodic.Trajectory]:
+def _shifted(columns: dict[str, Any]) -> Iterator[episodic.StoredEpisode]:
     rows = trees.count_rows(columns)
     edges = [*np.flatnonzero(np.diff(columns["episode"], prepend=-1)), rows]
     for index, (start, stop) in enumerate(pairwise(edges)):
-        yield episodic.Trajectory(
+        yield episodic.StoredEpisode(
             key=index,
             observations=columns["obs"][start:stop],
             steps={

@@ -138,25 +138,25 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     if metadata.observation_space is not None:
         roles["categories"] = spaces.category_names(metadata.observation_space)
 
-    def trajectories() -> Iterator[episodic.Trajectory]:
+    def episodes() -> Iterator[episodic.StoredEpisode]:
         read_episodes = _hdf5_episodes if hdf5.is_hdf5(file) else _table_episode
         for number, arrays in read_episodes(file, metadata, wants_infos):
             with parsing(f"{file.name}, episode_{number}", _WHAT):
-                trajectory = _trajectory(number, arrays, metadata)
+                episode = _episode(number, arrays, metadata)
                 space = content.action_space
-                if space is not None and not spaces.holds(space, trajectory.steps["action"]):
+                if space is not None and not spaces.holds(space, episode.steps["action"]):
                     content.action_space = None
                     content.warnings.append(
                         f"{file.name}: episode_{number} has actions outside the data set's action "
                         "space, so the logged actions define the space instead."
                     )
-            if 0 < trajectory.rows == trees.count_rows(trajectory.observations):
+            if 0 < episode.rows == trees.count_rows(episode.observations):
                 incomplete.append(f"episode_{number}")
-            yield _labelled(trajectory, metadata.labels) if metadata.labels else trajectory
+            yield _labelled(episode, metadata.labels) if metadata.labels else episode
 
     def tables() -> Iterator[pa.Table]:
         with parsing(file.name, _WHAT):
-            yield from episodic.tabulate(trajectories(), content.shapes)
+            yield from episodic.tabulate(episodes(), content.shapes)
         if incomplete:
             more = f" and {len(incomplete) - 10:,} more" if incomplete[10:] else ""
             content.warnings.append(
@@ -212,7 +212,7 @@ def _table_episode(
     yield _episode_number(file) or 0, arrays
 
 
-def _trajectory(number: int, arrays: dict[str, Any], metadata: _Metadata) -> episodic.Trajectory:
+def _episode(number: int, arrays: dict[str, Any], metadata: _Metadata) -> episodic.StoredEpisode:
     from backtrail.interop.decoding.spaces import shaped
 
     rewards, terminations, truncations = (arrays[name].reshape(-1) for name in _STEP_ARRAYS[1:])
@@ -227,7 +227,7 @@ def _trajectory(number: int, arrays: dict[str, Any], metadata: _Metadata) -> epi
     steps = {"action": shaped(arrays["actions"], metadata.action_space), "reward": rewards}
     if arrays.get("infos"):
         steps["infos"] = trees.map_leaves(lambda leaf: leaf[:rows], arrays["infos"])
-    return episodic.Trajectory(
+    return episodic.StoredEpisode(
         key=number,
         observations=shaped(arrays["observations"], metadata.observation_space),
         steps=steps,
@@ -237,8 +237,8 @@ def _trajectory(number: int, arrays: dict[str, Any], metadata: _Metadata) -> epi
 
 
 def _labelled(
-    trajectory: episodic.Trajectory, labels: Mapping[str, list[Any]]
-) -> episodic.Trajectory:
+    episode: episodic.StoredEpisode, labels: Mapping[str, list[Any]]
+) -> episodic.StoredEpisode:
     def restore(tree: trees.Tree, name: str) -> trees.Tree:
         if isinstance(tree, dict):
             return {key: restore(part, f"{name}.{key}") for key, part in tree.items()}
@@ -246,9 +246,9 @@ def _labelled(
         return np.array([*labels[name], None], object)[tree] if name in labels else tree
 
     return replace(
-        trajectory,
-        observations=restore(trajectory.observations, "obs"),
-        steps={name: restore(tree, name) for name, tree in trajectory.steps.items()},
+        episode,
+        observations=restore(episode.observations, "obs"),
+        steps={name: restore(tree, name) for name, tree in episode.steps.items()},
     )
 
 

@@ -43,7 +43,8 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
 
 def _arrays(file: LogFile) -> tuple[dict[str, Any], list[str]]:
     """Those that load, and the names of those that are pickled, which could run code."""
-    arrays, pickled = {}, []
+    arrays: dict[str, Any] = {}
+    pickled = []
     with np.load(file.local(), allow_pickle=False) as archive:
         for name in archive.files:
             try:

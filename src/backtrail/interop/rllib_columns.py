@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from backtrail.interop import rllib_actions
 from backtrail.interop.decoding import parquet_files, rllib
 from backtrail.interop.decoding.damage import parsing
 from backtrail.interop.decoding.episodic import named_columns
@@ -74,12 +75,21 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
                 }
             )
             content.roles = {**content.roles, **rllib.roles_for(table.column_names, options)}
-            rllib.learn_from(table, content, options)
+            if scale := _own_scale(stored, options):
+                with parsing(file.name, _WHAT):
+                    table = rllib_actions.restored(table, scale)
+            rllib.learn_from(table, content, options, may_be_normalised=not scale)
             before += len(table)
             yield table
 
     content = Content(batches=tables(), repeats_episodes=True)
     return content
+
+
+def _own_scale(stored: pa.RecordBatch | pa.Table, options: ReadOptions) -> bytes | None:
+    """What backtrail noted of the actions if it wrote the file, unless the user states the scale."""
+    metadata = {} if options.normalized_actions else stored.schema.metadata or {}
+    return metadata.get(rllib_actions.METADATA_KEY)
 
 
 def _stored_rows(file: LogFile, options: ReadOptions) -> Iterator[pa.RecordBatch | pa.Table]:

@@ -29,7 +29,7 @@ def _detect(file: LogFile) -> bool:
 def _read(file: LogFile, options: ReadOptions) -> Content:
     named = episodic.named_columns(options)
 
-    def trajectories() -> Iterator[episodic.Trajectory]:
+    def episodes() -> Iterator[episodic.StoredEpisode]:
         spaces: dict[str, Any] = {}
         with parquet_files.opened(file) as parquet:
             cells = (
@@ -41,15 +41,15 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
                 with parsing(f"{file.name}, row {row}", _WHAT):
                     state = _unpack(cell.as_py())
                     spaces = spaces or _declare(state, content, options)
-                    trajectory = _trajectory(state, spaces, named)
-                if "agent_id" in trajectory.steps:
+                    episode = _episode(state, spaces, named)
+                if "agent_id" in episode.steps:
                     content.roles = {**content.roles, "agent": "agent_id"}
                     content.once_per = ("episode", "agent_id", "t")
-                yield trajectory
+                yield episode
 
     def tables() -> Iterator[pa.Table]:
         with parsing(file.name, "RLlib episodes"):
-            yield from episodic.tabulate(trajectories(), content.shapes)
+            yield from episodic.tabulate(episodes(), content.shapes)
 
     content = Content(batches=tables(), roles=_ROLES, once_per=("episode", "t"))
     return content
@@ -104,9 +104,9 @@ def _declare(state: dict[str, Any], content: Content, options: ReadOptions) -> d
     return found
 
 
-def _trajectory(
+def _episode(
     state: dict[str, Any], spaces: dict[str, Any], named: set[str]
-) -> episodic.Trajectory:
+) -> episodic.StoredEpisode:
     rows = int(state["t"]) - int(state["t_started"])
     outputs = state.get("extra_model_outputs") or {}
     steps = {
@@ -122,7 +122,7 @@ def _trajectory(
             steps["infos"] = trees.map_leaves(lambda leaf: leaf[:-1], infos)
     if state.get("agent_id") is not None:
         steps["agent_id"] = np.full(rows, str(state["agent_id"]))
-    return episodic.Trajectory(
+    return episodic.StoredEpisode(
         key=str(state.get("multi_agent_episode_id") or state["id_"]),
         observations=_steps(
             state["observations"], spaces["observations"], rows + 1, "observations"

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
-from backtrail.interop.source import (
-    Source,
-    Survey,
+from backtrail.interop.writing import (
+    Tally,
+    WritableLogs,
     action_parts,
     blocks,
     complete_steps,
     dropped,
     observations_at,
+    sign_note,
     step_losses,
-    survey_block,
+    tally_block,
     whole_numbers,
 )
 from backtrail.spec import ContinuousActions, DiscreteActions, Feature, LogError, spell
@@ -25,10 +26,11 @@ from backtrail.spec import ContinuousActions, DiscreteActions, Feature, LogError
 METADATA = "data/metadata.json"
 LAYOUT = r"data/(main_data\.hdf5|metadata\.json)"
 
+_MAIN_DATA = "data/main_data.hdf5"
 _MINARI_VERSION = "0.5.4"
 
 
-class _Part(NamedTuple):
+class _Array(NamedTuple):
     """One array of an observation or action."""
 
     path: tuple[str, ...]
@@ -39,20 +41,20 @@ class _Part(NamedTuple):
     """What the values stand for, where they are positions."""
 
 
-def write(source: Source, folder: Path, name: str) -> list[str]:
+def write(source: WritableLogs, folder: Path, name: str) -> list[str]:
     import h5py
 
     from backtrail.interop.minari import LABELS_VERSION
 
-    found = Survey()
+    tally = Tally()
     (folder / "data").mkdir()
     # With the order tracked, HDF5 indexes large groups properly.
-    with h5py.File(folder / "data" / "main_data.hdf5", "w", track_order=True) as root:
+    with h5py.File(folder / _MAIN_DATA, "w", track_order=True) as root:
         for episodes in blocks(source):
-            found.update(survey_block(episodes))
+            tally.update(tally_block(episodes))
             observations, actions = _observations(episodes), _actions(episodes)
-            _write_episodes(root, episodes, observations, actions, found)
-    if not found["steps"]:
+            _write_episodes(root, episodes, observations, actions, tally)
+    if not tally["steps"]:
         raise LogError("No step has a known next observation, which Minari needs.")
     labels = {
         ".".join((top, *part.path)): part.labels
@@ -66,17 +68,22 @@ def write(source: Source, folder: Path, name: str) -> list[str]:
         "minari_version": _MINARI_VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "total_episodes": found["episodes"],
-        "total_steps": found["steps"],
+        "total_episodes": tally["episodes"],
+        "total_steps": tally["steps"],
+        "dataset_size": round((folder / _MAIN_DATA).stat().st_size / 10**6, 1),  # In megabytes.
         "observation_space": json.dumps(_space(observations)),
         "action_space": json.dumps(_space(actions)),
         "backtrail": {"version": LABELS_VERSION, "labels": labels},
     }
     (folder / METADATA).write_text(json.dumps(metadata))
-    notes = [*dropped(found, "Minari", ()), *step_losses(found, "Minari")]
-    if found["gaps"]:
+    notes = [
+        *dropped(tally, "Minari", ()),
+        *step_losses(tally, "Minari"),
+        *sign_note(tally, "Minari"),
+    ]
+    if tally["gaps"]:
         notes.append(
-            f"Episodes were split at {found['gaps']:,} gaps, since Minari cannot hold a gap."
+            f"Episodes were split at {tally['gaps']:,} gaps, since Minari cannot hold a gap."
         )
     if labels:
         notes.append(
@@ -87,18 +94,18 @@ def write(source: Source, folder: Path, name: str) -> list[str]:
 
 
 def _write_episodes(
-    root: Any, episodes: Episodes, observations: list[_Part], actions: list[_Part], found: Survey
+    root: Any, episodes: Episodes, observations: list[_Array], actions: list[_Array], tally: Tally
 ) -> None:
-    steps = complete_steps(episodes, found)
+    steps = complete_steps(episodes, tally)
     goes_on = np.diff(episodes.episode_of_row[steps.rows], append=-1) == 0
     gaps = goes_on & (steps.following != steps.rows + 1)
-    found["gaps"] += int(gaps.sum())
+    tally["gaps"] += int(gaps.sum())
     start = 0
     for stop in (np.flatnonzero(~goes_on | gaps) + 1).tolist():
         rows = steps.rows[start:stop]
         seen = np.append(rows, steps.following[stop - 1])
-        group = root.create_group(f"episode_{found['episodes']}")
-        group.attrs.update(id=found["episodes"], total_steps=len(rows))
+        group = root.create_group(f"episode_{tally['episodes']}")
+        group.attrs.update(id=tally["episodes"], total_steps=len(rows))
         for part in observations:
             group["/".join(("observations", *part.path))] = observations_at(part.values, seen)
         for part in actions:
@@ -107,11 +114,11 @@ def _write_episodes(
         group["terminations"] = steps.terminated[start:stop]
         group["truncations"] = steps.truncated[start:stop]
         group.create_group("infos")
-        found["episodes"] += 1
+        tally["episodes"] += 1
         start = stop
 
 
-def _observations(episodes: Episodes) -> list[_Part]:
+def _observations(episodes: Episodes) -> list[_Array]:
     features, columns = episodes.spec.features, episodes.observations()
     if not features:
         raise LogError("These logs have no features, and Minari needs an observation.")
@@ -136,17 +143,17 @@ def _paths(names: list[str], top: str) -> list[tuple[str, ...]]:
     return paths
 
 
-def _feature(feature: Feature, values: Column, path: tuple[str, ...]) -> _Part:
+def _feature(feature: Feature, values: Column, path: tuple[str, ...]) -> _Array:
     if feature.kind == "category":
         # Position -1 is a missing value, which any block may hold.
         space = _discrete(len(feature.categories) + 1, start=-1)
-        return _Part(path, values.astype(np.int64), space, list(feature.categories))
+        return _Array(path, values.astype(np.int64), space, list(feature.categories))
     values = values.reshape(len(values), *feature.shape)
     low, high = {"image": (0, 255), "boolean": (0, 1)}.get(feature.kind, (-np.inf, np.inf))
-    return _Part(path, values, _box(values, low, high))
+    return _Array(path, values, _box(values, low, high))
 
 
-def _actions(episodes: Episodes) -> list[_Part]:
+def _actions(episodes: Episodes) -> list[_Array]:
     parts = action_parts(episodes.spec.actions, episodes.action, "action")
     paths = _paths([name for name, _, _ in parts], "action")
     return [
@@ -156,10 +163,10 @@ def _actions(episodes: Episodes) -> list[_Part]:
 
 def _action(
     space: DiscreteActions | ContinuousActions, values: Column, path: tuple[str, ...]
-) -> _Part:
+) -> _Array:
     if space.kind == "continuous":
         low, high = (np.reshape(bound, values.shape[1:]) for bound in (space.low, space.high))
-        return _Part(path, values, _box(values, low, high))
+        return _Array(path, values, _box(values, low, high))
     ids = whole_numbers(space)
     if ids is not None and ids.ndim == 2:
         sizes = (ids.max(axis=0) + 1).tolist()
@@ -169,11 +176,11 @@ def _action(
             "nvec": sizes,
             "start": [0] * len(sizes),
         }
-        return _Part(path, ids[values], described)
+        return _Array(path, ids[values], described)
     if ids is not None and np.ptp(ids) + 1 == len(ids):
-        return _Part(path, ids[values], _discrete(len(ids), start=int(ids.min())))
+        return _Array(path, ids[values], _discrete(len(ids), start=int(ids.min())))
     labels = [spell(label) if isinstance(label, tuple) else label for label in space.labels]
-    return _Part(path, values, _discrete(space.size, start=0), labels)
+    return _Array(path, values, _discrete(space.size, start=0), labels)
 
 
 def _discrete(count: int, start: int) -> dict[str, Any]:
@@ -189,7 +196,7 @@ def _box(values: Column, low: Any, high: Any) -> dict[str, Any]:
     return {"type": "Box", "dtype": values.dtype.name, "shape": shape, **bounds}
 
 
-def _space(parts: list[_Part], depth: int = 0) -> dict[str, Any]:
+def _space(parts: list[_Array], depth: int = 0) -> dict[str, Any]:
     if len(parts[0].path) == depth:
         return parts[0].space
     keys = dict.fromkeys(part.path[depth] for part in parts)

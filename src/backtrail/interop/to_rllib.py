@@ -8,59 +8,65 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column, Episodes
-from backtrail.interop.source import (
-    Source,
-    Survey,
-    action_parts,
+from backtrail.interop.rllib_actions import METADATA_KEY, normalised
+from backtrail.interop.writing import (
+    Tally,
+    WritableLogs,
     blocks,
     complete_steps,
     dropped,
     observations_at,
+    sign_note,
     step_losses,
-    survey_block,
+    tally_block,
     whole_numbers,
 )
-from backtrail.spec import Feature, LogError, LogSpec, spell
+from backtrail.spec import ContinuousActions, DiscreteActions, Feature, LogError, LogSpec, spell
 from backtrail.tables.arrays import with_lengths
 
 LAYOUT = r"steps-\d+\.parquet"
 
 
-def write(source: Source, folder: Path, name: str) -> list[str]:
+def write(source: WritableLogs, folder: Path, name: str) -> list[str]:
     import pyarrow.parquet as pq
 
-    found, before = Survey(), 0
+    tally, before = Tally(), 0
     for index, episodes in enumerate(blocks(source)):
-        found.update(survey_block(episodes))
-        if len(table := _table(episodes, before, found)):
+        tally.update(tally_block(episodes))
+        if len(table := _table(episodes, before, tally)):
             pq.write_table(table, folder / f"steps-{index:06d}.parquet")
         before += len(episodes)
-    if not found["steps"]:
+    if not tally["steps"]:
         raise LogError("No step has a known next observation, which RLlib needs.")
     return [
-        *dropped(found, "RLlib's layout", ("propensity",)),
-        *step_losses(found, "RLlib"),
-        *_recodings(source.spec, found),
+        *dropped(tally, "RLlib's layout", ("propensity",)),
+        *step_losses(tally, "RLlib"),
+        *sign_note(tally, "RLlib"),
+        *_recodings(source.spec, tally),
     ]
 
 
-def _table(episodes: Episodes, before: int, found: Survey) -> pa.Table:
-    steps = complete_steps(episodes, found)
-    observations = _observations(episodes, found)
+def _table(episodes: Episodes, before: int, tally: Tally) -> pa.Table:
+    steps = complete_steps(episodes, tally)
+    observations = _observations(episodes, tally)
+    actions, scale = normalised(episodes.spec.actions, episodes.action)
     # A key may name several episodes, so the episodes are numbered.
     columns = {
         "eps_id": pa.array(episodes.episode_of_row[steps.rows] + before).cast(pa.string()),
         "obs": observations[steps.rows],
-        "actions": _actions(episodes)[steps.rows],
+        "actions": actions[steps.rows],
         "rewards": episodes.reward[steps.rows],
         "new_obs": observations_at(observations, steps.following),
         "terminateds": steps.terminated,
         "truncateds": steps.truncated,
     }
     if episodes.propensity is not None:
-        columns["action_logp"] = np.log(episodes.propensity[steps.rows])
+        columns["action_logp"] = pa.array(
+            np.log(episodes.propensity[steps.rows]) + scale.log_volume, from_pandas=True
+        )
     fields, arrays = zip(*(_column(name, values) for name, values in columns.items()), strict=True)
-    return pa.Table.from_arrays(list(arrays), schema=pa.schema(fields))
+    schema = pa.schema(fields, {METADATA_KEY: scale.model_dump_json()})
+    return pa.Table.from_arrays(list(arrays), schema=schema)
 
 
 def _column(name: str, values: Column | pa.Array) -> tuple[pa.Field, pa.Array]:
@@ -76,7 +82,7 @@ def _column(name: str, values: Column | pa.Array) -> tuple[pa.Field, pa.Array]:
     return pa.field(name, array.type, metadata=tensor if len(shape) > 1 else None), array
 
 
-def _observations(episodes: Episodes, found: Survey) -> Column:
+def _observations(episodes: Episodes, tally: Tally) -> Column:
     """One array per observation, as RLlib's own models take it."""
     features, columns = episodes.spec.features, episodes.observations()
     if len(features) == 1 and features[0].kind == "image":
@@ -85,8 +91,8 @@ def _observations(episodes: Episodes, found: Survey) -> Column:
     parts = [_entries(feature, columns[feature.name]) for feature in features]
     exact = np.concatenate([np.zeros((count, 0), np.float32), *parts], axis=1)
     single = exact.astype(np.float32)
-    found["rounded"] += not np.array_equal(single, exact, equal_nan=True)
-    found["missing"] += int(np.isnan(single).any())
+    tally["rounded"] += not np.array_equal(single, exact, equal_nan=True)
+    tally["missing"] += int(np.isnan(single).any())
     return single.reshape(count, *features[0].shape) if _is_one_array(features) else single
 
 
@@ -100,18 +106,7 @@ def _entries(feature: Feature, values: Column) -> Column:
     return values.reshape(len(values), -1)
 
 
-def _actions(episodes: Episodes) -> Column:
-    parts = []
-    for _, space, values in action_parts(episodes.spec.actions, episodes.action, "actions"):
-        if space.kind == "continuous":
-            parts.append(values.reshape(len(values), -1).astype(np.float32))
-        else:
-            ids = whole_numbers(space)
-            parts.append((values if ids is None else ids[values]).astype(np.int32))
-    return parts[0] if len(parts) == 1 else np.column_stack(parts)
-
-
-def _recodings(spec: LogSpec, found: Survey) -> list[str]:
+def _recodings(spec: LogSpec, tally: Tally) -> list[str]:
     notes = []
     if not _is_one_array(spec.features):
         order = [
@@ -119,12 +114,37 @@ def _recodings(spec: LogSpec, found: Survey) -> list[str]:
             for f in spec.features
         ]
         notes.append(f"Dropped the features' names: obs is one vector of {'; '.join(order)}.")
-    if found["rounded"]:
+    if tally["rounded"]:
         notes.append("Observations were rounded to 32-bit floats, as RLlib's models take them.")
-    if found["missing"]:
+    if tally["missing"]:
         notes.append("Missing feature values stay NaN, which RLlib's models cannot take.")
     for space in getattr(spec.actions, "spaces", [spec.actions]):
-        if space.kind == "discrete" and whole_numbers(space) is None:
-            numbers = ", ".join(f"{i} = {spell(label)}" for i, label in enumerate(space.labels))
-            notes.append(f"Dropped the action labels, since RLlib numbers actions: {numbers}.")
+        notes += _label_notes(space) if space.kind == "discrete" else _bound_notes(space)
     return notes
+
+
+def _label_notes(space: DiscreteActions) -> list[str]:
+    ids = whole_numbers(space)
+    if ids is None:
+        numbers = ", ".join(f"{i} = {spell(label)}" for i, label in enumerate(space.labels))
+        return [f"Dropped the action labels, since RLlib numbers actions: {numbers}."]
+    by_entry = [np.unique(of_labels) for of_labels in ids.reshape(len(ids), -1).T]
+    if all(distinct[-1] == len(distinct) - 1 for distinct in by_entry):
+        return []
+    numbers = "; ".join(
+        ", ".join(f"{i} = {label}" for i, label in enumerate(distinct)) for distinct in by_entry
+    )
+    return [
+        f"RLlib numbers actions from 0, without gaps: {numbers}. If the environment has actions "
+        "that were never logged, list them all with --actions."
+    ]
+
+
+def _bound_notes(space: ContinuousActions) -> list[str]:
+    bounds = ", ".join(
+        f"{low:g}..{high:g}" for low, high in zip(space.low, space.high, strict=True)
+    )
+    note = f"Actions were scaled from {bounds} to -1..1, which RLlib maps onto its action space."
+    if not space.declared:
+        note += " Those are the extremes in the log: give the environment's own as --action-bounds."
+    return [note]

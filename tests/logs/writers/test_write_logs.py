@@ -135,3 +135,61 @@ def test_a_flat_table_names_the_flags_that_read_it_back(tmp_path):
     (note,) = write_logs(logs, tmp_path / "a.csv", "csv")
     assert note.endswith("--extras note --action-kind discrete --categories store.")
     assert_same(read(tmp_path / "a.csv", **flags).load(), logs.load())
+
+
+def decisions(action, **options):
+    columns = {
+        "x": [1.0, 2.0, 3.0],
+        "action": action,
+        "reward": [1, 2, 3],
+        "propensity": [0.025] * 3,
+    }
+    return read(columns, **options)
+
+
+def test_to_rllib_scales_continuous_actions_and_their_density(tmp_path):
+    logs = decisions([10.5, 30.0, 50.0], action_bounds=(10, 50))
+    notes = " ".join(write_logs(logs, tmp_path, "rllib"))
+    written = pq.read_table(tmp_path).to_pydict()
+    assert np.ravel(written["actions"]) == pytest.approx([-0.975, 0, 1])
+    assert np.exp(written["action_logp"]) == pytest.approx([0.5] * 3)  # Uniform on -1..1.
+    assert "from 10..50 to -1..1" in notes
+    back = read(tmp_path)
+    assert (back.load().action.ravel().tolist(), back.warnings) == ([10.5, 30, 50], [])
+    assert back.load().propensity == pytest.approx([0.025] * 3)
+    stated = read(tmp_path, normalized_actions=(10, 50)).load()
+    assert stated.action.ravel() == pytest.approx([10.5, 30, 50])
+
+
+@pytest.mark.parametrize(
+    ("action", "options", "written"),
+    [
+        ([5, 1, 2], {}, [2, 0, 1]),
+        ([2, 0, 2], {"actions": "2,1,0"}, [2, 0, 2]),
+        ([[7, 1], [3, 1], [3, 0]], {"action_kind": "discrete"}, [[1, 1], [0, 1], [0, 0]]),
+    ],
+)
+def test_to_rllib_numbers_actions_from_zero(tmp_path, action, options, written):
+    notes = " ".join(write_logs(decisions(action, **options), tmp_path, "rllib"))
+    assert pq.read_table(tmp_path)["actions"].to_pylist() == written
+    assert ("without gaps" in notes) == (action != written)
+    assert read(tmp_path).to_arrow()["actions"].to_pylist() == action
+
+
+def test_to_minari_states_its_size(tmp_path):
+    logs = read({"x": np.zeros((2, 50_000)), "action": [0, 1], "reward": [1, 2]})
+    write_logs(logs, tmp_path, "minari")
+    # Two episodes, each with two observations of 400 kB.
+    assert json.loads((tmp_path / "data/metadata.json").read_text())["dataset_size"] == 1.6
+
+
+def test_weights_outcomes_and_unknown_losses_survive_a_flat_table(tmp_path):
+    flags = {"reward": "loss", "weight": "w", "outcomes": "days", "missing_reward": "unknown"}
+    columns = {"x": [1, 2], "action": [0, 1], "loss": [3.0, None], "w": [1, 10], "days": [5, 6]}
+    logs = read(columns, minimise=True, **flags)
+    (note,) = write_logs(logs, tmp_path / "a.parquet", "parquet")
+    assert note.endswith("--outcomes days --weight w --missing-reward unknown --minimise.")
+    assert pq.read_table(tmp_path / "a.parquet", columns=list(columns)).to_pydict() == columns
+    notes = " ".join(write_logs(logs, tmp_path / "b", "rllib"))
+    for words in ("negated", "sampling weights", "unknown rewards", "'days'"):
+        assert words in notes

@@ -32,7 +32,7 @@ BATCH_BYTES = 2**25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trajectory:
+class StoredEpisode:
     """The steps of one episode, or of a chunk of one."""
 
     key: int | str
@@ -48,18 +48,18 @@ class Trajectory:
         return len(self.steps["reward"])
 
 
-def tabulate(trajectories: Iterable[Trajectory], shapes: Shapes) -> Iterator[pa.Table]:
+def tabulate(episodes: Iterable[StoredEpisode], shapes: Shapes) -> Iterator[pa.Table]:
     """Tables of many episodes each. `next_obs` is null but where it is a final observation."""
-    held: list[Trajectory] = []
+    held: list[StoredEpisode] = []
     size = 0
-    for trajectory in trajectories:
-        if held and (size > BATCH_BYTES or trajectory.steps.keys() != held[0].steps.keys()):
+    for episode in episodes:
+        if held and (size > BATCH_BYTES or episode.steps.keys() != held[0].steps.keys()):
             yield _table(held, shapes)
             held, size = [], 0
-        if trajectory.rows:
-            held.append(trajectory)
-            size += sum(leaf.nbytes for leaf in leaves(trajectory.observations))
-            size += 64 * trajectory.rows
+        if episode.rows:
+            held.append(episode)
+            size += sum(leaf.nbytes for leaf in leaves(episode.observations))
+            size += 64 * episode.rows
     if held:
         yield _table(held, shapes)
 
@@ -74,23 +74,23 @@ def named_columns(options: ReadOptions) -> set[str]:
     return names
 
 
-def _table(trajectories: list[Trajectory], shapes: Shapes) -> pa.Table:
-    lengths = np.array([trajectory.rows for trajectory in trajectories])
-    has_final = np.array([count_rows(t.observations) for t in trajectories]) > lengths
+def _table(episodes: list[StoredEpisode], shapes: Shapes) -> pa.Table:
+    lengths = np.array([episode.rows for episode in episodes])
+    has_final = np.array([count_rows(t.observations) for t in episodes]) > lengths
     last = np.zeros(lengths.sum(), bool)
     last[np.cumsum(lengths) - 1] = True
 
     def each_row(values: Any) -> Any:
         return np.repeat(values, lengths)
 
-    observations = to_column(concatenate([t.observations for t in trajectories]), "obs", shapes)
+    observations = to_column(concatenate([t.observations for t in episodes]), "obs", shapes)
     position = np.arange(len(last)) + each_row(np.cumsum(has_final) - has_final)
     columns = {
-        "episode": pa.array([t.key for t in trajectories]).take(each_row(np.arange(len(lengths)))),
+        "episode": pa.array([t.key for t in episodes]).take(each_row(np.arange(len(lengths)))),
         "obs": observations.take(position) if has_final.any() else observations,
-        **concatenate([dict(trajectory.steps) for trajectory in trajectories]),
-        "terminated": last & each_row([t.terminated for t in trajectories]),
-        "truncated": last & each_row([t.truncated for t in trajectories]),
+        **concatenate([dict(episode.steps) for episode in episodes]),
+        "terminated": last & each_row([t.terminated for t in episodes]),
+        "truncated": last & each_row([t.truncated for t in episodes]),
     }
     if has_final.any():
         unknown = ~(last & each_row(has_final))

@@ -47,7 +47,9 @@ def roles_for(names: Collection[str], options: ReadOptions) -> dict[str, Any]:
     return {role: (name,) if role in _SEVERAL else name for role, name in roles.items()}
 
 
-def learn_from(table: pa.Table, content: Content, options: ReadOptions) -> None:
+def learn_from(
+    table: pa.Table, content: Content, options: ReadOptions, may_be_normalised: bool = True
+) -> None:
     """Add what only the rows can tell: whether there are several agents, and the kind of action."""
     roles = dict(content.roles)
     for name in ("agent_index", "agent_id"):
@@ -61,7 +63,8 @@ def learn_from(table: pa.Table, content: Content, options: ReadOptions) -> None:
             roles.setdefault("action_kind", "discrete")
         elif pa.types.is_floating(kind) and is_vector:
             roles["action_kind"] = "continuous"
-            suggest_bounds(content, options)
+            if may_be_normalised:
+                suggest_bounds(content, options)
     content.roles = roles
 
 

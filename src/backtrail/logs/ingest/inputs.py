@@ -64,12 +64,15 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Batch:
+class InputBatch:
     table: pa.Table
     source: int
     """The number of its `Input`."""
     start: int
     """How many rows of that input came before it."""
+
+
+Batch = InputBatch  # Until its users have moved.
 
 
 @dataclass

@@ -8,38 +8,41 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column, Episodes
-from backtrail.interop.source import (
-    Source,
-    Survey,
+from backtrail.interop.writing import (
+    Tally,
+    WritableLogs,
     action_parts,
     blocks,
     dropped,
-    extras,
-    survey_block,
+    names_of,
+    tally_block,
 )
 from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS
 from backtrail.spec import CompositeActions, DiscreteActions, Feature, ReadOptions, spell
 from backtrail.tables.arrays import from_ndarray, with_lengths
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
-_KEPT = ("key", "time", "agent", "propensity", "allowed", "after_allowed", "discount", "extras")
+_KEPT = (
+    "key", "time", "agent", "propensity", "allowed", "after_allowed", "discount", "weight",
+    "observed", "extra", "outcome",
+)  # fmt: skip
 
 
 def to_arrow(episodes: Episodes, options: ReadOptions | None = None) -> pa.Table:
     """One row per decision. Where the log has final observations, `next_` columns hold them."""
-    return _table(episodes, options or ReadOptions.parse({}), survey_block(episodes), 0)
+    return _table(episodes, options or ReadOptions.parse({}), tally_block(episodes), 0)
 
 
-def tables(source: Source, found: Survey) -> Iterator[pa.Table]:
+def tables(source: WritableLogs, tally: Tally) -> Iterator[pa.Table]:
     """A table per block, all with the same columns."""
     before = 0
     for episodes in blocks(source):
-        yield _table(episodes, source.options, found, before)
+        yield _table(episodes, source.options, tally, before)
         before += len(episodes)
 
 
-def losses(source: Source, found: Survey, format: str) -> list[str]:
-    notes = dropped(found, "a flat table", _KEPT)
+def losses(source: WritableLogs, tally: Tally, format: str) -> list[str]:
+    notes = dropped(tally, "a flat table", _KEPT)
     actions = source.spec.actions
     if any(space.declared for space in getattr(actions, "spaces", [actions])):
         notes.append(
@@ -47,21 +50,39 @@ def losses(source: Source, found: Survey, format: str) -> list[str]:
             "--action-bounds again if the logged actions do not cover it."
         )
     features, flags = source.spec.features, []
-    if names := extras(found):
-        flags.append(f"--extras {','.join(names)}")
+    if extras := names_of(tally, "extra"):
+        flags.append(f"--extras {','.join(extras)}")
+    if outcomes := _outcomes(tally, source.options):
+        flags.append(f"--outcomes {','.join(outcomes)}")
+    if tally["weight"]:
+        flags.append(f"--weight {source.options.weight or 'weight'}")
+    if tally["observed"]:
+        flags.append("--missing-reward unknown")
+    if tally["minimise"]:
+        flags.append("--minimise")
     if actions.kind != "continuous" and source.options.action_kind and not _looks_discrete(actions):
         flags.append("--action-kind discrete")
     if format in ("csv", "tsv"):
         numeric = [
             f.name for f in features if f.categories and all(map(_NUMBER.fullmatch, f.categories))
         ]
-        flags += [f"--categories {','.join(numeric)}"] * bool(numeric)
+        if numeric:
+            flags.append(f"--categories {','.join(numeric)}")
     if flags:
         notes.append(f"A flat table does not record these choices. Read it with {' '.join(flags)}.")
     images = [feature.name for feature in features if feature.kind == "image"]
     if images and format not in ("parquet", "arrow"):
         notes.append(f"{format} has no type for pixels: {', '.join(images)} become plain numbers.")
     return notes
+
+
+def _is_net(options: ReadOptions) -> bool:
+    """Net of a cost, the reward is no longer what the log's own column holds."""
+    return bool(options.cost or options.action_cost)
+
+
+def _outcomes(tally: Tally, options: ReadOptions) -> list[str]:
+    return [name for name in names_of(tally, "outcome") if name != "cost" or not _is_net(options)]
 
 
 def _looks_discrete(actions: DiscreteActions | CompositeActions) -> bool:
@@ -73,8 +94,8 @@ def _looks_discrete(actions: DiscreteActions | CompositeActions) -> bool:
     return actions.size <= MAX_WHOLE_NUMBERS and all(isinstance(x, int) for x in actions.labels)
 
 
-def _table(episodes: Episodes, options: ReadOptions, found: Survey, before: int) -> pa.Table:
-    if options.format == "reagent":
+def _table(episodes: Episodes, options: ReadOptions, tally: Tally, before: int) -> pa.Table:
+    if options.format in ("reagent", "lerobot"):
         # Its names mean something only in its own format. The roles' names need no flags.
         options = ReadOptions.parse({})
     columns: list[tuple[str, pa.Array]] = []
@@ -92,7 +113,7 @@ def _table(episodes: Episodes, options: ReadOptions, found: Survey, before: int)
 
     if episodes.key is not None:
         add(_single(options.episode, "episode"), each_row(episodes.key))
-    elif found["sequences"]:
+    elif tally["sequences"]:
         add("episode", each_row(np.arange(len(episodes)) + before))
     if episodes.agent is not None:
         add(options.agent or "agent", each_row(episodes.agent))
@@ -102,10 +123,14 @@ def _table(episodes: Episodes, options: ReadOptions, found: Survey, before: int)
     columns += [(f.name, _feature(f, episodes.features[f.name])) for f in features]
     for name, column in _actions(episodes, _single(options.action, "action")):
         add(name, column)
-    add("reward" if options.cost else options.reward or "reward", pa.array(episodes.reward))
+    unknown = None if episodes.observed is None else ~episodes.observed
+    rewards = pa.array(episodes.as_logged(episodes.reward), mask=unknown)
+    add("reward" if _is_net(options) else options.reward or "reward", rewards)
+    for name in _outcomes(tally, options):
+        add(name, pa.array(episodes.outcomes[name], from_pandas=True))
     add(options.terminated or "terminated", pa.array(episodes.terminated))
     add(options.truncated or "truncated", pa.array(episodes.truncated))
-    for role in ("propensity", "discount"):
+    for role in ("propensity", "discount", "weight"):
         if (values := getattr(episodes, role)) is not None:
             add(getattr(options, role) or role, pa.array(values, from_pandas=True))
     following = pa.array(episodes.following, mask=episodes.following < 0)
@@ -113,9 +138,9 @@ def _table(episodes: Episodes, options: ReadOptions, found: Survey, before: int)
     if masks is not None and actions.kind == "discrete":
         allowed = _allowed(actions, masks)
         add(options.allowed or "allowed", allowed.slice(0, episodes.rows))
-        if found["after_allowed"]:
+        if tally["after_allowed"]:
             add(options.next_allowed or "next_allowed", allowed.take(following))
-    if found["after"]:
+    if tally["after"]:
         observations = episodes.observations()
         for feature in features:
             add(

@@ -1,10 +1,9 @@
 """Logs to any of the formats that other programs read, one block at a time."""
 
 import re
-from typing import Any
 
 from backtrail.interop import to_minari, to_rllib
-from backtrail.interop.source import Source, survey
+from backtrail.interop.writing import WritableLogs, tally_logs
 from backtrail.logs.writers import flat
 from backtrail.spec import LogError, OptionError, suggest
 from backtrail.storage import AnyPath, Location
@@ -23,20 +22,19 @@ def target_named(name: str) -> str:
 
 
 def write_logs(
-    source: Source,
+    source: WritableLogs,
     out: AnyPath,
     to: str,
     escape: bool = True,
-    *storage: Any,
 ) -> list[str]:
     """Write logs atomically. Returns warnings, which say what the format could not hold."""
-    out, target = Location(out, *storage), target_named(to)
+    out, target = Location(out), target_named(to)
     if not sum(source.block_rows):
         raise LogError(f"There are no rows to write to {out}.")
     if target in TABLE_FORMATS:
-        found = survey(source)
-        escaped = write_table(flat.tables(source, found), out, escape, format=target)
-        notes = flat.losses(source, found, target)
+        tally = tally_logs(source)
+        escaped = write_table(flat.tables(source, tally), out, escape, format=target)
+        notes = flat.losses(source, tally, target)
         return [*notes, escape_note(escaped, out)] if escaped else notes
     writer = to_minari if target == "minari" else to_rllib
     present = out.entries()

@@ -18,15 +18,17 @@ _OPTIONAL = {
     "after_allowed": "the actions allowed after the last step",
     "discount": "the logged discounts",
     "elapsed": "the discounting by elapsed time",
+    "weight": "the sampling weights",
+    "observed": "the mark on unknown rewards (they are written as 0)",
 }
 
 
-class Source(EpisodeSource, Protocol):
+class WritableLogs(EpisodeSource, Protocol):
     @property
     def options(self) -> ReadOptions: ...
 
 
-Survey = Counter[str]
+Tally = Counter[str]
 """How often each optional part occurs in the logs, and what a writer had to do about it."""
 
 
@@ -36,29 +38,38 @@ def blocks(source: EpisodeSource) -> Iterator[Episodes]:
             yield episodes
 
 
-def survey(source: EpisodeSource) -> Survey:
-    return sum(map(survey_block, blocks(source)), Survey())
+def tally_logs(source: EpisodeSource) -> Tally:
+    return sum(map(tally_block, blocks(source)), Tally())
 
 
-def survey_block(episodes: Episodes) -> Survey:
-    found = Survey({name: int(getattr(episodes, name) is not None) for name in _OPTIONAL})
-    found.update({f"extra:{name}": 1 for name in episodes.extras})
-    found.update(after=len(episodes.after_rows), sequences=int(episodes.rows > len(episodes)))
-    found["history"] = 0 if episodes.trainable is None else int((~episodes.trainable).sum())
-    return found
+def tally_block(episodes: Episodes) -> Tally:
+    tally = Tally({name: int(getattr(episodes, name) is not None) for name in _OPTIONAL})
+    tally.update({f"extra:{name}": 1 for name in episodes.extras})
+    tally.update({f"outcome:{name}": 1 for name in episodes.outcomes}, minimise=episodes.minimise)
+    tally.update(after=len(episodes.after_rows), sequences=int(episodes.rows > len(episodes)))
+    tally["history"] = 0 if episodes.trainable is None else int((~episodes.trainable).sum())
+    return tally
 
 
-def extras(found: Survey) -> list[str]:
-    return [name.removeprefix("extra:") for name in found if name.startswith("extra:")]
+def names_of(tally: Tally, kind: str) -> list[str]:
+    """Those of the columns of one kind: `extra` or `outcome`."""
+    return [key.removeprefix(f"{kind}:") for key in tally if key.startswith(f"{kind}:")]
 
 
-def dropped(found: Survey, target: str, kept: tuple[str, ...]) -> list[str]:
+def dropped(tally: Tally, target: str, kept: tuple[str, ...]) -> list[str]:
     """A warning that lists the optional parts which are present, and not among those `kept`."""
-    lost = [words for name, words in _OPTIONAL.items() if found[name] and name not in kept]
-    lost += [f"the column {name!r}" for name in extras(found) if "extras" not in kept]
-    if found["history"]:
-        lost.append(f"the mark on {found['history']:,} rows that serve only as history")
+    lost = [words for name, words in _OPTIONAL.items() if tally[name] and name not in kept]
+    for kind in ("extra", "outcome"):
+        lost += [f"the column {name!r}" for name in names_of(tally, kind) if kind not in kept]
+    if tally["history"]:
+        lost.append(f"the mark on {tally['history']:,} rows that serve only as history")
     return [f"Dropped, since {target} cannot hold them: {', '.join(lost)}."] if lost else []
+
+
+def sign_note(tally: Tally, target: str) -> list[str]:
+    return (
+        [f"Rewards were negated, since {target} takes more as better."] if tally["minimise"] else []
+    )
 
 
 def action_parts(
@@ -85,7 +96,7 @@ def whole_numbers(actions: DiscreteActions) -> Column | None:
     return None
 
 
-class Steps(NamedTuple):
+class CompleteSteps(NamedTuple):
     """The rows of a block that can be written where every step needs a next observation."""
 
     rows: Column
@@ -95,15 +106,15 @@ class Steps(NamedTuple):
     truncated: Column
 
 
-def complete_steps(episodes: Episodes, found: Survey) -> Steps:
-    """Leave out last rows that were cut off with no next observation, and count them in `found`."""
+def complete_steps(episodes: Episodes, tally: Tally) -> CompleteSteps:
+    """Leave out last rows that were cut off with no next observation, and count them in `tally`."""
     rows = np.flatnonzero(episodes.has_target)
     episode = episodes.episode_of_row[rows]
     is_last = np.diff(episode, append=-1) != 0
     following = episodes.following[rows]
-    found.update(cut=episodes.rows - len(rows), zeros=int((following < 0).sum()), steps=len(rows))
+    tally.update(cut=episodes.rows - len(rows), zeros=int((following < 0).sum()), steps=len(rows))
     ends = episodes.ends[episode]
-    return Steps(
+    return CompleteSteps(
         rows, following, is_last & (ends == End.TERMINATED), is_last & (ends == End.TRUNCATED)
     )
 
@@ -115,16 +126,16 @@ def observations_at(values: Column, positions: Column) -> Column:
     return np.asarray(picked)
 
 
-def step_losses(found: Survey, target: str) -> list[str]:
+def step_losses(tally: Tally, target: str) -> list[str]:
     notes = []
-    if found["cut"]:
+    if tally["cut"]:
         notes.append(
-            f"Dropped the last decision and reward of {found['cut']:,} truncated or open episodes: "
+            f"Dropped the last decision and reward of {tally['cut']:,} truncated or open episodes: "
             f"{target} needs the observation after each step, and the log lacks it."
         )
-    if found["zeros"]:
+    if tally["zeros"]:
         notes.append(
-            f"{found['zeros']:,} terminated episodes have no final observation, which {target} needs. "
+            f"{tally['zeros']:,} terminated episodes have no final observation, which {target} needs. "
             "Zeros hold its place; no value depends on it, since nothing follows a terminal step."
         )
     return notes
