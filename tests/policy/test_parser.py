@@ -70,7 +70,7 @@ def test_a_plain_value_is_read_as_a_table_reads_it(kind, data, read_option):
     spec, coding = LogSpec(features=(feature,), actions=LABELS), make_coding((feature,))
     (fast,) = RowParser(coding, options, LABELS).values([{feature.name: cell}])
     table = read_rows({feature.name: [cell]}, options, spec)
-    raw = RawCoding.of((feature,), LABELS).encode(table.columns, 1, table.features)
+    raw = RawCoding.unscaled((feature,), LABELS).encode(table.columns, 1, table.features)
     (slow,) = raw[f"raw:{feature.name}"]
     if kind == "category":
         assert fast["plan"] == coding.category("plan", slow)

@@ -51,9 +51,22 @@ class Coding(Frozen):
     value_offset: float
     """Networks learn `(value - value_offset) / reward_scale`, which changes no ranking."""
 
+    @classmethod
+    def unscaled(cls, features: Sequence[Feature], actions: Actions) -> Self:
+        entries = sum(f.size for f in features if f.kind not in ("category", "image"))
+        return cls(
+            features=tuple(features),
+            actions=actions,
+            centre=(0.0,) * entries,
+            scale=(1.0,) * entries,
+            flagged=(),
+            reward_scale=1.0,
+            value_offset=0.0,
+        )
+
     @model_validator(mode="after")
     def _check_scalers(self) -> Self:
-        entries = sum(feature.size for feature in self.numeric_features)
+        entries = sum(f.size for f in self.features if f.kind not in ("category", "image"))
         fits = len(self.centre) == len(self.scale) == entries
         if not (fits and all(0 <= place < entries for place in self.flagged)):
             raise ValueError("the scalers do not fit the features")

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from backtrail.coding.coding import NUMBERS, Coding, Counts
 from backtrail.episodes import Column, Episodes
-from backtrail.spec import Actions, Feature, LogError, suggest
+from backtrail.spec import Feature, LogError, suggest
 
 RAW = "raw:"
 """Followed by a feature's name, the name of its column."""
@@ -16,19 +16,6 @@ RAW = "raw:"
 
 class RawCoding(Coding):
     """Numbers stay in their units, and categories are their text, with None for a missing one."""
-
-    @classmethod
-    def of(cls, features: Sequence[Feature], actions: Actions) -> Self:
-        entries = sum(f.size for f in features if f.kind not in ("category", "image"))
-        return cls(
-            features=tuple(features),
-            actions=actions,
-            centre=(0.0,) * entries,
-            scale=(1.0,) * entries,
-            flagged=(),
-            reward_scale=1.0,
-            value_offset=0.0,
-        )
 
     @cached_property
     def columns(self) -> list[str]:

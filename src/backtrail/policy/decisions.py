@@ -141,6 +141,10 @@ class OutputColumns:
         self.propensity = next(names, None) or "propensity"
         self._labels = [spell(label) for label in getattr(actions, "labels", ())]
 
+    @property
+    def action_names(self) -> list[str]:
+        return [part.name for part in self._parts]
+
     def wrote(self, names: Sequence[str]) -> bool:
         """Whether a table ends as `act` leaves it: action, propensity and any by label."""
         own = [name for name in names if not name.startswith((f"{PROBABILITY}_", f"{SCORE}_"))]

@@ -161,6 +161,24 @@ class Policy:
 
         return export_onnx(self, Location(path, storage_options, filesystem), mask)
 
+    def export_sql(
+        self,
+        path: AnyPath | None = None,
+        *,
+        mask: bool | None = None,
+        storage_options: StorageOptions = None,
+        filesystem: Any = None,
+    ) -> str:
+        """One SELECT from a table named `rows`: its columns, and the greedy action.
+
+        It is returned, and written to `path` if there is one. Constant, linear, tree and rule
+        policies have one. `mask` says whether it reads allowed actions, as for `export_onnx`.
+        """
+        from backtrail.export.sql import export_sql
+
+        location = None if path is None else Location(path, storage_options, filesystem)
+        return export_sql(self, location, mask)
+
     def __repr__(self) -> str:
         return summary.as_text(self.version, self._facts())
 

@@ -76,7 +76,7 @@ def as_policy(
     if not isinstance(spec, LogSpec):
         spec = LogSpec(features=(), actions=_declared(given, options))
     if given in ("uniform", "random"):
-        coding, scorer = _without_features(spec.actions), Fixed.uniform(spec.actions)
+        coding, scorer = Coding.unscaled((), spec.actions), Fixed.uniform(spec.actions)
     elif spec.actions.kind == "composite":
         raise OptionError("A rule cannot stand for actions of mixed parts; give a trained policy.")
     elif isinstance(given, str) and given.startswith("always:"):
@@ -105,10 +105,6 @@ def _declared(given: PolicyLike, options: ReadOptions) -> Actions:
     )
 
 
-def _without_features(actions: Actions) -> Coding:
-    return Coding.model_validate(dict(RawCoding.of((), actions)))
-
-
 def _always(text: str, actions: Actions) -> tuple[Coding, Fixed]:
     label = _argument(text)
     answer = np.array([label.split(",")])
@@ -123,7 +119,7 @@ def _always(text: str, actions: Actions) -> tuple[Coding, Fixed]:
     answers = Answers(partial(_constant, answer), actions, text).widened(row)
     outputs, nothing = answers.step(row, {}, None)[0], np.zeros((1, 0))
     arrays = (outputs.get(name, nothing)[0] for name in ("scores", "mean", "log_std"))
-    return _without_features(answers.actions), Fixed(*arrays)
+    return Coding.unscaled((), answers.actions), Fixed(*arrays)
 
 
 def _constant(answer: Column, columns: Any) -> Column:
@@ -139,8 +135,8 @@ def _answering(given: PolicyLike, spec: LogSpec, setting: Any) -> Policy:
         assert callable(given)
         scorer = Answers(given, actions, "The rule")
     if isinstance(setting, Episodes):
-        scorer = scorer.widened(RawCoding.of(features, actions).encode_observations(setting))
-    return Policy.of(RawCoding.of(features, scorer.actions), scorer)
+        scorer = scorer.widened(RawCoding.unscaled(features, actions).encode_observations(setting))
+    return Policy.of(RawCoding.unscaled(features, scorer.actions), scorer)
 
 
 def _holding(name: str, actions: Actions) -> Feature:
