@@ -57,7 +57,8 @@ def assert_same_episodes(found, expected):
         episodes = logs.load()
         episodes = episodes.take(np.argsort(episodes.identity))
         names = ("offsets", "features", "action", "reward", "time", "ends", "key", "key_hash")
-        return {name: getattr(episodes, name) for name in (*names, "identity", "after_rows")}
+        names += ("identity", "after_rows", "weight", "outcomes", "propensity", "minimise")
+        return {name: getattr(episodes, name) for name in names}
 
     assert (found.spec, found.options) == (expected.spec, expected.options)
     np.testing.assert_equal(ordered(found), ordered(expected))
@@ -188,6 +189,19 @@ class Scenarios:
                 assert_same_episodes(
                     machines.read(logs, memory="60KB", **roles), bt.read(logs, **roles)
                 )
+
+    def weights_outcomes_and_stated_chances_are_read_as_on_one_machine(self):
+        table = decisions()
+        table = table.append_column("kept", [np.full(len(table), 2.0)])
+        logs = write_files(table, self.folder / "flagged")
+        flags = ROLES | {
+            "weight": "kept", "outcomes": "x", "minimise": True, "propensity": "uniform",
+            "action_cost": "call=0.5,mail=0.1,push=0",
+        }  # fmt: skip
+        with self.connect() as machines:
+            assert_same_episodes(
+                machines.read(logs, memory="60KB", **flags), bt.read(logs, **flags)
+            )
 
     def a_bad_cell_is_named_and_nothing_is_written(self):
         table = decisions()

@@ -46,14 +46,17 @@ _SMALLEST_PARTITION, _LARGEST_PARTITION = 16_000_000, 256_000_000
 _PARTITIONS_IN_MEMORY = 10
 
 
-def read(source: Any, request: Request, memory: Memory, folder: Path, tasks: int) -> Logs:
+def read(
+    source: Any, request: Request, memory: Memory, folder: Path, tasks: int, temporary: bool = True
+) -> Logs:
     """Logs on disk. Unless they are a store already, one is written in the empty `folder`."""
+    reading = _Reading(request, memory, folder, tasks, temporary)
     if isinstance(source, ray.data.Dataset):
-        return _Reading(request, memory, folder, tasks).of_dataset(source)
+        return reading.of_dataset(source)
     # Rows in Python are in this process already, and a query must run only once.
     if not is_location(source) or request.options.query:
         return read_request(source, request, memory)
-    return _Reading(request, memory, folder, tasks).of_files(source)
+    return reading.of_files(source)
 
 
 def convert(source: Any, request: Request, memory: Memory, out: Path, tasks: int) -> Logs:
@@ -62,7 +65,7 @@ def convert(source: Any, request: Request, memory: Memory, out: Path, tasks: int
     check_shared(out.absolute().parent)
     with Location(out).uploading() as draft:
         draft.mkdir()
-        logs = read(source, request, memory, draft, tasks)
+        logs = read(source, request, memory, draft, tasks, temporary=False)
         if not any(draft.iterdir()):
             run = (lambda work: work()) if logs.in_memory else Executor(1).call
             run(partial(logs.write, draft))
@@ -91,6 +94,7 @@ class _Reading:
     memory: Memory
     folder: Path
     tasks: int
+    temporary: bool
 
     def of_files(self, source: Any) -> Logs:
         listing = ingest.list_inputs(source, self.request)
@@ -100,7 +104,7 @@ class _Reading:
         if {one.format for one in listing.inputs} != {"store"}:
             logs = self._in_parts(listing, [file.size for file in found])
         elif (store := Store(found)).is_one and not changes_asked(
-            self.request, store.header.options
+            self.request, store.header.options, store.header.stated
         ):
             logs = _announced(open_store(store, 0, listing.warnings))
         return logs or self._on_one_worker(lambda: source)
@@ -145,7 +149,7 @@ class _Reading:
         if not any(self.folder.iterdir()):
             raise LogError(f"{plan.profile.where}: no decisions are left. {' '.join(warnings)}")
         store, format = Store(find_files(self.folder)), plan.options.format or "table"
-        return _announced(Logs(store, plan.options, format, warnings, facts.ends))
+        return _announced(Logs(store, plan.options, format, warnings, facts.ends, plan.stated))
 
     def _write(self, parcels: Any, facts: ingest.Facts, counts: Any) -> Counter[str]:
         groups = parcels.groupby("number", num_partitions=len(counts))
@@ -153,7 +157,9 @@ class _Reading:
 
         def write(numbers: list[int]) -> list[Any]:
             first_rows = {number: int(starts[number]) for number in numbers}
-            stage = stages.Write(facts, header.replace(parts=len(numbers)), self.folder, first_rows)
+            stage = stages.Write(
+                facts, header.replace(parts=len(numbers)), self.folder, first_rows, self.temporary
+            )
             return _notes(self._mapped(groups.map_groups, stage, grouped=True))
 
         notes = write(np.flatnonzero(counts).tolist())

@@ -16,8 +16,8 @@ from ray.cloudpickle import dumps
 
 from backtrail.episodes import Column
 from backtrail.logs import ingest
-from backtrail.logs.ingest import Batch, Facts, Input, Plan, Profile, Request, Survey
-from backtrail.logs.ingest.inputs import named_errors
+from backtrail.logs.ingest import Facts, Input, Plan, Profile, Request, Survey
+from backtrail.logs.ingest.inputs import InputBatch, named_errors
 from backtrail.logs.ingest.plan import ROW_BITS
 from backtrail.logs.ingest.profile import read_batches
 from backtrail.logs.store import Header, write_part
@@ -83,7 +83,7 @@ class Scatter:
             counts += sizes
         yield _note(number, (survey, counts))
 
-    def _batches(self, number: int) -> Iterator[Batch]:
+    def _batches(self, number: int) -> Iterator[InputBatch]:
         shapes = dict(self.plan.profile.shapes)
         for one in self.shares[number]:
             with named_errors(one.name):
@@ -113,6 +113,7 @@ class Write:
     header: Header
     folder: Path
     first_rows: Mapping[int, int]
+    temporary: bool
 
     def __call__(self, number: int, parcels: pa.Table) -> Iterator[pa.Table]:
         if number not in self.first_rows:
@@ -125,7 +126,13 @@ class Write:
         if len(episodes):
             # Ray may run a task again while its first attempt is still writing.
             with atomic_path(self.folder / part_name(number)) as draft:
-                write_part(draft, in_blocks(episodes), self.header, self.first_rows[number])
+                write_part(
+                    draft,
+                    in_blocks(episodes),
+                    self.header,
+                    self.first_rows[number],
+                    temporary=self.temporary,
+                )
         yield _note(number, (number, len(episodes), tally))
 
 
