@@ -46,15 +46,15 @@ def act(
     """Decide an action for every row, and write the rows back with it and its propensity."""
     from backtrail.logs.writers import escape_note, table_format, write_table
     from backtrail.policy import as_policy
-    from backtrail.policy.request import Request
+    from backtrail.policy.act_options import ActOptions
     from backtrail.policy.tables import act_on_table, check_output, with_columns
     from backtrail.storage import Location
 
     started, format, storage = time.perf_counter(), table_format(out), options.storage_option
     loaded = as_policy(policy, options).with_rule(sample, explore)
-    request = Request(loaded.agents, loaded.training, probabilities, scores, at_most, seed)
+    asked = ActOptions(loaded.agents, loaded.training, probabilities, scores, at_most, seed)
     check_output(loaded.agents, rows, out, options)
-    acted = act_on_table(loaded.agents, rows, options, request)
+    acted = act_on_table(loaded.agents, rows, options, asked)
     given = acted.rows.spelled if format in ("csv", "tsv") else acted.rows.table
     table = with_columns(given, acted.output, acted.decisions)
     messages = list(acted.notes.messages())

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.episodes import Column
+from backtrail.policy.act_options import ActOptions
 from backtrail.policy.agents import Agents
 from backtrail.policy.decisions import Decisions, OutputColumns, is_set, merge
 from backtrail.policy.history import decide
 from backtrail.policy.parser import Row, RowError, RowParser
 from backtrail.policy.plain import ABSENT, SEQUENCES, lookup
-from backtrail.policy.request import Request
 from backtrail.policy.tables import RowWarnings, act_on_table, with_columns
 from backtrail.spec import Feature, ReadOptions
 
@@ -43,26 +43,26 @@ class Acting:
         self.needed = set(self.fields) - (set() if self.expects_mask else {self.allowed})
         self.few = 1 if self.has_memory else _FEW_ROWS
 
-    def __call__(self, rows: Any, request: Request) -> Any:
+    def __call__(self, rows: Any, asked: ActOptions) -> Any:
         if type(rows) is dict or isinstance(rows, Mapping):
             if self._is_one_row(rows):
-                return self._on_rows([rows], request)[0]
-            return self._on_arrays(rows, request)
+                return self._on_rows([rows], asked)[0]
+            return self._on_arrays(rows, asked)
         if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
-            return self._on_rows(rows, request)
-        return self._on_frame(rows, request)
+            return self._on_rows(rows, asked)
+        return self._on_frame(rows, asked)
 
     def _is_one_row(self, given: Row) -> bool:
         for feature in self.features:
             if (value := lookup(given, feature.name)) is not ABSENT:
                 return _is_one_value(value, feature)
-        return not any(map(_is_column, given.values()))
+        return not given or not all(map(_is_column, given.values()))
 
-    def _on_rows(self, rows: Sequence[Row], request: Request) -> list[dict[str, Any]]:
+    def _on_rows(self, rows: Sequence[Row], asked: ActOptions) -> list[dict[str, Any]]:
         if self.has_memory and len(rows) > 1:
-            decisions = act_on_table(self.policy, rows, ReadOptions(), request).decisions
+            decisions = act_on_table(self.policy, rows, ReadOptions(), asked).decisions
         else:
-            decisions = self._decide(rows, request)
+            decisions = self._decide(rows, asked)
         added = self.output.arrays(decisions)
         answers = [self._kept(row, added) for row in rows]
         for name, column in added.items():
@@ -70,11 +70,11 @@ class Acting:
                 answer[name] = value if value == value else None
         return answers
 
-    def _on_arrays(self, columns: Row, request: Request) -> dict[str, Any]:
+    def _on_arrays(self, columns: Row, asked: ActOptions) -> dict[str, Any]:
         if (rows := self._few_rows(columns)) is None:
-            decisions = act_on_table(self.policy, columns, ReadOptions(), request).decisions
+            decisions = act_on_table(self.policy, columns, ReadOptions(), asked).decisions
         else:
-            decisions = self._decide(rows, request)
+            decisions = self._decide(rows, asked)
         added = self.output.arrays(decisions)
         return self._kept(columns, added) | added
 
@@ -98,14 +98,14 @@ class Acting:
                 rows[place][name] = value
         return rows
 
-    def _on_frame(self, frame: Any, request: Request) -> Any:
+    def _on_frame(self, frame: Any, asked: ActOptions) -> Any:
         library = type(frame).__module__.partition(".")[0]
         if library == "polars" and hasattr(frame, "collect"):
-            return self._on_frame(frame.collect(), request).lazy()
+            return self._on_frame(frame.collect(), asked).lazy()
         if library in ("pandas", "polars", "pyarrow") and getattr(frame, "shape", (1,))[0] == 0:
-            decisions = self._decide([], request)
+            decisions = self._decide([], asked)
         else:
-            acted = act_on_table(self.policy, frame, ReadOptions(), request)
+            acted = act_on_table(self.policy, frame, ReadOptions(), asked)
             decisions = acted.decisions
         if library == "pandas":
             added = self.output.arrays(decisions)
@@ -126,34 +126,34 @@ class Acting:
             return dict(given)
         return {moved.get(name, name): value for name, value in given.items()}
 
-    def _decide(self, rows: Sequence[Row], request: Request) -> Decisions:
+    def _decide(self, rows: Sequence[Row], asked: ActOptions) -> Decisions:
         """Each row as the start of an episode."""
         notes = RowWarnings()
         if self.agent is None:
-            decisions = self._decide_with(self.first, rows, request, notes)
+            decisions = self._decide_with(self.first, rows, asked, notes)
         else:
             parts = []
             found = (lookup(row, self.agent) for row in rows)
             routes = self.policy.route(None if agent is ABSENT else agent for agent in found)
             for name, places in routes.items():
                 try:
-                    part = self._decide_with(name, [rows[i] for i in places], request, notes)
+                    part = self._decide_with(name, [rows[i] for i in places], asked, notes)
                 except RowError as error:
                     raise RowError(places[error.row], error.field, error.problem) from None
                 parts.append((np.array(places), self.policy.deciders[name].coding.actions, part))
-            decisions = merge(self.output.actions, len(rows), parts, request.wanted)
+            decisions = merge(self.output.actions, len(rows), parts, asked.wanted)
         notes.warn()
-        return request.finish(decisions)
+        return asked.finish(decisions)
 
     def _decide_with(
-        self, name: str, rows: Sequence[Row], request: Request, notes: RowWarnings
+        self, name: str, rows: Sequence[Row], asked: ActOptions, notes: RowWarnings
     ) -> Decisions:
         decider, parser = self.policy.deciders[name], self.policy.parsers[name]
         coded, allowed = parser.encode(rows, notes.unseen), self._mask(parser, rows, notes)
         if decider.has_memory:
-            return decide(decider, coded, allowed, None, None, request.rng, request.wanted)
+            return decide(decider, coded, allowed, None, None, asked.rng, asked.wanted)
         inputs = {name: coded[view.column] for name, view in decider.views.items()}
-        return decider.decide(inputs, {}, allowed, request.rng, request.wanted)[0]
+        return decider.decide(inputs, {}, allowed, asked.rng, asked.wanted)[0]
 
     def _mask(self, parser: RowParser, rows: Sequence[Row], notes: RowWarnings) -> Column | None:
         if self.allowed is None:

@@ -118,6 +118,10 @@ class Decider:
         }
 
     @cached_property
+    def _labels(self) -> int:
+        return len(getattr(self.coding.actions, "labels", ()))
+
+    @cached_property
     def recurrent(self) -> bool:
         return bool(self.initial_state(1))
 
@@ -158,6 +162,11 @@ class Decider:
             step, prefix = scorer.step if steps is None else steps[place], f"{place}."
             given = {name: inputs[key] for name, key in names.items()}
             output, own = step(given, below(prefix, state) if state else {}, allowed)
+            if self._labels and (shape := output["scores"].shape)[1:][-1:] != (self._labels,):
+                raise PolicyError(
+                    f"{type(scorer).__name__} gave scores of shape {tuple(shape)}. A scorer gives "
+                    f"one for each row and each of the {self._labels} actions."
+                )
             outputs.append(output)
             for name, values in own.items():
                 next_state[prefix + name] = values
@@ -203,7 +212,8 @@ class Decider:
             by_label[PROBABILITY] = distribution.probabilities
         if SCORE in wanted:
             own = [
-                self.scorers[at].values(outputs[at]["scores"], self.coding) for at, _ in self.places
+                self.scorers[at].in_reward_units(outputs[at]["scores"], self.coding)
+                for at, _ in self.places
             ]
             by_label[SCORE] = self._mixed(own, allowed, np.nan)
         if PREFERENCE in wanted:

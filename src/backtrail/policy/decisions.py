@@ -109,7 +109,7 @@ def label_array(labels: Sequence[Any]) -> Column:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ActionColumn:
     """One output column: which entries of the action it holds, and their labels or shape."""
 
     name: str
@@ -189,7 +189,7 @@ def is_set(role: str | None) -> bool:
     return role is not None and role != NONE
 
 
-def _parts(actions: Actions, name: str, start: int | None = None) -> list[_Part]:
+def _parts(actions: Actions, name: str, start: int | None = None) -> list[_ActionColumn]:
     """`start` is the place in the action of a part of a composite one."""
     first = start or 0
     if isinstance(actions, DiscreteActions):
@@ -199,16 +199,21 @@ def _parts(actions: Actions, name: str, start: int | None = None) -> list[_Part]
                 label[0] if actions.parts and isinstance(label, tuple) else label
                 for label in actions.labels
             ]
-            return [_Part(actions.parts[0] if actions.parts else name, entries, label_array(flat))]
+            return [
+                _ActionColumn(
+                    actions.parts[0] if actions.parts else name, entries, label_array(flat)
+                )
+            ]
         each = zip(actions.parts, zip(*actions.labels, strict=True), strict=True)
-        return [_Part(part, entries, label_array(labels)) for part, labels in each]
+        return [_ActionColumn(part, entries, label_array(labels)) for part, labels in each]
     if isinstance(actions, ContinuousActions):
         if len(actions.parts) == actions.size:
             return [
-                _Part(part, slice(first + i, first + i + 1)) for i, part in enumerate(actions.parts)
+                _ActionColumn(part, slice(first + i, first + i + 1))
+                for i, part in enumerate(actions.parts)
             ]
         shape = actions.shape or ((actions.size,) if actions.size > 1 else ())
-        return [_Part(name, slice(first, first + actions.size), shape=shape)]
+        return [_ActionColumn(name, slice(first, first + actions.size), shape=shape)]
     names = actions.parts or [f"{name}.{place}" for place in range(len(actions.spaces))]
     spaces = zip(actions.spaces, names, actions.slices, strict=True)
     return [part for space, own, where in spaces for part in _parts(space, own, where.start)]

@@ -59,7 +59,7 @@ class Network(Scorer):
         """A cluster's workers compile for themselves."""
         return Network, (self.actor,)
 
-    def values(self, scores: Column, coding: Coding) -> Column:
+    def in_reward_units(self, scores: Column, coding: Coding) -> Column:
         values = scores.astype(float) * coding.reward_scale + coding.value_offset
         return np.where(scores > FORBIDDEN / 2, values, np.nan)
 

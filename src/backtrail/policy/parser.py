@@ -11,7 +11,7 @@ from backtrail.coding.coding import Coding, Counts
 from backtrail.episodes import Column
 from backtrail.logs import ingest
 from backtrail.logs.rows import Rows, read_rows
-from backtrail.policy.plain import ABSENT, ODD, PlainValues, lookup
+from backtrail.policy.plain import ABSENT, ODD, SEQUENCES, PlainValues, lookup
 from backtrail.spec import Actions, Feature, LogError, LogSpec, ReadOptions, spell, suggest
 from backtrail.tables.arrays import untyped_field
 from backtrail.tables.options import TableOptions
@@ -57,8 +57,7 @@ class RowParser:
                 value = row[name] if name in row else _nested(row, place, name)
                 own[name] = found = read(value, feature)
                 if found is ODD:
-                    if isinstance(value, Mapping):
-                        raise RowError(place, name, f"a {feature.kind} cannot be an object.")
+                    _check_form(value, feature, place)
                     odd.setdefault(feature, {})[place] = value
             parsed.append(own)
         for feature, cells in odd.items():
@@ -156,6 +155,13 @@ def _nested(row: Row, place: int, name: str) -> Any:
         problem = f"the policy needs this feature; give null if it is missing. {hint}"
         raise RowError(place, name, problem.strip())
     return value
+
+
+def _check_form(value: Any, feature: Feature, place: int) -> None:
+    """A table would take these for further columns or rows."""
+    if isinstance(value, Mapping) or (isinstance(value, SEQUENCES) and not feature.shape):
+        form = "an object" if isinstance(value, Mapping) else "a list"
+        raise RowError(place, feature.name, f"{form} is not a {feature.kind}.")
 
 
 def _feature_values(table: Rows, feature: Feature) -> list[Any]:

@@ -14,12 +14,12 @@ import numpy as np
 from backtrail.coding import Coding
 from backtrail.episodes import Column, Episodes
 from backtrail.policy import folder, summary
+from backtrail.policy.act_options import ActOptions
 from backtrail.policy.acting import Acting
 from backtrail.policy.agents import DEFAULT, Agents
 from backtrail.policy.carried import Deferred, LearnerState
 from backtrail.policy.decider import Component, Decider
 from backtrail.policy.distribution import Distribution
-from backtrail.policy.request import Request
 from backtrail.policy.scorer import Scorer, check_registered
 from backtrail.policy.stored import store_deciders
 from backtrail.spec import LogSpec, OptionError, PolicyError, ReadOptions, import_extra
@@ -70,8 +70,8 @@ class Policy:
         no more than that many of these rows: those that gain most. `seed` fixes the draws of a
         policy that samples or explores.
         """
-        request = Request(self.agents, self.training, probabilities, scores, at_most, seed)
-        return self._acting(rows, request)
+        asked = ActOptions(self.agents, self.training, probabilities, scores, at_most, seed)
+        return self._acting(rows, asked)
 
     @cached_property
     def _acting(self) -> Acting:

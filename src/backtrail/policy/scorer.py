@@ -44,8 +44,8 @@ class Scorer:
         """
         return {"scores": self.scores(inputs)}, state
 
-    def values(self, scores: Column, coding: Coding) -> Column:
-        """Its scores in the reward's units."""
+    def in_reward_units(self, scores: Column, coding: Coding) -> Column:
+        """Its scores as predicted values of the actions."""
         return scores
 
     def views(self, coding: Coding) -> Mapping[str, View]:

@@ -14,6 +14,7 @@ from backtrail.logs.destination import check_not_read, column_names
 from backtrail.logs.ingest.names import match_group
 from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.rows import Rows, read_rows
+from backtrail.policy.act_options import ActOptions
 from backtrail.policy.agents import Agents
 from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import (
@@ -25,7 +26,6 @@ from backtrail.policy.decisions import (
     own_places,
 )
 from backtrail.policy.history import decide
-from backtrail.policy.request import Request
 from backtrail.spec import Actions, DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
 from backtrail.storage import Location
 
@@ -79,15 +79,13 @@ class Acted:
         return dict(zip(map(spell, actions.labels), counts, strict=True))
 
 
-def act_on_table(policy: Agents, source: Any, given: ReadOptions, request: Request) -> Acted:
+def act_on_table(policy: Agents, source: Any, given: ReadOptions, asked: ActOptions) -> Acted:
     """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers."""
     spec, notes = policy.spec, RowWarnings()
     rows = read_rows(source, policy.read_options, spec, _for_reading(policy, given))
     output = OutputColumns(spec.actions, policy.read_options, given)
     if not rows.rows:
-        return Acted(
-            rows, request.finish(merge(spec.actions, 0, [], request.wanted)), output, notes
-        )
+        return Acted(rows, asked.finish(merge(spec.actions, 0, [], asked.wanted)), output, notes)
     if policy.has_memory:
         _check_history(policy, given, rows)
     if is_set(policy.read_options.allowed) and rows.allowed is None and not given.allowed:
@@ -96,16 +94,16 @@ def act_on_table(policy: Agents, source: Any, given: ReadOptions, request: Reque
         (
             where,
             decider.coding.actions,
-            _decide(decider, rows, spec.actions, where, offsets, request, notes),
+            _decide(decider, rows, spec.actions, where, offsets, asked, notes),
         )
         for decider, where, offsets in _groups(policy, rows)
     ]
     if len(policy.deciders) == 1 and not policy.has_memory:
         decisions = parts[0][2]
     else:
-        decisions = merge(spec.actions, rows.rows, parts, request.wanted)
+        decisions = merge(spec.actions, rows.rows, parts, asked.wanted)
     notes.warn()
-    return Acted(rows, request.finish(decisions), output, notes)
+    return Acted(rows, asked.finish(decisions), output, notes)
 
 
 def check_output(policy: Agents, sources: Sequence[str], out: str, given: ReadOptions) -> None:
@@ -181,7 +179,7 @@ def _decide(
     joint: Actions,
     where: Column,
     offsets: Column | None,
-    request: Request,
+    asked: ActOptions,
     notes: RowWarnings,
 ) -> Decisions:
     coding = decider.coding
@@ -200,7 +198,7 @@ def _decide(
             taken = rows.action[pick][:, : coding.actions.size]
     if rows.reward is not None and decider.sees_rewards:
         coded[REWARD] = coding.reward_inputs(np.nan_to_num(rows.reward[pick]))
-    return decide(decider, coded, allowed, offsets, taken, request.rng, request.wanted)
+    return decide(decider, coded, allowed, offsets, taken, asked.rng, asked.wanted)
 
 
 def with_columns(table: Any, output: OutputColumns, decisions: Decisions) -> Any:

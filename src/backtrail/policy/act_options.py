@@ -30,7 +30,7 @@ if hasattr(os, "register_at_fork"):  # Forked workers must not all explore alike
     os.register_at_fork(after_in_child=_Unseeded.renew)
 
 
-class Request:
+class ActOptions:
     """`wanted` names the arrays by label that deciding must keep, and `finish` uses them."""
 
     def __init__(
