@@ -7,6 +7,10 @@ from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
 
+_FNV_PRIME = 0x100000001B3
+_FEW = 40
+"""For so few strings, a plain loop over their bytes is quicker than one NumPy step per byte."""
+
 
 def mix(values: Any, salt: Any = 0) -> Hashes:
     """Hash whole numbers, or chain two hashes, with the SplitMix64 finaliser."""
@@ -23,11 +27,15 @@ def hash_bytes(data: NDArray[np.uint8], offsets: NDArray[Any]) -> Hashes:
     starts, lengths = offsets[:-1], np.diff(offsets)
     hashes = np.full(len(starts), 0xCBF29CE484222325, np.uint64)
     active = np.arange(len(starts))
-    for position in range(int(lengths.max(initial=0))):
-        active = active[lengths[active] > position]
-        hashes[active] = (hashes[active] ^ data[starts[active] + position]) * np.uint64(
-            0x100000001B3
-        )
+    position = 0
+    while len(active := active[lengths[active] > position]) > _FEW:
+        hashes[active] = (hashes[active] ^ data[starts[active] + position]) * np.uint64(_FNV_PRIME)
+        position += 1
+    for string in active:
+        value = int(hashes[string])
+        for byte in data[starts[string] + position : offsets[string + 1]].tobytes():
+            value = ((value ^ byte) * _FNV_PRIME) & (2**64 - 1)
+        hashes[string] = value
     return mix(hashes)
 
 

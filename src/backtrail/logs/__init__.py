@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from backtrail.logs.entry import read
     from backtrail.logs.log import Logs
-    from backtrail.logs.reading import read, read_for
+    from backtrail.logs.reading import read_for
     from backtrail.logs.rows import Rows, raw_rows, read_rows
     from backtrail.logs.writers import write_table
 
@@ -22,7 +23,8 @@ __all__ = [
 # Names load on first use, since acting on a dict needs few of them.
 _HOMES = {
     "log": ("Logs",),
-    "reading": ("read", "read_for"),
+    "entry": ("read",),
+    "reading": ("read_for",),
     "rows": ("Rows", "raw_rows", "read_rows"),
     "writers": ("write_table",),
 }

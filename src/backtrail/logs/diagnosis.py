@@ -1,7 +1,5 @@
 """Things in a log that are valid, and probably not what its owner meant."""
 
-import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,12 +8,9 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes
 from backtrail.logs.ingest.names import fold
-from backtrail.spec import ContinuousActions, DiscreteActions, Feature, ReadOptions, spell
+from backtrail.spec import ContinuousActions, DiscreteActions, ReadOptions, spell
 
 _ENOUGH_ROWS = 20
-_ALMOST_ALL = 0.97
-"""The share of the reward's variance which one feature may explain without suspicion."""
-_ID_NAME = re.compile(r"(?i:(^|[_. -])(id|uuid|guid|key|index))$|[a-z]I[dD]$")
 
 
 def of_ends(
@@ -69,8 +64,8 @@ def of_totals(summary: Mapping[str, Any]) -> Iterator[str]:
 def of_sample(episodes: Episodes) -> Iterator[str]:
     for feature in episodes.spec.features:
         yield from _of_spelling(f"The feature {feature.name!r}", feature.categories)
-        if episodes.rows >= _ENOUGH_ROWS and feature.kind != "image":
-            yield from _of_feature(feature, episodes.features[feature.name], episodes)
+        if episodes.rows >= _ENOUGH_ROWS and feature.kind in ("number", "vector"):
+            yield from _of_outliers(feature.name, episodes.features[feature.name])
     actions = episodes.spec.actions
     if isinstance(actions, DiscreteActions):
         yield from _of_spelling("The action", [x for x in actions.labels if isinstance(x, str)])
@@ -92,88 +87,11 @@ def _of_spelling(subject: str, texts: Sequence[str]) -> Iterator[str]:
             return
 
 
-def _of_feature(feature: Feature, values: Column, episodes: Episodes) -> Iterator[str]:
-    name, fix = feature.name, f"leave it out with --ignore {shlex.quote(feature.name)}."
-    if _is_id(feature, values, episodes):
-        advice = f"Name it in --episode, or {fix}" if episodes.key is None else f"If it is, {fix}"
-        yield f"The feature {name!r} looks like an id, which a policy can only learn by heart. {advice}"
-        return
-    if _explained(feature, values, episodes.reward) > _ALMOST_ALL:
-        yield (
-            f"The feature {name!r} gives the reward away: by itself it predicts it almost exactly. "
-            f"If it is known only after the decision, {fix}"
-        )
-    elif (
-        _ENOUGH_ROWS <= len(episodes) < episodes.rows
-        and _explained(feature, values[episodes.first_rows], episodes.returns()) > _ALMOST_ALL
-        and not feature.shape
-    ):
-        yield (
-            f"The feature {name!r} gives the episode's total reward away at its first row. "
-            f"If it is known only afterwards, {fix}"
-        )
-    if _is_action(feature, values, episodes):
-        yield f"The feature {name!r} repeats the action. If it is known only after the decision, {fix}"
-    if feature.kind != "category" and (present := np.abs(values[~np.isnan(values)])).any():
-        usual = np.quantile(present[present > 0][:20_000], 0.9)
-        if present.max() > 1e6 * usual:
-            yield f"The feature {name!r} reaches {present.max():.3g}, but is mostly below {usual:.3g}."
-
-
-def _is_id(feature: Feature, values: Column, episodes: Episodes) -> bool:
-    is_text = feature.kind == "category"
-    if not is_text and (feature.kind != "number" or (values != np.floor(values)).any()):
-        return False
-    distinct = len(np.unique(values))
-    per_episode = bool((values == values[episodes.first_rows][episodes.episode_of_row]).all())
-    share = distinct / (len(episodes) if per_episode else episodes.rows)
-    if (
-        _ID_NAME.search(feature.name)
-        and distinct >= _ENOUGH_ROWS
-        and (share > 0.05 or distinct > 1000)
-    ):
-        return True
-    return distinct >= _ENOUGH_ROWS and (share > 0.5 if is_text else share == 1)
-
-
-def _explained(feature: Feature, values: Column, outcome: Column) -> float:
-    """The share of the outcome's variance that a line, or a mean for each category, explains."""
-    centred = outcome - outcome.mean()
-    if np.count_nonzero(outcome != np.median(outcome)) < 3:
-        return 0.0
-    centred = centred / np.abs(centred).max()
-    if feature.kind == "category":
-        counts = np.bincount(values + 1)
-        if np.count_nonzero(counts) > len(values) / 5:
-            return 0.0
-        return float(
-            (np.bincount(values + 1, centred) ** 2 / np.maximum(counts, 1)).sum()
-            / (centred @ centred)
-        )
-    entries = values.reshape(len(values), -1)[:, :256].astype(float)
-    # A value that is there only when the reward is, as an order's size is there only after a sale.
-    candidates = [np.nan_to_num(entries), np.nan_to_num(entries) != 0, np.isnan(entries)]
-    stacked = np.concatenate(candidates, axis=1, dtype=float)
-    stacked -= stacked.mean(axis=0)
-    spread = (stacked**2).sum(axis=0)
-    shares = [
-        (target @ stacked) ** 2 / np.maximum(spread * (target @ target), 1e-300)
-        for target in (centred, (outcome != 0) - (outcome != 0).mean())
-    ]
-    return float(np.max(shares))
-
-
-def _is_action(feature: Feature, values: Column, episodes: Episodes) -> bool:
-    if feature.shape or feature.kind == "boolean":
-        return False
-    if not isinstance(actions := episodes.spec.actions, DiscreteActions):
-        return feature.kind == "number" and np.array_equal(values, episodes.action[:, 0])
-    # The same spelling as the action, since a rule may rightly follow one feature.
-    own, taken = values[:1000].tolist(), episodes.action[:1000].tolist()
-    return len(set(taken)) > 1 and all(
-        (feature.categories[x] if feature.categories else spell(x)) == spell(actions.labels[action])
-        for x, action in zip(own, taken, strict=True)
-    )
+def _of_outliers(name: str, values: Column) -> Iterator[str]:
+    if (sizes := np.abs(values[~np.isnan(values)])).any():
+        usual = np.quantile(sizes[sizes > 0][:20_000], 0.9)
+        if sizes.max() > 1e6 * usual:
+            yield f"The feature {name!r} reaches {sizes.max():.3g}, but is mostly below {usual:.3g}."
 
 
 def _some(names: list[str]) -> str:

@@ -3,8 +3,8 @@
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
@@ -15,6 +15,9 @@ from backtrail.logs.store import Header, write_store
 from backtrail.spec import LogSpec, OptionError, ReadOptions, warn
 from backtrail.spec.plain import fact_table
 from backtrail.storage import AnyPath, Location, StorageOptions
+
+if TYPE_CHECKING:
+    from backtrail.audit import Finding
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,6 +121,13 @@ class Logs:
     def windows(self, n: int) -> dict[str, Any]:
         """Every run of n + 1 timesteps, as arrays of shape (windows, n + 1, ...)."""
         return windows(self.load(), n)
+
+    @cached_property
+    def findings(self) -> "list[Finding]":
+        """What the audit finds suspect in these logs, gravest first."""
+        from backtrail.audit import audit
+
+        return audit(self, self.options) if self.rows else []
 
     def summary(self) -> dict[str, Any]:
         """What `backtrail inspect --json` prints."""

@@ -1,4 +1,4 @@
-"""`read`: anything that holds logged decisions, as `Logs`."""
+"""From a source and a request to `Logs`: by opening a store, or through every stage of `ingest`."""
 
 import shutil
 import tempfile
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,35 +42,6 @@ _ROWS_BEFORE_CHECK = 200_000
 _SAME_FOR_ANY_STORE = ("format", "storage_option", "read_option", "query")
 
 
-def read(
-    source: Any,
-    *,
-    spec: LogSpec | None = None,
-    memory: Memory = None,
-    filesystem: Any = None,
-    observation_space: Any = None,
-    action_space: Any = None,
-    now: datetime | np.datetime64 | None = None,
-    **options: Any,
-) -> Logs:
-    """Read files, folders, globs or URLs; a frame, an Arrow table or stream; or a dict of arrays.
-
-    `options` are the roles and reading options, named as the flags are. Gymnasium spaces, if
-    given, are checked against the logs. `spec` gives features and actions the kinds that a policy
-    expects. `now` is the time up to which `idle` and `reward_window` count, by default the latest
-    in the logs. Logs that would take more than `memory` are kept on disk.
-    """
-    request = make_request(
-        spec=spec,
-        filesystem=filesystem,
-        observation_space=observation_space,
-        action_space=action_space,
-        now=now,
-        **options,
-    )
-    return read_request(source, request, memory)
-
-
 def read_for(
     source: Any,
     remembered: ReadOptions,
@@ -91,39 +62,44 @@ def make_request(now: datetime | np.datetime64 | None = None, **arguments: Any) 
     objects = {name: arguments.pop(name, None) for name in own}
     for plural in ("storage_options", "read_options"):
         if plural in arguments:
-            arguments[plural[:-1]] = arguments.pop(plural)
+            arguments[plural.removesuffix("s")] = arguments.pop(plural)
     options = {name: value for name, value in arguments.items() if value is not None}
-    if is_location(rewards := options.get("rewards", "")):
+    rewards = options.get("rewards", ())
+    if not is_location(rewards):
+        if not isinstance(rewards, list | tuple) or rewards:
+            objects["outcomes"], options["rewards"] = rewards, "the table of outcomes"
+    elif not isinstance(rewards, str):
         paths = rewards if isinstance(rewards, list | tuple) else [rewards]
-        options |= (
-            {"rewards": rewards if isinstance(rewards, str) else [*map(str, paths)]}
-            if rewards
-            else {}
-        )
-    elif not isinstance(rewards, list | tuple) or rewards:
-        objects["outcomes"], options["rewards"] = rewards, "the table of outcomes"
+        options["rewards"] = [str(path) for path in paths]
     moment = None if now is None else as_moment(now)
     return Request(options=ReadOptions.parse(options), now=moment, **objects)
 
 
 def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
     budget = memory_budget(memory)
-    if isinstance(source, Episodes):
-        source = Logs.from_episodes(source)
-    if isinstance(source, Logs):
-        if (changes := changes_asked(request, source.options, source.stated)) is None:
-            return source
-        rows = Input(0, "the logs", "store", lambda _: _content(source))
-        return _read_again(Listing([rows]), changes, source.header(), budget)
-    listing = ingest.list_inputs(source, request)
+    parts = source if isinstance(source, list | tuple) else [source]
+    if parts and all(isinstance(part, Episodes | Logs) for part in parts):
+        every = [x if isinstance(x, Logs) else Logs.from_episodes(x) for x in parts]
+        return _read_logs(every, request, budget)
+    listing = ingest.list_inputs(source, request, budget)
     if {input.format for input in listing.inputs} != {"store"}:
         return _announced(_read_rows(listing, request, budget))
     store = Store([input.file for input in listing.inputs if input.file])
     changes = changes_asked(request, store.header.options, store.header.stated)
     if store.is_one and changes is None:
         return _announced(open_store(store, budget, listing.warnings))
-    changes = changes or Request(options=ReadOptions.parse({}))
     return _read_again(listing, changes, store.header, budget)
+
+
+def _read_logs(every: list[Logs], request: Request, budget: int) -> Logs:
+    changes = changes_asked(request, every[0].options, every[0].stated)
+    if len(every) == 1 and changes is None:
+        return every[0]
+    inputs = []
+    for number, logs in enumerate(every):
+        name = f"logs {number + 1}" if every[1:] else "the logs"
+        inputs.append(Input(number, name, "store", partial(_content, logs, name)))
+    return _read_again(Listing(inputs), changes, every[0].header(), budget)
 
 
 def open_store(store: Store, budget: int, warnings: Iterable[str] = ()) -> Logs:
@@ -173,15 +149,16 @@ def _still_applies(remembered: ReadOptions | None, applied: ReadOptions) -> dict
     return {name: value for name, value in options.items() if value}
 
 
-def _content(logs: Logs) -> Content:
+def _content(logs: Logs, name: str, _: ReadOptions) -> Content:
     if not logs.rows:
-        raise LogError("There are no rows in the logs.")
+        raise LogError(f"There are no rows in {name}.")
     _, header = to_table(logs.block(0), logs.header())
-    return as_content((to_table(block, header)[0] for block in logs.blocks()), header, "the logs")
+    return as_content((to_table(block, header)[0] for block in logs.blocks()), header, name)
 
 
-def _read_again(listing: Listing, changes: Request, before: Header, budget: int) -> Logs:
+def _read_again(listing: Listing, changes: Request | None, before: Header, budget: int) -> Logs:
     """The result keeps the names of the original roles, which are those that users' rows have."""
+    changes = changes or Request(options=ReadOptions.parse({}))
     logs = _read_rows(listing, changes, budget)
     changed = {k: v for k, v in changes.options.given().items() if k not in logs.stated}
     kept = {k: v for k, v in before.options.given().items() if alternative(k) not in changed}

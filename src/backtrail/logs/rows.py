@@ -12,20 +12,28 @@ import pyarrow.compute as pc
 
 from backtrail.episodes import Column
 from backtrail.logs import ingest
-from backtrail.logs.ingest import Batch, Plan, Profile, Request, typed
+from backtrail.logs.ingest import InputBatch, Plan, Profile, Request, typed
 from backtrail.logs.ingest.actions import action_values, allowed_mask
 from backtrail.logs.ingest.assemble import feature_values
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.inputs import joined_batches, with_partitions
-from backtrail.logs.ingest.names import match, match_group
+from backtrail.logs.ingest.names import ColumnNames, fold, match
 from backtrail.logs.ingest.numbers import quick_cast
 from backtrail.logs.ingest.ordering import order_rows
 from backtrail.logs.ingest.profile import BY_POLICY
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.times import in_ticks, seconds_per_tick
 from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOptions, warn
-from backtrail.tables.arrays import is_untyped, spelled, text_array, to_numpy, untyped_field, whole
+from backtrail.tables.arrays import (
+    is_untyped,
+    spelled,
+    table_of,
+    text_array,
+    to_numpy,
+    untyped_field,
+    whole,
+)
 from backtrail.tables.format import Content
 from backtrail.tables.parquet import DETAILS
 
@@ -59,16 +67,16 @@ class Rows:
     @cached_property
     def table(self) -> pa.Table:
         """The input, with a CSV file's plain numbers as numbers. All else keeps its spelling."""
-        table = self.spelled
-        for place, column in enumerate(self.spelled.schema):
-            found = self.profile.columns.get(match(column.name, self.profile.columns) or "")
+        columns = list(zip(self.spelled.schema, self.spelled.columns, strict=True))
+        for place, (column, cells) in enumerate(columns):
+            found = self.profile.columns.get(self.profile.names.find(column.name) or "")
             if not (is_untyped(column) and found and (found.is_integer or found.kind == "number")):
                 continue
             kind = pa.int64() if found.is_integer else pa.float64()
             has_commas = any("," in marks for marks in found.decimals.values())
-            if not has_commas and (numbers := quick_cast(table.column(place), kind)) is not None:
-                table = table.set_column(place, column.name, numbers)
-        return table
+            if not has_commas and (numbers := quick_cast(cells, kind)) is not None:
+                columns[place] = pa.field(column.name, kind), numbers
+        return table_of(columns)
 
 
 def read_rows(
@@ -149,7 +157,9 @@ def raw_rows(
     return _joined(tables).replace_schema_metadata({DETAILS: json.dumps(details)}), times
 
 
-def _scan(source: Any, request: Request, originals: list[pa.Table]) -> tuple[Profile, list[Batch]]:
+def _scan(
+    source: Any, request: Request, originals: list[pa.Table]
+) -> tuple[Profile, list[InputBatch]]:
     """`originals` gains the tables as they came or, if none has a row, their headers."""
     listing = ingest.list_inputs(source, request)
     headers: list[pa.Table] = []
@@ -182,7 +192,7 @@ def _header_only(
         feature.name.partition(".")[0] for feature in spec.features
     ]
     names = [name for header in headers for name in header.column_names]
-    if not names or (wanted and not any(match_group(name, names) for name in wanted)):
+    if not names or (wanted and not any(map(ColumnNames(names).find, wanted))):
         return None
     return Rows(spelled=_joined(headers), profile=profile, options=request.options)
 
@@ -240,17 +250,15 @@ def _episode_order(table: pa.Table, plan: Plan) -> tuple[Column, Column]:
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
     """One table, in which a column is text if files disagree on its type."""
-    names: dict[str, None] = {}
+    names: dict[str, list[int]] = {}
     for place, table in enumerate(tables):
-        others = [name for name in names if name not in table.column_names]
-        own = [
-            name if name in names else match(name, others) or name for name in table.column_names
-        ]
-        names |= dict.fromkeys(own)
+        others = {fold(name): name for name in names.keys() - table.column_names}
+        own = [x if x in names else others.get(fold(x), x) for x in table.column_names]
+        for name in own:
+            names.setdefault(name, []).append(place)
         schema = pa.schema(old.with_name(name) for old, name in zip(table.schema, own, strict=True))
         tables[place] = pa.Table.from_arrays(table.columns, schema=schema)
-    for name in names if len(tables) > 1 else ():
-        having = [place for place, table in enumerate(tables) if name in table.column_names]
+    for name, having in names.items():
         try:
             schemas = [pa.schema([tables[place].schema.field(name)]) for place in having]
             pa.unify_schemas(schemas, promote_options="permissive")

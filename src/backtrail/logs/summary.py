@@ -122,7 +122,10 @@ class _Totals:
 
 
 def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
-    """Totals are exact. Histograms and medians rest on at most a million episodes."""
+    """Totals are exact. Histograms and medians rest on at most a million episodes.
+
+    The audit is part of the `feature_statistics`, which `convert` goes without.
+    """
     totals, samples, is_clock = _Totals(), list[Episodes](), False
     share = min(_SAMPLE_ROWS / max(logs.rows, 1), _SAMPLE_BYTES / max(logs.nbytes, 1))
     for block in logs.blocks():
@@ -169,6 +172,9 @@ def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
         warnings += diagnosis.of_ends(logs.options, summary, totals.terminated_at, stranded, sample)
         warnings += diagnosis.of_totals(summary)
         warnings += diagnosis.of_sample(sample)
+    if feature_statistics:
+        summary["findings"] = [finding.to_dict() for finding in logs.findings]
+        warnings += [finding.message for finding in logs.findings]
     return dict(plain(summary | {"warnings": warnings}))
 
 

@@ -1,60 +1,57 @@
 """Which encoding a text file has."""
 
-import codecs
+from functools import lru_cache
+from math import inf
+
+from charset_normalizer import from_bytes
 
 from backtrail.spec import LogError
 from backtrail.storage import LogFile
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_SAMPLE_BYTES = 2**14
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, by the byte-order mark or by a zero in every other byte."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for encoding, half in (("utf-16-le", head[1:200:2]), ("utf-16-be", head[:200:2])):
-        if len(half) > 1 and half.count(0) > 0.7 * len(half) > head[:200].count(0) - half.count(0):
-            return encoding
-    return None
-
-
-def head_text(file: LogFile, size: int = 4096) -> str:
+def head_text(file: LogFile) -> str:
     """The start of a file, good enough to tell its format by."""
-    head = file.head(size)
-    return head.decode(wide_encoding(head) or "utf-8", "replace").lstrip("\ufeff")
+    head = _whole_characters(file.head(), 0)
+    return head.decode(_encoding_of(head) or "ascii", "replace").lstrip("\ufeff")
 
 
 def find_encoding(file: LogFile, warnings: list[str]) -> str:
-    """The whole file is checked, since the first accent may come on its last line."""
-    if wide := wide_encoding(file.head(200)):
-        return wide
-    decoder, accents, line = codecs.getincrementaldecoder("utf-8")(), False, 1
+    """By the first stretch that is not plain ASCII, which may be the file's last line."""
+    sample = _whole_characters(file.head(), 0)
     with file.local().open("rb") as stream:
-        while chunk := stream.read(2**20):
-            try:
-                accents |= not decoder.decode(chunk).isascii()
-            except UnicodeDecodeError as error:
-                before = error.object[: error.start]
-                if accents or not before.isascii():
-                    raise undecodable(file, "utf-8", line + before.count(b"\n")) from None
-                warnings.append(
-                    f"{file.name} is not UTF-8, so it was read as Windows-1252. "
-                    "If that is wrong, give --read-option encoding=NAME."
-                )
-                return "cp1252"
-            line += chunk.count(b"\n")
-    return "utf-8"
+        blocks = iter(lambda: stream.read(2**20), b"")
+        if sample.isascii() and (block := next((x for x in blocks if not x.isascii()), None)):
+            sample += _whole_characters(block + stream.read(_SAMPLE_BYTES), len(block))
+    if (encoding := _encoding_of(sample)) is None:
+        raise undecodable(file, "UTF-8, UTF-16 or Windows-1252")
+    if encoding == "cp1252":
+        warnings.append(
+            f"{file.name} is not UTF-8, so it was read as Windows-1252. "
+            "If that is wrong, give --read-option encoding=NAME."
+        )
+    return encoding
 
 
-def undecodable(file: LogFile, encoding: str, line: int | None = None) -> LogError:
-    where = f", line {line:,}" if line else ""
+def _whole_characters(data: bytes, at_least: int) -> bytes:
+    """The start of `data`, up to a place where no encoding is in the middle of a character."""
+    ends = range(at_least or _SAMPLE_BYTES, len(data), 4)
+    return data[: next((end for end in ends if data[end - 2 : end].isascii()), None)]
+
+
+@lru_cache(maxsize=1)
+def _encoding_of(sample: bytes) -> str | None:
+    # The library ranks by how much like prose the text is. A table is none, but it has lines.
+    found = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+    texts = {match.encoding: str(match).rstrip("\0") for match in found}
+    lined = [x for x in _ENCODINGS if x in texts and ("\n" in texts[x] or b"\n" not in sample)]
+    return min(lined, key=lambda encoding: "\0" in texts[encoding], default=None)
+
+
+def undecodable(file: LogFile, encoding: str) -> LogError:
     return LogError(
-        f"{file.name}{where}: this is not valid {encoding} text. The file is damaged, or has "
-        "another encoding: give --read-option encoding=NAME, such as cp1251 or shift_jis."
+        f"{file.name}: this is not valid {encoding.replace('_', '-')} text. The file is damaged, or "
+        "has another encoding: give --read-option encoding=NAME, such as cp1251 or shift_jis."
     )

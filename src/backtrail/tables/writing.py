@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.spec import OptionError, suggest
-from backtrail.storage import compression, local_path, redact, uploading
-from backtrail.storage.locations import Location, StorageOptions, storage_errors
+from backtrail.storage import AnyPath, Location, StorageOptions, compression
 from backtrail.tables import escaping
 from backtrail.tables.arrays import is_untyped
 from backtrail.tables.text_cells import join, json_objects, json_text, simplified
@@ -32,19 +31,19 @@ _BY_SUFFIX = {f".{name}": name for name in TABLE_FORMATS} | {
 _BATCH_ROWS = 2**16
 
 
-def table_format(path: Location) -> str:
+def table_format(path: AnyPath) -> str:
     """The format that a file's name asks for. Call it before long work, to refuse a bad name."""
-    name = PurePosixPath(redact(path).lower())
+    name = PurePosixPath(str(Location(path)).lower())
     suffix = name.with_suffix("").suffix if name.suffix in compression.SUFFIXES else name.suffix
     if suffix not in _BY_SUFFIX:
         hint = suggest(suffix, _BY_SUFFIX, "suffixes")
-        raise OptionError(f"{redact(path)}: the name does not say which format to write. {hint}")
+        raise OptionError(f"{Location(path)}: the name does not say which format to write. {hint}")
     return _BY_SUFFIX[suffix]
 
 
 def write_table(
     table: pa.Table | Iterable[pa.Table],
-    path: Location,
+    path: AnyPath,
     escape: bool = True,
     *,
     format: str | None = None,
@@ -57,15 +56,11 @@ def write_table(
     of cells escaped there so as not to run as a formula: see `escape_note`.
     """
     format = format or table_format(path)
-    shown = redact(path)
-    if (local := local_path(path, filesystem)) is not None and local.is_dir():
-        raise OptionError(f"{shown} is a folder. Name a file to write.")
+    out = Location(path, storage_options, filesystem)
+    if out.local is not None and out.local.is_dir():
+        raise OptionError(f"{out} is a folder. Name a file to write.")
     tables = [_whole_seconds(table, format)] if isinstance(table, pa.Table) else table
-    with (
-        storage_errors(shown, "write"),
-        uploading(path, storage_options, filesystem) as draft,
-        _compressing(draft, PurePosixPath(shown).name) as sink,
-    ):
+    with out.errors("write"), out.uploading() as draft, _compressing(draft, out.name) as sink:
         if format in ("parquet", "arrow"):
             _write_typed(iter(tables), sink, format)
         elif format == "jsonl":
@@ -76,7 +71,7 @@ def write_table(
             if format == "xlsx":
                 from backtrail.tables.workbook import write_workbook
 
-                write_workbook(cells, sink, shown)
+                write_workbook(cells, sink, str(out))
             else:
                 # Numbers that a CSV file gave as text must not gain quotes on their way back.
                 bare = isinstance(table, pa.Table) and any(map(is_untyped, table.schema))
@@ -85,10 +80,10 @@ def write_table(
     return 0
 
 
-def escape_note(count: int, path: Location) -> str:
+def escape_note(count: int, path: AnyPath) -> str:
     """What to tell the user when `write_table` has escaped cells."""
     return (
-        f"{redact(path)}: escaped {count:,} cell{'s' * (count != 1)} that a spreadsheet would run as "
+        f"{Location(path)}: escaped {count:,} cell{'s' * (count != 1)} that a spreadsheet would run as "
         "a formula, with a leading apostrophe. backtrail removes it on reading; --no-escape turns "
         "this off."
     )

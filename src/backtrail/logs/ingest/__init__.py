@@ -12,17 +12,20 @@
 
 from backtrail.logs.ingest.assemble import assemble
 from backtrail.logs.ingest.facts import Facts, settle
-from backtrail.logs.ingest.inputs import Batch, Input, Listing, Request, list_inputs
+from backtrail.logs.ingest.inputs import Input, InputBatch, Listing, Request, list_inputs
 from backtrail.logs.ingest.plan import Plan, make_plan
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.spill import partition_hashes
 from backtrail.logs.ingest.survey import Survey
 from backtrail.logs.ingest.typed import typed_tables
 
+Batch = InputBatch
+
 __all__ = [
     "Batch",
     "Facts",
     "Input",
+    "InputBatch",
     "Listing",
     "Plan",
     "Profile",

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.inputs import Request
-from backtrail.logs.ingest.names import fold, leaves_of
+from backtrail.logs.ingest.names import fold
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.spaces import Declared, entries_of, match_leaves
 from backtrail.spec import DiscreteActions, Frozen, LogError, OptionError, ReadOptions, spell
@@ -43,7 +43,7 @@ class ActionPlan:
 
 
 def plan_actions(request: Request, options: ReadOptions, profile: Profile) -> ActionPlan:
-    columns = [leaf for name in options.action for leaf in leaves_of(name, profile.columns)]
+    columns = profile.names.leaves(*options.action)
     shapes = [_shape(column, profile) for column in columns]
     size = sum(map(math.prod, shapes))
     space = request.action_space if request.action_space is not None else profile.action_space

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import Column
-from backtrail.logs.ingest.inputs import Batch
-from backtrail.logs.ingest.names import match
+from backtrail.logs.ingest.inputs import InputBatch
+from backtrail.logs.ingest.names import fold
 from backtrail.logs.ingest.numbers import is_marker, parse_flags, parse_numbers
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.times import TIME, in_utc, parse_times
@@ -28,16 +28,24 @@ LARGEST = 1e38
 """Networks work in 32-bit floats, which end a little above this."""
 
 
+class CellError(LogError):
+    """A cell that cannot be read, with its place for callers that answer row by row."""
+
+    row: int
+    """From 0, within its file or table."""
+    column: str
+    problem: str
+
+
 class Cells:
-    def __init__(self, batch: Batch, profile: Profile, settings: TableOptions) -> None:
+    def __init__(self, batch: InputBatch, profile: Profile, settings: TableOptions) -> None:
         self.batch, self.profile, self.settings = batch, profile, settings
         self.rows: int = batch.table.num_rows
-        self._names = dict.fromkeys(batch.table.column_names)
+        self._names = set(batch.table.column_names)
+        self._spelled_otherwise = {fold(x): x for x in self._names - profile.columns.keys()}
 
     def _find(self, name: str) -> str | None:
-        if name in self._names:
-            return name
-        return match(name, [x for x in self._names if x not in self.profile.columns])
+        return name if name in self._names else self._spelled_otherwise.get(fold(name))
 
     def raw(self, name: str) -> pa.Array:
         """All missing, if this file lacks the column."""
@@ -54,7 +62,10 @@ class Cells:
         count = int(bad.sum())
         more = f" ({count - 1:,} more rows like it)" if count > 1 else ""
         where = self.profile.locate(self.batch.source, self.batch.start + row, name)
-        raise LogError(f"{where}: {shown} {problem}{more}. {fix}".strip())
+        text = f"{shown} {problem}{more}. {fix}".strip()
+        error = CellError(f"{where}: {text}")
+        error.row, error.column, error.problem = self.batch.start + row, name, text
+        raise error
 
     def check(self, name: str, bad: Any, problem: str, fix: str = "") -> None:
         bad = bad if isinstance(bad, np.ndarray) else to_numpy(bad, False)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from backtrail.interop.spaces import space_leaves
 from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.inputs import Request
-from backtrail.logs.ingest.names import leaves_of, match
+from backtrail.logs.ingest.names import ColumnNames
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import NONE
-from backtrail.logs.ingest.spaces import match_leaves, space_leaves
+from backtrail.logs.ingest.spaces import match_leaves
 from backtrail.spec import Feature, LogError, OptionError, ReadOptions, suggest
 
 
@@ -30,12 +31,12 @@ def plan_features(
     request: Request, options: ReadOptions, profile: Profile, warnings: list[str]
 ) -> tuple[FeaturePlan, ...]:
     following = _next_columns(options, profile)
-    columns = [leaf for name in options.features for leaf in leaves_of(name, profile.columns)]
+    columns = profile.names.leaves(*options.features)
     expected = _expected(request, options, profile, list(dict.fromkeys(columns)))
     spaces = _spaces(request, profile, list(expected))
-    as_text = {leaf for name in options.categories for leaf in leaves_of(name, profile.columns)}
-    as_number = {leaf for name in options.numbers for leaf in leaves_of(name, profile.columns)}
-    plans = []
+    as_text = set(profile.names.leaves(*options.categories))
+    as_number = set(profile.names.leaves(*options.numbers))
+    named, plans = set(request.options.features), []
     for (column, known), space in zip(expected.items(), spaces, strict=True):
         found = ColumnProfile()
         for name in (column, following.get(column)):
@@ -44,8 +45,8 @@ def plan_features(
         if column in as_text and not found.widths:
             feature = Feature(name=feature.name, kind="category")
         elif known is None and (column not in as_number or found.widths):
-            if problem := _unusable(found, named=column in request.options.features):
-                if column in request.options.features and found.present:
+            if problem := _unusable(found, named=column in named):
+                if column in named and found.present:
                     raise LogError(f"{profile.where}: {column!r} cannot be a feature: {problem}.")
                 warnings.append(f"The column {column!r} is not taken as a feature: {problem}.")
                 continue
@@ -82,7 +83,8 @@ def _expected(
 ) -> dict[str, Feature | None]:
     """Each column, with the feature that a policy knows it as."""
     known = request.spec.features if request.spec else ()
-    found = {match(feature.name, columns) or feature.name: feature for feature in known}
+    names = ColumnNames(columns)
+    found = {names.find(feature.name) or feature.name: feature for feature in known}
     if request.remembered is None or request.spec is None:
         return {column: found.get(column) for column in columns}
     lacking = [name for name in found if name not in profile.columns]
@@ -98,10 +100,10 @@ def _expected(
 
 
 def _next_columns(options: ReadOptions, profile: Profile) -> dict[str, str]:
-    names = [name for name in options.next_features if leaves_of(name, profile.columns)]
+    names = [name for name in options.next_features if profile.names.leaves(name)]
     if not names:
         return {}
-    features = [leaf for name in options.features for leaf in leaves_of(name, profile.columns)]
+    features = profile.names.leaves(*options.features)
     if len(names) == len(options.features):
         pairs = list(zip(options.features, names, strict=True))
     elif len(names) == 1 and len(tops := {leaf.split(".")[0] for leaf in features}) == 1:
@@ -111,13 +113,11 @@ def _next_columns(options: ReadOptions, profile: Profile) -> dict[str, str]:
     following = {
         leaf: later + leaf.removeprefix(name)
         for name, later in pairs
-        for leaf in leaves_of(name, profile.columns)
+        for leaf in profile.names.leaves(name)
     }
     for leaf in features:
         if following[leaf] not in profile.columns and profile.columns[leaf].present:
-            if not any(
-                profile.columns[x].present for n in names for x in leaves_of(n, profile.columns)
-            ):
+            if not any(profile.columns[x].present for x in profile.names.leaves(*names)):
                 return {}
             raise OptionError(
                 f"--next-features has no column for the feature {leaf!r}. Name one for each "

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 
@@ -18,13 +18,27 @@ def match(name: str, names: Collection[str]) -> str | None:
     return next((known for known in names if fold(known) == fold(name)), None)
 
 
-def match_group(name: str, leaves: Collection[str]) -> str | None:
-    """As `match`, where `obs` also stands for `obs.cart` and `obs.pole`."""
-    depth = name.count(".") + 1
-    return match(name, dict.fromkeys(".".join(leaf.split(".")[:depth]) for leaf in leaves))
+class ColumnNames:
+    """An index of dotted names, in which `obs` also stands for `obs.cart` and `obs.pole`."""
+
+    def __init__(self, columns: Iterable[str]) -> None:
+        self.columns = dict.fromkeys(columns)
+        self._groups: dict[str, list[str]] = {}
+        for column in self.columns:
+            parts = column.split(".")
+            for depth in range(1, len(parts) + 1):
+                self._groups.setdefault(".".join(parts[:depth]), []).append(column)
+        self._by_fold = {fold(group): group for group in reversed(self._groups)}
+
+    def find(self, name: str) -> str | None:
+        """The column or group of that name, as the table spells it."""
+        return name if name in self._groups else self._by_fold.get(fold(name))
+
+    def leaves(self, *names: str) -> list[str]:
+        """The columns that names from `find` stand for."""
+        groups = ([name] if name in self.columns else self._groups.get(name, []) for name in names)
+        return [leaf for group in groups for leaf in group]
 
 
-def leaves_of(name: str, leaves: Collection[str]) -> list[str]:
-    """The columns that a name from `match_group` stands for."""
-    nested = [leaf for leaf in leaves if leaf.startswith(f"{name}.")]
-    return [name] if name in leaves else nested
+def match_group(name: str, columns: Collection[str]) -> str | None:
+    return name if name in columns else ColumnNames(columns).find(name)

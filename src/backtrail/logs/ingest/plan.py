@@ -8,7 +8,7 @@ from backtrail.episodes import Column
 from backtrail.logs.ingest.action_plan import ActionPlan, plan_actions
 from backtrail.logs.ingest.feature_plan import FeaturePlan, plan_features
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
-from backtrail.logs.ingest.names import fold, leaves_of
+from backtrail.logs.ingest.names import fold
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import (
     COST,
@@ -51,20 +51,15 @@ class Plan:
 
     @cached_property
     def _columns(self) -> dict[str, list[str]]:
-        known = self.profile.columns
-        found = {
-            role: [
-                x for name in names_in(getattr(self.options, role)) for x in leaves_of(name, known)
-            ]
-            for role in ROLES
-        }
+        leaves = self.profile.names.leaves
+        found = {role: leaves(*names_in(getattr(self.options, role))) for role in ROLES}
         return found | ({"reward": []} if self.options.rewards else {})
 
     @property
     def joined_outcomes(self) -> list[str]:
         """The outcomes that are to be found in the table of rewards."""
         named = [name for name in self.options.outcomes if name != NONE]
-        return [name for name in named if not leaves_of(name, self.profile.columns)]
+        return [name for name in named if not self.profile.names.leaves(name)]
 
     @cached_property
     def audited(self) -> list[str]:
@@ -142,7 +137,7 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
         warnings.append(f"Skipped as empty: {', '.join(profile.empty[:5])}{more}.")
     options = resolve_roles(request, profile, warnings, only_features)
     features = plan_features(request, options, profile, warnings)
-    has_action = any(leaves_of(name, profile.columns) for name in options.action)
+    has_action = profile.names.leaves(*options.action)
     plan = Plan(
         options=options,
         stated=stated_options(request.options, profile),

@@ -1,22 +1,24 @@
 """The first pass: what the columns hold, and what the formats say about them."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from os.path import dirname
 from typing import Any
 
 from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.flatten import Shapes, flatten
 from backtrail.logs.ingest.inputs import (
-    Batch,
     Input,
+    InputBatch,
     Request,
     joined_batches,
     named_errors,
     with_partitions,
 )
-from backtrail.logs.ingest.names import match
+from backtrail.logs.ingest.names import ColumnNames, fold
 from backtrail.spec import LogError
 from backtrail.tables.arrays import is_untyped, whole
 from backtrail.tables.format import Content
@@ -53,6 +55,10 @@ class Profile:
         first, *others = self.sources.values()
         return f"{first} and {len(others):,} more" if others else first
 
+    @cached_property
+    def names(self) -> ColumnNames:
+        return ColumnNames(self.columns)
+
     def source_of_input(self) -> dict[int, str]:
         """Each input's file or, where files are many or make up partitions, its folder."""
         if "table" in self.formats:
@@ -72,12 +78,12 @@ class Profile:
         total.partitions |= other.partitions
         total.by_policy |= other.by_policy
         total.empty += other.empty
-        for name, column in other.columns.items():
-            total._column(name, other.columns).merge(column)
+        for ours, theirs in zip(total._columns(other.columns), other.columns.values(), strict=True):
+            ours.merge(theirs)
         total._take_details(other)
         return total
 
-    def scan(self, inputs: Iterable[Input], request: Request) -> Iterator[Batch]:
+    def scan(self, inputs: Iterable[Input], request: Request) -> Iterator[InputBatch]:
         """Read the inputs, adding each batch to this profile before it is handed on."""
         for input in inputs:
             start = 0
@@ -97,25 +103,28 @@ class Profile:
                 self.by_policy.add(input.number)
             self._take_details(content)
 
-    def _column(self, name: str, beside: Iterable[str]) -> ColumnProfile:
-        """`Age` is another file's `age`, unless its own file has both."""
-        if name not in self.columns:
-            taken = set(beside)
-            name = match(name, [known for known in self.columns if known not in taken]) or name
-        return self.columns.setdefault(name, ColumnProfile())
+    def _columns(self, names: Collection[str]) -> list[ColumnProfile]:
+        """One file's columns. `Age` is another file's `age`, unless its own file has both."""
+        self.__dict__.pop("names", None)
+        own = set(names)
+        others = {fold(known): known for known in self.columns if known not in own}
+        spelled = [x if x in self.columns else others.get(fold(x), x) for x in names]
+        return [self.columns.setdefault(name, ColumnProfile()) for name in spelled]
 
-    def _add(self, batch: Batch) -> None:
+    def _add(self, batch: InputBatch) -> None:
         self.rows += batch.table.num_rows
         names = batch.table.column_names
         if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
+            [(twice, _)] = Counter(names).most_common(1)
             raise LogError(f"{self.sources[batch.source]}: two columns are named {twice!r}.")
-        for column, values in zip(batch.table.schema, batch.table.columns, strict=True):
+        profiles = self._columns(names)
+        for profile, column, values in zip(
+            profiles, batch.table.schema, batch.table.columns, strict=True
+        ):
 
             def locate(row: int, name: str = column.name) -> str:
                 return self.locate(batch.source, batch.start + row, name)
 
-            profile = self._column(column.name, names)
             profile.add(whole(values), batch.source, is_untyped(column), locate)
 
     def _take_details(self, other: "Content | Profile") -> None:
@@ -129,14 +138,14 @@ class Profile:
                 setattr(self, space, getattr(other, space))
 
 
-def read_batches(input: Input, content: Content, shapes: Shapes) -> Iterator[Batch]:
+def read_batches(input: Input, content: Content, shapes: Shapes) -> Iterator[InputBatch]:
     """One input's rows, flat. The shapes of nested lists are put in `shapes`."""
     start = 0
     with named_errors(input.name):
         for table in joined_batches(content.batches):
             flat = flatten(with_partitions(table, input), shapes)
             if flat.num_rows:
-                yield Batch(flat, input.number, start)
+                yield InputBatch(flat, input.number, start)
             start += flat.num_rows
     if input.file:
         input.file.release()

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
-from backtrail.logs.ingest.names import fold, leaves_of, match_group
+from backtrail.logs.ingest.names import ColumnNames, fold
 from backtrail.logs.ingest.profile import BY_POLICY, Profile
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
 from backtrail.storage import Location
@@ -30,6 +30,7 @@ _DEFAULT_NAMES = {
     "step_type": ("step_type",),
     "decision_id": ("decision_id",),
 }
+_ROLE_NAMES = {name for names in _DEFAULT_NAMES.values() for name in names}
 KINDS = ("categories", "numbers")
 """These say how to read a feature, and give a column no role of its own."""
 _SEVERAL = (
@@ -83,7 +84,7 @@ def stated_options(options: ReadOptions, profile: Profile) -> dict[str, Any]:
     """What the user says of this log's chances alone, which no policy may remember."""
     stated: dict[str, Any] = {}
     text = options.propensity or ""
-    if (text == UNIFORM or "=" in text) and not match_group(text, profile.columns):
+    if (text == UNIFORM or "=" in text) and not profile.names.find(text):
         stated["propensity"] = text
     if options.propensity_of is not None:
         stated["propensity_of"] = options.propensity_of
@@ -135,7 +136,7 @@ def _remembered(request: Request, profile: Profile) -> dict[str, Any]:
     formats = {*profile.formats, *(options.format or "table").split(", ")}
     if len(formats) > 1 and not formats <= set(PLAIN_FORMATS):
         kept = {k: v for k, v in kept.items() if k not in (*_ABOUT_ONE_FORMAT, *_ABOUT_OUTCOMES)}
-    elif options.rewards and match_group(options.reward or "reward", profile.columns):
+    elif options.rewards and profile.names.find(options.reward or "reward"):
         kept = {k: v for k, v in kept.items() if k not in _ABOUT_OUTCOMES}
     return kept | {"read_option": request.stated.read_option}
 
@@ -143,7 +144,8 @@ def _remembered(request: Request, profile: Profile) -> dict[str, Any]:
 class _Roles:
     def __init__(self, profile: Profile, warnings: list[str]) -> None:
         self.profile, self.warnings = profile, warnings
-        self.columns = [name for name in profile.columns if not name.startswith("__")]
+        self.names = ColumnNames(name for name in profile.columns if not name.startswith("__"))
+        self.columns = self.names.columns
         self.chosen: dict[str, Any] = {}
 
     def take(self, options: dict[str, Any], required: bool) -> None:
@@ -156,10 +158,8 @@ class _Roles:
             if option not in ROLES or (option in ("reward", "outcomes") and has_reward_table):
                 self.chosen[option] = value
                 continue
-            names = names_in(value)
-            if len(names) > 1 and match_group(",".join(names), self.columns):
-                names = (",".join(names),)
-            found = [match_group(name, self.columns) for name in names]
+            names = self._rejoined(names_in(value))
+            found = [self.names.find(name) for name in names]
             if names == (NONE,) and not found[0]:
                 self.chosen[option] = (NONE,) if option in _SEVERAL else NONE
                 continue
@@ -176,17 +176,27 @@ class _Roles:
             if present and (partly or len(present) == len(names)):
                 self.chosen[option] = tuple(present) if option in _SEVERAL else present[0]
 
+    def _rejoined(self, pieces: tuple[str, ...]) -> tuple[str, ...]:
+        """A list of names is split at its commas, but a name may hold some of its own."""
+        names: list[str] = []
+        for piece in pieces:
+            names.append(piece)
+            for count in range(min(len(names), 4), 1, -1):
+                joined = (comma.join(names[-count:]) for comma in (",", ", "))
+                if whole := next(filter(self.names.find, joined), None):
+                    names[-count:] = [whole]
+                    break
+        return tuple(names)
+
     def _is_free(self, name: str, option: str, used: set[str]) -> bool:
-        leaves = leaves_of(name, self.columns)
-        if option in ("ignore", "features", *KINDS):
-            return option != "features" or not used.issuperset(leaves)
-        is_empty = not any(self.profile.columns[leaf].present for leaf in leaves)
-        return not used.issuperset(leaves) and not (is_empty and option not in _EVEN_IF_EMPTY)
+        if option in ("ignore", *KINDS):
+            return True
+        is_usable = option in ("features", *_EVEN_IF_EMPTY) or not self._is_empty(name)
+        return is_usable and not used.issuperset(self.names.leaves(name))
 
     def _used(self, but: tuple[str, ...] = KINDS) -> set[str]:
         roles = [role for role in ROLES if role not in but]
-        names = [name for role in roles for name in names_in(self.chosen.get(role))]
-        return {leaf for name in names for leaf in leaves_of(name, self.columns)}
+        return {x for role in roles for x in self.names.leaves(*names_in(self.chosen.get(role)))}
 
     def take_by_name(self) -> None:
         for role, names in _DEFAULT_NAMES.items():
@@ -197,13 +207,13 @@ class _Roles:
             self.take({"decision_id": "id"}, required=False)
         if self.chosen.get("step_type"):
             self.take({"discount": "discount"}, required=False)
-        info = match_group("policy_info", self.columns)
-        if info and self._used().isdisjoint(leaves_of(info, self.columns)):
+        info = self.names.find("policy_info")
+        if info and self._used().isdisjoint(self.names.leaves(info)):
             self.chosen["extras"] = (*self.chosen.get("extras", ()), info)
 
     def _means(self, name: str, role: str) -> bool:
         """Whether a column of this name plays the role. Short and everyday words need more."""
-        column = self.profile.columns.get(match_group(name, self.columns) or "")
+        column = self.profile.columns.get(self.names.find(name) or "")
         if column is None:
             return role in ("action", "episode", "allowed", "next_allowed")  # These may be nested.
         if name == "t":
@@ -211,7 +221,7 @@ class _Roles:
         if name == "done":
             return column.kind == "boolean" or column.is_integer
         is_everyday = name in ("terminal", "terminals", "timeouts")
-        return not is_everyday or any(match_group(x, self.columns) for x in _OBSERVATIONS)
+        return not is_everyday or any(self.names.find(x) for x in _OBSERVATIONS)
 
     def check(self, remembered: dict[str, Any]) -> None:
         chosen, where = self.chosen, self.profile.where
@@ -250,43 +260,43 @@ class _Roles:
         """A nested column keeps its one name unless it loses some of its parts."""
         kept: list[str] = []
         for name in names:
-            leaves = leaves_of(name, self.columns)
-            kept += (
-                [name] if dropped.isdisjoint(leaves) else [x for x in leaves if x not in dropped]
-            )
+            leaves = self.names.leaves(name)
+            left = [leaf for leaf in leaves if leaf not in dropped]
+            kept += [name] if left == leaves else left
         return tuple(kept)
 
     def _default_features(self) -> tuple[str, ...]:
-        groups = tuple(
-            dict.fromkeys(
-                name if name.split(".")[0] in self.columns else name.split(".")[0] or name
-                for name in self.columns
-            )
-        )
         free = []
-        for name in self._without(groups, self._used()):
-            is_empty = not any(
-                self.profile.columns[x].present for x in leaves_of(name, self.columns)
-            )
-            if not _ROW_NUMBERS.fullmatch(name):
-                is_role = any(fold(name) in names for names in _DEFAULT_NAMES.values())
-                free += [] if is_role and (is_empty or fold(name) in self._role_words()) else [name]
-            elif not is_empty:
-                self.warnings.append(
-                    f"The column without a name ({name}) is not taken as a feature."
-                )
+        role_words = self._role_words()
+        for name in self._without(tuple(dict.fromkeys(map(self._top, self.columns))), self._used()):
+            is_empty = self._is_empty(name)
+            if _ROW_NUMBERS.fullmatch(name):
+                if not is_empty:
+                    self.warnings.append(
+                        f"The column without a name ({name}) is not taken as a feature."
+                    )
+            elif fold(name) not in role_words and not (is_empty and fold(name) in _ROLE_NAMES):
+                free.append(name)
         observed = [name for name in free if fold(name.split(".")[0]) in _OBSERVATIONS]
         following = [name for name in free if fold(name.split(".")[0]) in _NEXT]
         if observed:
             free = [name for name in free if fold(name) not in _RLLIB_BOOKKEEPING]
         if observed and following:
-            if others := [name for name in free if name not in observed + following]:
+            if others := [x for x in free if fold(x.split(".")[0]) not in _OBSERVATIONS + _NEXT]:
                 self.warnings.append(
                     f"Not taken as features, since {following[0]} has no next values for them: "
                     f"{', '.join(others)}. Name them in --features or --ignore."
                 )
             return tuple(observed)
-        return self._less_next([name for name in free if name not in following])
+        return self._less_next([x for x in free if fold(x.split(".")[0]) not in _NEXT])
+
+    def _top(self, column: str) -> str:
+        """The name of the nested column that this one is a part of, or else its own."""
+        top = column.partition(".")[0]
+        return top if top and top not in self.columns else column
+
+    def _is_empty(self, name: str) -> bool:
+        return not any(self.profile.columns[leaf].present for leaf in self.names.leaves(name))
 
     def _role_words(self) -> set[str]:
         """Columns named after a role that was switched off or went to their like are no features."""
@@ -296,9 +306,9 @@ class _Roles:
         }
 
     def _less_next(self, free: list[str]) -> tuple[str, ...]:
-        by_fold = {fold(name) for name in free}
-        following = [x for x in free if fold(x).startswith("next_") and fold(x)[5:] in by_fold]
-        features = tuple(name for name in free if name not in following)
+        next_names = {f"next_{fold(name)}" for name in free}
+        following = [name for name in free if fold(name) in next_names]
+        features = tuple(name for name in free if fold(name) not in next_names)
         if following and not self._next_of(features):
             self.warnings.append(
                 f"Not taken as features, since they look like later values: {', '.join(following)}. "
@@ -307,16 +317,16 @@ class _Roles:
         return features
 
     def _next_of(self, features: tuple[str, ...]) -> tuple[str, ...]:
-        used = self._used() | {x for name in features for x in leaves_of(name, self.columns)}
-        usable = [name for name in self.columns if name not in used]
-        wholes = [found for name in _NEXT if (found := match_group(name, usable))]
+        used = self._used() | set(self.names.leaves(*features))
+        usable = ColumnNames(name for name in self.columns if name not in used)
+        wholes = [found for name in _NEXT if (found := usable.find(name))]
         following = []
         for name in features:
             top, dot, rest = name.partition(".")
             spellings = [f"next_{name}", *(f"{whole}.{name}" for whole in wholes)]
             if wholes and (len(features) == 1 or fold(top) in _OBSERVATIONS):
                 spellings += [wholes[0] + dot + rest, wholes[0]]
-            if not (found := next(filter(None, (match_group(x, usable) for x in spellings)), None)):
+            if not (found := next(filter(None, map(usable.find, spellings)), None)):
                 if wholes:
                     self.warnings.append(
                         f"{wholes[0]} is not used, since it has no next value for {name!r}. "

@@ -13,7 +13,7 @@ from backtrail.episodes.hashing import mix
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.fingerprints import hash_column
-from backtrail.logs.ingest.inputs import Batch
+from backtrail.logs.ingest.inputs import InputBatch
 from backtrail.logs.ingest.ordering import Order
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.survey import time_numbers
@@ -28,14 +28,14 @@ class Spool:
     def __init__(self, limit: int, scratch: Callable[[], Path]) -> None:
         self.nbytes = 0
         self._limit, self._scratch = limit, scratch
-        self._batches: list[Batch] = []
+        self._batches: list[InputBatch] = []
         self._paths: list[Path] = []
 
     @property
     def spilled(self) -> bool:
         return self.nbytes > self._limit
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: InputBatch) -> None:
         self.nbytes += sum(map(_typed_bytes, batch.table.columns)) + 16 * batch.table.num_rows
         self._batches.append(batch)
         while self.spilled and len(self._paths) < len(self._batches):
@@ -46,7 +46,7 @@ class Spool:
                 writer.write_table(table)
             self._batches[place] = replace(self._batches[place], table=None)
 
-    def drain(self) -> Iterator[Batch]:
+    def drain(self) -> Iterator[InputBatch]:
         """Each batch is let go of as it is handed on."""
         self._batches.reverse()
         for place in range(len(self._batches)):

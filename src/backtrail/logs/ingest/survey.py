@@ -49,7 +49,7 @@ class Survey:
 
     @classmethod
     def of(cls, table: pa.Table, plan: Plan) -> "Survey":
-        survey, names = cls(), table.column_names
+        survey, names = cls(), dict.fromkeys(table.column_names)
         for wanted in plan.features:
             if wanted.feature.kind == "category":
                 columns = [start + wanted.feature.name for start in (FEATURE, NEXT)]
@@ -121,10 +121,8 @@ class Survey:
         self.without_propensity += other.without_propensity
         self.has_next |= other.has_next
         if other.earliest <= self.earliest:
-            self.at_earliest = other.at_earliest + self.at_earliest * (
-                other.earliest == self.earliest
-            )
-            self.earliest = other.earliest
+            tied = self.at_earliest if other.earliest == self.earliest else 0
+            self.earliest, self.at_earliest = other.earliest, other.at_earliest + tied
         self.latest = max(self.latest, other.latest)
         self._apply_limits(plan)
         return self

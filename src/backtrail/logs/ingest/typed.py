@@ -13,7 +13,7 @@ from backtrail.logs.ingest.action_plan import Part
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.feature_plan import FeaturePlan
 from backtrail.logs.ingest.fingerprints import hash_rows
-from backtrail.logs.ingest.inputs import Batch, named_errors
+from backtrail.logs.ingest.inputs import InputBatch, named_errors
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.times import TIME
 from backtrail.logs.store.layout import SOURCE
@@ -40,7 +40,7 @@ _ROWS_THAT_NAME_A_FILE = 4096
 _STEP_TYPES = ("first", "mid", "last")
 
 
-def typed_tables(batches: Iterable[Batch], plan: Plan) -> Iterator[pa.Table]:
+def typed_tables(batches: Iterable[InputBatch], plan: Plan) -> Iterator[pa.Table]:
     """Each input's batches must come together and in order."""
     files: dict[int, int] = {}
     taken: set[int] = set()
