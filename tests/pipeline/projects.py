@@ -10,6 +10,7 @@ import pyarrow.csv
 from backtrail.pipeline import Project
 
 START = datetime(2026, 3, 2)
+QUICK = {"algorithm": "linear"}
 TINY = {
     "algorithm": "dqn",
     "updates": 20,
@@ -37,7 +38,7 @@ def configure(folder, **tables):
     defaults = {
         "logs": {"path": "logs", "time": "at", "action": "offer"},
         "schedule": {"start": START, "window": 3},
-        "training": TINY,
+        "training": QUICK,
         "promotion": {"rule": "always"},
     }
     lines = []

@@ -10,7 +10,7 @@ import pytest
 import backtrail as bt
 from backtrail.pipeline import Project
 from backtrail.pipeline.layout import policy_folder
-from tests.pipeline.projects import bandit_day, column, configure, deliver_days, end_of
+from tests.pipeline.projects import TINY, bandit_day, column, configure, deliver_days, end_of
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +98,10 @@ def test_damaged_live(project, cli):
     ],
 )
 def test_a_damaged_file_never_blocks_the_next_run(project, pattern):
+    if "learner" in pattern:
+        shutil.rmtree(project.path / "runs")
+        configure(project.path, training=TINY).run(end_of(3))
+    assert list((project.path / "runs").glob(pattern))
     for path in list((project.path / "runs").glob(pattern)):
         cut_short(path)
     status = project.run(end_of(4))

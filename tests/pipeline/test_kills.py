@@ -12,7 +12,7 @@ import pytest
 
 import backtrail as bt
 from backtrail.pipeline import Project, Step
-from tests.pipeline.projects import column, configure, deliver_days, end_of
+from tests.pipeline.projects import TINY, column, configure, deliver_days, end_of
 
 RUNS = 2
 
@@ -29,7 +29,7 @@ def opened(folder):
 
 
 def prepared(folder):
-    configure(folder, training={"log_every": 10, "checkpoint_every": "0.000001s"})
+    configure(folder, training=TINY | {"log_every": 10, "checkpoint_every": "0.000001s"})
     deliver_days(folder, range(1, RUNS + 1))
     return opened(folder)
 

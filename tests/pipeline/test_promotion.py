@@ -10,13 +10,9 @@ from backtrail.pipeline.promotion import decide
 from backtrail.pipeline.steps import read_output
 from tests.pipeline.projects import bandit_day, column, configure, deliver, deliver_days, end_of
 
-LEARNS = {"updates": 400, "set": {"held_out": 0, "learning_rate": 0.01}}
-
 
 def judging(folder, rule="better", **promotion):
-    return configure(
-        folder, training=LEARNS, schedule={"window": 1}, promotion={"rule": rule, **promotion}
-    )
+    return configure(folder, schedule={"window": 1}, promotion={"rule": rule, **promotion})
 
 
 def test_only_a_policy_that_beats_the_live_one_is_promoted(tmp_path):
@@ -83,18 +79,6 @@ def test_episodes_that_an_ancestor_saw_under_another_rule_are_no_evidence(tmp_pa
     assert diagnostics["left_out"]["trained_on"] == 0
 
 
-def test_under_auto_each_candidate_continues_its_own_kind(tmp_path):
-    deliver_days(tmp_path, [1, 2], rows=1000)
-    project = configure(tmp_path, training={"algorithm": "auto"}, schedule={"window": 1})
-    assert column(project.run(end_of(2)), "global_step") == [20, 40]
-    kinds = []
-    for run in ("000001", "000002"):
-        policies = map(bt.load, (tmp_path / "runs" / run / "train" / "candidates").iterdir())
-        kinds.append({p.training["candidate"]: p.training["global_step"] for p in policies})
-    assert len(kinds[0]) > 2
-    assert kinds[1] == dict.fromkeys(kinds[0], 40)
-
-
 @pytest.mark.parametrize(
     ("columns", "message", "promoted"),
     [
@@ -112,7 +96,7 @@ def test_changes_are_reported_and_unsafe_ones_stop_promotion(tmp_path, columns, 
     usual = {"plan": ["free", "paid"] * 100}
     deliver(tmp_path, "1", bandit_day(1, 200, **usual))
     deliver(tmp_path, "2", bandit_day(2, 200, **usual | columns))
-    run = configure(tmp_path, training={"updates": 0}).run(end_of(2))["runs"][1]
+    run = configure(tmp_path).run(end_of(2))["runs"][1]
     assert message in " ".join(run["warnings"]) if message else not run["warnings"]
     assert run["promoted"] == promoted
 
@@ -120,14 +104,14 @@ def test_changes_are_reported_and_unsafe_ones_stop_promotion(tmp_path, columns, 
 def test_a_change_of_units_stops_promotion_while_the_window_mixes_them(tmp_path):
     deliver_days(tmp_path, [1], rows=200)
     deliver_days(tmp_path, [2, 3, 4], rows=200, pays={"email": 0, "push": 100})
-    status = configure(tmp_path, training={"updates": 0}).run(end_of(4))
+    status = configure(tmp_path).run(end_of(4))
     assert column(status, "promoted") == [True, False, False, True]
 
 
 def test_a_column_that_is_gone_for_good_can_be_let_go(tmp_path):
     deliver_days(tmp_path, [1], y=np.arange(40))
     deliver_days(tmp_path, [2, 3])
-    tables = {"training": {"updates": 0}, "schedule": {"window": 1}}
+    tables = {"schedule": {"window": 1}}
     status = configure(tmp_path, **tables).run(end_of(2))
     assert status["live_run"] == 1
     assert "The column 'y' is missing" in status["runs"][1]["reason"]

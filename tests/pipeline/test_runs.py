@@ -10,6 +10,7 @@ from backtrail.models import weights_of
 from backtrail.spec import BacktrailError, BacktrailWarning
 from backtrail.storage import LogFile
 from tests.pipeline.projects import (
+    QUICK,
     TINY,
     bandit_day,
     column,
@@ -25,7 +26,7 @@ def policy_of(project, run):
 
 
 def test_a_new_project_backfills_and_a_second_call_does_nothing(tmp_path, cli):
-    configure(tmp_path)
+    configure(tmp_path, training=TINY)
     deliver_days(tmp_path, [1, 2, 3])
     first = cli("run", tmp_path, "--until", "2026-03-04T00:00:00", "--json").json
     assert column(first, "id") == [1, 2]
@@ -67,7 +68,7 @@ def test_runs_train_on_exactly_their_periods(tmp_path, lag, window, periods):
         seen.append(sorted({int(x) for x in episodes.features["x"]}))
         return episodes
 
-    configure(tmp_path, schedule={"lag": lag, "window": window}, training={"updates": 0})
+    configure(tmp_path, schedule={"lag": lag, "window": window})
     days = [bandit_day(period, 12, x=np.full(12, period + 0.5)) for period in range(6)]
     deliver(tmp_path, "all", pa.concat_tables(days))
     project = bt.Project(tmp_path, transforms=[note])
@@ -80,7 +81,7 @@ def test_runs_train_on_exactly_their_periods(tmp_path, lag, window, periods):
 
 
 def test_an_empty_or_thin_newest_period_is_skipped_and_the_live_policy_stays(tmp_path):
-    project = configure(tmp_path, schedule={"window": 2})
+    project = configure(tmp_path, schedule={"window": 2}, training=TINY)
     deliver_days(tmp_path, [1, 4])
     deliver(tmp_path, "day-3", bandit_day(3, rows=4))
     (tmp_path / "logs" / "day-2.csv").write_text("at,x,offer,reward,propensity\n")
@@ -113,7 +114,7 @@ def test_a_file_delivered_twice_counts_once(tmp_path):
 
 
 def test_a_file_may_grow_be_corrected_or_be_overwritten(tmp_path):
-    project = configure(tmp_path, schedule={"window": 9}, training={"updates": 0})
+    project = configure(tmp_path, schedule={"window": 9})
     day = bandit_day(1)
     deliver(tmp_path, "export", day.slice(0, 30))
     project.run(end_of(1))
@@ -161,11 +162,14 @@ def test_a_mistyped_column_and_one_that_turns_to_text_are_named(tmp_path):
     assert column(configure(tmp_path).run(end_of(2)), "rows") == [40, 80]
 
 
-def test_new_action(tmp_path):
+@pytest.mark.parametrize(
+    "training", [QUICK, TINY | {"updates": 400, "set": {"held_out": 0, "learning_rate": 0.01}}]
+)
+def test_new_action(tmp_path, training):
     project = configure(
         tmp_path,
         schedule={"window": 1},
-        training={"updates": 400, "explore": 0, "set": {"held_out": 0, "learning_rate": 0.01}},
+        training=training | {"explore": 0},
     )
     deliver(tmp_path, "day-1", bandit_day(1))
     second_day = bandit_day(2, pays={"call": 0, "push": 1})
@@ -185,12 +189,12 @@ def test_new_action(tmp_path):
 
 
 def test_a_run_continues_the_latest_trained_run_even_if_it_was_not_promoted(tmp_path):
-    project = configure(tmp_path)
+    project = configure(tmp_path, training=TINY)
     deliver_days(tmp_path, [1])
     deliver(tmp_path, "day-2", bandit_day(2, x=np.linspace(0, 2, 40)))
     project.run(end_of(1))
     project.rollback(clear=True)
-    configure(tmp_path, training={"updates": 0}).run(end_of(2))
+    configure(tmp_path, training=TINY | {"updates": 0}).run(end_of(2))
     first, second = policy_of(project, 1), policy_of(project, 2)
     assert second.deciders["default"].coding == first.deciders["default"].coding
     state = [name for name in first.learner.arrays if "/state/" in name]
@@ -202,7 +206,7 @@ def test_a_run_continues_the_latest_trained_run_even_if_it_was_not_promoted(tmp_
 def test_tensorboard_steps_go_on_across_runs(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
-    project = configure(tmp_path, training={"log_every": 10})
+    project = configure(tmp_path, training=TINY | {"log_every": 10})
     deliver_days(tmp_path, [1, 2])
     project.run(end_of(2))
     steps = []
@@ -217,11 +221,11 @@ def test_tensorboard_steps_go_on_across_runs(tmp_path):
 
 def test_another_model_in_the_config_starts_afresh(tmp_path):
     deliver_days(tmp_path, [1, 2])
-    configure(tmp_path).run(end_of(1))
-    project = configure(tmp_path, training={"hidden": [4], "updates": 0})
+    configure(tmp_path, training=TINY).run(end_of(1))
+    project = configure(tmp_path, training=TINY | {"hidden": [4], "updates": 0})
     record = project.run(end_of(2))["runs"][-1]
     assert "hidden changed in the config, so training starts afresh." in record["warnings"]
-    weights = weights_of(policy_of(project, 2).deciders["default"].components[0].actor)
+    weights = weights_of(policy_of(project, 2).deciders["default"].scorers[0].actor)
     assert max(max(array.shape) for array in weights.values()) == 4
 
 
@@ -274,7 +278,7 @@ def test_a_passing_mistake_in_the_config_loses_no_rows_and_blocks_no_rollback(tm
 
 def test_a_project_can_be_moved(tmp_path):
     deliver_days(tmp_path / "here", [1, 2])
-    configure(tmp_path / "here").run(end_of(1))
+    configure(tmp_path / "here", training=TINY).run(end_of(1))
     (tmp_path / "here").rename(tmp_path / "there")
     status = bt.Project(tmp_path / "there").run(end_of(2))
     assert column(status, "rows") == [40, 80]

@@ -8,8 +8,10 @@ from backtrail.algorithms.dqn import DQN
 from backtrail.demo import ENVIRONMENT
 from backtrail.pipeline import Need, Project, Skip, Step
 from backtrail.pipeline.steps import read_output
+from backtrail.serving import create_app
 from tests.pipeline.projects import (
     START,
+    TINY,
     bandit_day,
     column,
     configure,
@@ -55,7 +57,7 @@ def test_a_failed_step_is_tried_again_and_finished_ones_are_not(tmp_path):
         (context.out / f"attempt-{len(calls)}").touch()
         return 1 / (len(calls) - 1)
 
-    configure(tmp_path)
+    configure(tmp_path, training=TINY)
     deliver_days(tmp_path, [1])
     project = Project(
         tmp_path, steps=[Step("score", score, ["promote"])], callbacks=[reports.append]
@@ -116,7 +118,8 @@ def test_the_config_names_functions_and_classes_beside_it(tmp_path, cli, monkeyp
     project = configure(
         tmp_path,
         logs={"path": None, "function": "ours:fetch"},
-        training={
+        training=TINY
+        | {
             "algorithm": "ours:Learner",
             "sampler": "ours:Uniform",
             "callbacks": ["ours:watch"],
@@ -135,6 +138,50 @@ def test_the_config_names_functions_and_classes_beside_it(tmp_path, cli, monkeyp
     del sys.modules["ours"]
 
 
+OUTSIDE = """
+from dataclasses import dataclass
+import numpy as np
+from backtrail.coding import NUMBERS, Statistics
+from backtrail.learners import register_learner
+from backtrail.policy import LearnerState, Policy, Scorer, register_scorer
+
+@register_scorer
+@dataclass(frozen=True, eq=False)
+class Means(Scorer):
+    kind = "outside means"
+    means: np.ndarray
+
+    def step(self, inputs, state, allowed):
+        return {"scores": np.tile(self.means, (len(inputs[NUMBERS]), 1))}, state
+
+def fit(logs, options, start=None):
+    episodes = logs.load()
+    sums = np.stack([np.bincount(episodes.action, episodes.reward), np.bincount(episodes.action)])
+    sums += start.learner.arrays["sums"] if start else 0
+    coding = Statistics.of(episodes, logs.spec, options.gamma).coding(logs.spec)
+    return Policy.of(coding, Means(sums[0] / sums[1]), learner=LearnerState({}, {"sums": sums}))
+
+register_learner("outside", fit)
+"""
+
+
+@pytest.mark.parametrize("algorithm", ["outside", "agent:fit"])
+def test_an_outside_learner_is_imported_promoted_and_keeps_its_state(tmp_path, algorithm):
+    (tmp_path / "agent.py").write_text(OUTSIDE)
+    training = {"algorithm": algorithm, "imports": ["agent"]}
+    project = configure(tmp_path, training=training, schedule={"window": 1})
+    deliver_days(tmp_path, [1, 2, 3])
+    try:
+        assert project.run(end_of(3))["live_run"] == 3
+        assert bt.load(project.current).learner.arrays["sums"].sum(axis=1).tolist() == [60, 120]
+        for start in (lambda: create_app(tmp_path, log=tmp_path / "log"), project.rollback):
+            del sys.modules["agent"]
+            start()
+            assert "agent" in sys.modules
+    finally:
+        sys.modules.pop("agent", None)
+
+
 def test_a_simulated_deployment_is_played_by_the_live_policy(tmp_path):
     simulation = {"env": ENVIRONMENT, "episodes": 12}
     logs = {"path": None, "time": None, "action": None}
@@ -151,7 +198,7 @@ def test_a_simulated_deployment_is_played_by_the_live_policy(tmp_path):
 
 def test_served_decisions_join_the_files_and_take_up_late_rewards(tmp_path):
     began = datetime.now(UTC).replace(tzinfo=None, microsecond=0) - timedelta(hours=36)
-    project = configure(tmp_path, schedule={"start": began}, training={"updates": 0})
+    project = configure(tmp_path, schedule={"start": began})
     deliver(tmp_path, "first", bandit_day(1, at=[began] * 40))
     project.run()
     with running(tmp_path) as server:

@@ -20,7 +20,7 @@ def shown(monkeypatch):
     """The episodes that each run would train on. Nothing is trained."""
     windows = []
 
-    def note(logs, *_):
+    def note(logs, *_, **__):
         windows.append(logs.load())
         raise Skip("seen")
 
@@ -65,7 +65,7 @@ def test_an_episode_that_began_before_the_window_trains_but_is_no_start(tmp_path
     )
     late = "u,2026-03-04 03:00,3,a,4,true\nu,2026-03-02 00:30,0,a,0,false\n"
     files = {"all": DAY_1 + late + others}
-    keyed(tmp_path, files, window=1, training={"frames": 2}).run(end_of(3))
+    keyed(tmp_path, files, window=1, training={"algorithm": "dqn", "frames": 2}).run(end_of(3))
     episodes = shown[-1]
     assert episodes.key.tolist() == ["u", "v"]
     assert episodes.features["x"].tolist() == [1, 2, 3, 8]

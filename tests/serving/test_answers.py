@@ -39,7 +39,7 @@ def test_scaler_saved(serve, tmp_path):
     rng = np.random.default_rng(0)
     x, action = rng.uniform(1000, 1010, 2000), rng.choice(["hi", "lo"], 2000)
     logs = bt.read({"x": x, "action": action, "reward": 1.0 * ((x > 1005) == (action == "hi"))})
-    policy = bt.train(logs, algorithm="dqn", updates=1000, hidden=32, set={"held_out": 0})
+    policy = bt.train(logs, algorithm="linear")
     policy.save(tmp_path / "policy")
     client, rows = serve(tmp_path / "policy"), [{"x": 1001}, {"x": 1009}]
     assert [one["action"] for one in client.act(*rows)] == ["lo", "hi"]
@@ -88,6 +88,34 @@ def test_allowed_actions_and_agents(serve):
             "who",
             1,
         )
+
+
+def test_plain_rules_are_served_and_their_logs_read_back(serve, tmp_path):
+    even = serve("uniform", actions="a,b,c,d", log=tmp_path / "even", seed=0).act(*[{}] * 100)
+    assert {(one["action"], one["propensity"]) for one in even} == {(x, 0.25) for x in "abcd"}
+    assert bt.read(tmp_path / "even").load().propensity.tolist() == [0.25] * 100
+
+    (always,) = serve("always:b", actions="a,b", explore=0.2).act({}, probabilities=True)
+    assert always["probabilities"] == pytest.approx({"a": 0.1, "b": 0.9})
+    (price,) = serve("uniform", action_bounds="5,15").act({})
+    assert 5 <= price["action"] <= 15 and price["propensity"] == pytest.approx(0.1)
+
+    client = serve("column:wish", actions="a,b", log=tmp_path / "wishes")
+    assert [one["action"] for one in client.act({"wish": "b"}, {"wish": "a"})] == ["b", "a"]
+    assert client.post("/act", json={"rows": [{"wish": "z"}]}).status_code == 422
+    assert client.get("/openapi.json").is_success and bt.read(tmp_path / "wishes").rows == 2
+    with pytest.raises(bt.BacktrailError, match="--actions"):
+        serve("uniform")
+
+
+def test_two_parsers(serve, tmp_path):
+    """Midnight in Tokyo is 15:00 UTC of the day before, which is 1,772,377,200 seconds."""
+    roles = ReadOptions(format="csv", read_option={"timezone": "Asia/Tokyo"})
+    client = serve(fixed_policy([0, 1, 0], features=(X, PLAN), roles=roles), log=tmp_path)
+    client.act({"x": "2026-03-02 00:00", "plan": " free "}, {"x": "2026-03-02", "plan": "free"})
+    logs = bt.read(tmp_path)
+    assert logs.load().features["x"].tolist() == [1_772_377_200] * 2
+    assert logs.spec.features[1].categories == ("free",)
 
 
 def test_a_deterministic_continuous_action_has_no_propensity(serve):

@@ -29,11 +29,8 @@ every = "7d"
 window = 2
 
 [training]
-algorithm = "dqn"
-updates = {updates}
-hidden = [32]
+algorithm = "{algorithm}"
 explore = 0.3
-set = {{ held_out = 0, learning_rate = 0.003 }}
 
 [promotion]
 rule = "always"
@@ -63,20 +60,20 @@ def test_served_decisions_train_the_next_policy_which_then_answers(serve, cli, t
     process, now = Process(), datetime.now(UTC).replace(tzinfo=None)
     start = now - timedelta(days=8)
 
-    def run(updates, days):
-        (tmp_path / "backtrail.toml").write_text(CONFIG.format(start=start, updates=updates))
+    def run(algorithm, days):
+        (tmp_path / "backtrail.toml").write_text(CONFIG.format(start=start, algorithm=algorithm))
         return cli("run", tmp_path, "--until", (start + timedelta(days)).isoformat(), "--json").json
 
     (tmp_path / "logs").mkdir()
     pq.write_table(old := process.simulate(40, 0, start=start), tmp_path / "logs" / "old.parquet")
-    first = bt.load(run(updates=1, days=7)["current"])
+    first = bt.load(run("constant", days=7)["current"])
     client = serve(tmp_path, poll="0.02s", seed=0)
     made, total = play(client, process, 500, np.random.default_rng(0))
     seen = cli("inspect", tmp_path / "decisions", "--json").json
     assert (seen["rows"], seen["ends"]["terminated"]) == (made, 500)
     assert np.isclose(seen["mean_return"], total / 500)
 
-    status = run(updates=2000, days=14)
+    status = run("linear", days=14)
     second = bt.load(status["current"])
     assert (status["runs"][1]["rows"], status["runs"][1]["promoted"]) == (made + len(old), True)
     assert process.value(second) > process.value(first)

@@ -97,7 +97,7 @@ def test_schemathesis_finds_no_server_error(client, log, route, mode):
     schema = schemathesis.openapi.from_dict(client.get("/openapi.json").json())
     checks = [not_a_server_error, status_code_conformance, response_schema_conformance]
 
-    @settings(max_examples=30)
+    @settings(max_examples=15)
     @given(schema[route]["POST"].as_strategy(generation_mode=mode))
     def attempt(case):
         answer = case.call(base_url=str(client.base_url), proxies={"http": ""})

@@ -12,7 +12,11 @@ from backtrail.serving.options import ServeOptions
 @with_flags("options", ServeOptions, "Serving", only=ServeOptions.model_fields.keys() - {"sample"})
 def serve(
     source: Annotated[
-        str, typer.Argument(metavar="POLICY_OR_PROJECT", help="A policy, or a project to follow.")
+        str,
+        typer.Argument(
+            metavar="POLICY_OR_PROJECT",
+            help="A policy, a project to follow, uniform, always:LABEL or column:NAME.",
+        ),
     ],
     options: ServeOptions,
     sample: SampleFlag = None,

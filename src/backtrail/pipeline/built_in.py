@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from backtrail.algorithms.registry import suitable
+from backtrail.learners.registry import learner_names
 from backtrail.logs import Logs
 from backtrail.pipeline import learning, window
 from backtrail.pipeline.changes import Change, Profile, find_changes, profiles
 from backtrail.pipeline.config import Config
-from backtrail.pipeline.ingest import Fetch, Ingest
+from backtrail.pipeline.ingest import Ingest
 from backtrail.pipeline.layout import CONFIG, RUNS, work_folder
 from backtrail.pipeline.promotion import evaluate_step, promote_step
 from backtrail.pipeline.rows import PERIOD, Part, rows_folder
-from backtrail.pipeline.sources import absent_columns, recent_outcomes
+from backtrail.pipeline.sources import Fetch, absent_columns, recent_outcomes
 from backtrail.pipeline.steps import Need, Skip, Step, StepContext
 from backtrail.policy import Policy, load
 from backtrail.spec import (
@@ -27,6 +27,7 @@ from backtrail.spec import (
     ReadOptions,
     suggest,
 )
+from backtrail.storage import Location
 
 _LINEAGE: dict[str, Any] = {
     "latest": None,  # The latest trained run,
@@ -49,8 +50,9 @@ class BuiltInSteps:
     ) -> None:
         self.project, self.config, self.objects, self.progress = project, config, objects, progress
         self.options = config.training
-        if "algorithm" in objects:
-            self.options = self.options.replace(algorithm=objects["algorithm"].name)
+        if own := objects.get("algorithm") or objects.get("learner"):
+            name = getattr(own, "name", None) or getattr(own, "__name__", "learner")
+            self.options = self.options.replace(algorithm=name)
         else:
             _check_algorithm(self.options.algorithm, project)
         self.ingest = Ingest(project, config, fetch)
@@ -72,15 +74,15 @@ class BuiltInSteps:
         notes += self._check_columns(periods, ingested["parts"], at_first=not state["latest"])
         design = learning.design_of(self.config, self.options)
         changed = [key for key, value in state["design"].items() if design.get(key) != value]
-        ancestors = {}
+        ancestor = None
         if changed:
             notes.append(f"{', '.join(changed)} changed in the config, so training starts afresh.")
         elif state["latest"]:
             try:
-                ancestors = learning.load_ancestors(self.project, state["latest"])
+                ancestor = learning.load_ancestor(self.project, state["latest"])
             except PolicyError as error:
                 notes.append(f"Training starts afresh. {error}")
-        spec = _spec_of(next(iter(ancestors.values()))) if ancestors else None
+        spec = _spec_of(ancestor) if ancestor else None
         logs = self._window(context, spec)
         by_period = profiles(logs.blocks(), PERIOD)
         share = self.config.promotion.share_held_out
@@ -89,11 +91,16 @@ class BuiltInSteps:
 
         workspace = work_folder(self.project, context.run) / "training"
         policy = learning.learn(
-            trained_on, self.options, ancestors, workspace, context.out, self.progress, self.objects
+            trained_on,
+            self.options,
+            ancestor,
+            workspace,
+            progress=self.progress,
+            objects=self.objects,
         )
         policy = policy.replace(read_options=self._as_delivered(logs, ingested))
         policy.save(context.out / "policy")
-        first = state["first"] if ancestors else context.run
+        first = state["first"] if ancestor else context.run
         events = self.project / RUNS / "tensorboard" / f"from-run-{first}"
         learning.collect_events(workspace, events)
 
@@ -201,7 +208,8 @@ class BuiltInSteps:
     def _as_delivered(self, logs: Logs, ingested: Mapping[str, Any]) -> ReadOptions:
         """What the policy remembers must fit the user's files, not the project's copies."""
         format = ingested["roles"].get("format", logs.options.format)
-        return logs.options.replace(extras=self.config.read.extras, format=format)
+        rewards = [str(Location(path)) for path in self.ingest.options.rewards]
+        return logs.options.replace(extras=self.config.read.extras, format=format, rewards=rewards)
 
     def _changes(
         self, by_period: Mapping[int, Profile], handed_on: list[Any] | None, roles: ReadOptions
@@ -215,8 +223,12 @@ class BuiltInSteps:
 
 def _check_algorithm(name: str, project: Path) -> None:
     """A mistyped name should show at once, not on the first day with enough rows."""
+    if name in (known := ["auto", *learner_names()]):
+        return
+    from backtrail.algorithms.registry import suitable
+
     kinds = DiscreteActions(labels=()), ContinuousActions(low=(), high=())
-    known = ["auto", *(found for kind in kinds for found in suitable(kind))]
+    known += [found for kind in kinds for found in suitable(kind)]
     if name not in known:
         hint = suggest(name, known, "algorithms")
         raise OptionError(f"{project / CONFIG}: [training]: there is no algorithm {name!r}. {hint}")

@@ -26,7 +26,7 @@ class Source(Frozen):
     function: str | None = None
     """`module:name` of a function from a period's start and end to its rows."""
     refresh: NonNegativeInt = 1
-    """How many earlier periods that function is asked for again, for their late rows."""
+    """How many earlier periods that function, or the query, is asked for again, for their late rows."""
     served: bool = True
     """Whether the decisions that `backtrail serve` logs in the project count too."""
     dated_by: str | None = None
@@ -69,6 +69,10 @@ class Hooks(Frozen):
     transforms: Names = ()
 
 
+class _Imports(Frozen):
+    imports: Names
+
+
 class NeedEntry(Frozen):
     step: str
     runs_back: NonNegativeInt = 0
@@ -97,7 +101,7 @@ class Config:
 
     def reading(self, project: Path) -> ReadOptions:
         """The options for the reader, with the project's folder and time zone filled in."""
-        options = self.read
+        options = ReadOptions.parse({k: v for k, v in self.read.given().items() if k != "query"})
         if options.rewards:
             options = options.replace(rewards=[locate(project, path) for path in options.rewards])
         if (dated_by := self.source.dated_by) and dated_by not in (options.time, *options.features):
@@ -131,12 +135,30 @@ def locate(project: Path, path: str) -> str:
 
 
 def load_config(project: Path) -> Config:
+    return parse_config(_read_tables(project)[0], str(project / CONFIG))
+
+
+def imports_of(project: Path) -> tuple[str, ...]:
+    """The key `imports`. A mistake elsewhere must not stop a server or a rollback."""
+    try:
+        imports = _read_tables(project)[1]
+    except OptionError:
+        return ()
+    return _Imports.parse({"imports": imports}, str(project / CONFIG)).imports
+
+
+def _read_tables(project: Path) -> tuple[dict[str, Any], Any]:
+    """The tables, and `imports`, which may stand above them or in any of them."""
     path = project / CONFIG
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise OptionError(f"{path} is not valid TOML: {error}.") from None
-    return parse_config(tables, str(path))
+    holders = [tables, *(table for table in tables.values() if isinstance(table, dict))]
+    found = [holder.pop("imports") for holder in holders if "imports" in holder]
+    if len(found) > 1:
+        raise OptionError(f"{path}: give imports once, at the top.")
+    return tables, found[0] if found else ()
 
 
 def parse_config(tables: Mapping[str, Any], where: str) -> Config:
@@ -166,6 +188,8 @@ def parse_config(tables: Mapping[str, Any], where: str) -> Config:
     )
     if sum(map(bool, [config.source.paths, config.source.function, simulated])) > 1:
         raise OptionError(f"{where}: give only one of path, function and [simulation].")
+    if config.read.query and len(config.source.paths) != 1:
+        raise OptionError(f"{at['logs']}: with a query, path is the URL or file of one database.")
     if config.simulation and config.simulation.episodes and config.simulation.steps:
         raise OptionError(f"{at['simulation']}: give episodes or steps, not both.")
     return config

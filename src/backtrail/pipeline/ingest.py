@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,17 @@ import pyarrow as pa
 from backtrail.episodes import Column
 from backtrail.logs import raw_rows, read
 from backtrail.pipeline import sources
+from backtrail.pipeline.chances import marked_by_policy, written_by_any
 from backtrail.pipeline.config import Config, Simulation
 from backtrail.pipeline.history import discard
 from backtrail.pipeline.layout import CONFIG
+from backtrail.pipeline.live import read_promotions, whole_policy
 from backtrail.pipeline.rows import PERIOD, RowStore
 from backtrail.pipeline.steps import StepContext
 from backtrail.pipeline.window import silenced
 from backtrail.spec import LogError, OptionError, ReadOptions
 from backtrail.storage import LogFile
 from backtrail.tables.format import known_formats
-
-Fetch = Callable[[datetime, datetime], Any]
 
 _SERVED = "the decision log"
 _ENOUGH_TO_DATE = ("episode", "format", "read_option", "storage_option")
@@ -34,15 +33,16 @@ _EPISODES_PER_RUN = 10**8
 class Ingest:
     """Serves the runs of one call of `run`, and lists the logs once for all of them."""
 
-    def __init__(self, project: Path, config: Config, fetch: Fetch | None) -> None:
-        self.project, self.config, self.fetch = project, config, fetch
+    def __init__(self, project: Path, config: Config, fetch: sources.Fetch | None) -> None:
+        self.project, self.config = project, config
+        self.fetch = fetch or sources.period_query(project, config)
         self.schedule, self.options = config.schedule, config.reading(project)
         reading = [
             [self.schedule.end(0), self.schedule.end(1), self.schedule.timezone],
             [config.source.dated_by, self.options.time, self.options.agent, *self.options.episode],
             self.options.read_option,
         ]
-        self.store = RowStore(project, json.loads(json.dumps(reading, default=str)))
+        self.store = RowStore(project, json.loads(json.dumps(reading, default=str)), self._marked)
         self._waiting: list[LogFile] | None = None
 
     @cached_property
@@ -118,6 +118,8 @@ class Ingest:
                         raise _with_config_hint(error) from None
                     self._waiting.append(file)  # A faulty file holds up no run before its own.
                     continue
+                if file.is_delta_table:  # Each version holds all rows, and may have deleted some.
+                    self.store.forget(name, oldest)
                 yield from self.store.add(name, table, times, periods, roles, oldest)
                 names[digest] = name
                 early += int((periods < 1).sum())
@@ -140,7 +142,8 @@ class Ingest:
         """Relative where it can be, so that a project may be moved."""
         return file.name.removeprefix(f"{self.project}/")
 
-    def _from_function(self, fetch: Fetch, run: int, again: Iterable[int]) -> Iterator[str]:
+    def _from_function(self, fetch: sources.Fetch, run: int, again: Iterable[int]) -> Iterator[str]:
+        kind = "query" if self.config.read.query else "ingest function"
         first = max(run - self.schedule.lag - self.config.source.refresh, 1)
         for period in sorted({*again, *range(first, run + 1)}):
             name, start = f"the rows of period {period}", self.schedule.end(period - 1)
@@ -150,7 +153,7 @@ class Ingest:
                     continue
                 roles = self._checked(rows[0], rows[0])
             except LogError as error:
-                raise LogError(f"From the ingest function, {name}: {error}") from None
+                raise LogError(f"From the {kind}, {name}: {error}") from None
             table, times = rows
             if times is None:
                 times = np.full(table.num_rows, start.replace(tzinfo=None), "M8[us]")
@@ -167,7 +170,7 @@ class Ingest:
         keyed = bool(self.options.episode or self.store.roles.get("episode"))
         for period in range(first, run + 1):
             since, until = self.schedule.end(period - 1), self.schedule.end(period)
-            table, roles = sources.served_rows(logs, since, until, keyed)
+            table, roles = sources.served_rows(logs, since, until, keyed, self.options)
             if table.num_rows:
                 times, periods = table[roles.time].to_numpy(), np.full(table.num_rows, period)
                 self.store.put(_SERVED, table, times, periods, roles)
@@ -199,6 +202,16 @@ class Ingest:
         self.store.list_part({"period": run, "file": file, "rows": logs.rows, "source": "played"})
         return {"played_return": played.mean_return}
 
+    def _marked(self, rows: pa.Table, roles: ReadOptions) -> pa.Table:
+        """The output of `act` looks like any other file, so it is known by its propensities."""
+        if self.options.propensity_of is None:
+            return rows
+        recent = read_promotions(self.project).stack[-2:]
+        policies = [policy for run in recent if (policy := whole_policy(self.project, run))]
+        with silenced():
+            is_own = policies and written_by_any(policies, rows, roles)
+        return marked_by_policy(rows) if is_own else rows
+
     def _raw(self, source: Any) -> tuple[pa.Table, Any] | None:
         """A delivery's rows and their times, unless it is empty."""
         dating = self.config.source.dated_by or self.options.time
@@ -223,12 +236,8 @@ class Ingest:
     def _checked(self, source: Any, table: pa.Table) -> ReadOptions:
         """Read a delivery by itself before it is stored, so that an error names its own row."""
         options = sources.fitting(self.options, table.column_names, sources.COLUMN_LISTS)
-        if options.rewards:
-            options = options.replace(
-                rewards=(), reward="none", reward_window=None, reward_time=None
-            )
         with silenced():
-            roles = read(source, **options.given()).options
+            roles = read(source, **sources.without_outcomes(options).given()).options
         sources.check_ends(roles, table.column_names, self.project)
         self.store.roles = {"format": roles.format, "episode": [*roles.episode]}
         return roles

@@ -1,11 +1,11 @@
 """Training a run's policy from where the latest trained run left off."""
 
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from backtrail import cluster
+from backtrail.jobs import learning
 from backtrail.logs import Logs
 from backtrail.pipeline.config import Config
 from backtrail.pipeline.layout import policy_folder
@@ -15,7 +15,7 @@ from backtrail.training.monitor import EVENTS
 
 _MOST_REMEMBERED_EPISODES = 2_000_000
 _MODEL_OPTIONS = {
-    "logs": ("features", "ignore", "categories", "action", "action_kind"),
+    "logs": ("features", "ignore", "categories", "action", "action_kind", "minimise"),
     "training": (
         "algorithm", "hidden", "encoder", "frames", "previous_action", "previous_reward", "policy_of",
     ),
@@ -33,51 +33,29 @@ def design_of(config: Config, options: TrainOptions) -> dict[str, Any]:
     return {key: tables[table].get(key) for table, keys in _MODEL_OPTIONS.items() for key in keys}
 
 
-def load_ancestors(project: Path, run: int) -> dict[str, Policy]:
-    """A run's policy by the name "", or under `auto` each of its candidates by its own."""
-    candidates = policy_folder(project, run).with_name("candidates")
-    if not candidates.is_dir():
-        return {"": _bounded(load(policy_folder(project, run)))}
-    policies = [load(folder) for folder in sorted(candidates.iterdir())]
-    return {policy.training["candidate"]: _bounded(policy) for policy in policies}
-
-
-def _bounded(policy: Policy) -> Policy:
-    """A policy lists all episodes that it and its ancestors saw, which must not grow for years."""
+def load_ancestor(project: Path, run: int) -> Policy:
+    policy = load(policy_folder(project, run))
     if policy.learner is not None:
         _ = policy.learner.arrays  # They are read late, and damage must show before training.
-    if len(policy.trained_on) <= _MOST_REMEMBERED_EPISODES:
-        return policy
-    return policy.replace(trained_on=policy.trained_on[:0])
+        if len(policy.trained_on) <= _MOST_REMEMBERED_EPISODES:
+            return policy
+    # One that carries no state is fitted anew. Otherwise these lists must not grow for years.
+    return policy.replace(trained_on=policy.trained_on[:0], fingerprints=policy.fingerprints[:0])
 
 
 def learn(
     logs: Logs,
     options: TrainOptions,
-    ancestors: Mapping[str, Policy],
+    start: Policy | None,
     workspace: Path,
-    out: Path,
-    progress: bool,
-    objects: Mapping[str, Any],
+    **more: Any,
 ) -> Policy:
-    """Train, taking up any checkpoint in `workspace`. The candidates of `auto` are saved in `out`."""
+    """Train, taking up any checkpoint in `workspace`."""
     workspace.mkdir(parents=True, exist_ok=True)
-    shared = {"workspace": workspace, "resume": True, "progress": progress, **objects}
     with cluster.optional(options.ray, options.workers) as machines:
-        if options.algorithm != "auto":
-            policy: Policy = machines.fit(logs, options, start=ancestors.get(""), **shared)
-            return policy
-        from backtrail.auto import choose
-
-        machines.check(logs, workspace)
-        choice = choose(
-            logs, options, start=ancestors or None, test=False, executor=machines.executor, **shared
+        return learning.learn(
+            logs, options, machines, start=start, workspace=workspace, resume=True, **more
         )
-    # One that this run had no time for is handed on as it was.
-    for number, (name, candidate) in enumerate({**ancestors, **choice.candidates}.items()):
-        named = candidate.replace(training={**candidate.training, "candidate": name})
-        named.save(out / "candidates" / f"{number:02d}")
-    return choice.policy
 
 
 def collect_events(workspace: Path, events: Path) -> None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from backtrail.pipeline.layout import (
     CONFIG,
@@ -15,6 +16,10 @@ from backtrail.pipeline.layout import (
     read_record,
     write_record,
 )
+from backtrail.spec import PolicyError
+
+if TYPE_CHECKING:
+    from backtrail.policy import Policy
 
 _RECORD, _LINK = "live.json", "current"
 
@@ -51,6 +56,16 @@ def live_policy(project: str | os.PathLike[str]) -> Path | None:
     """The live policy's folder, which never changes once written. None until a promotion."""
     live = read_promotions(Path(project)).live
     return None if live is None else policy_folder(Path(project).resolve(), live)
+
+
+def whole_policy(project: Path, run: int) -> "Policy | None":
+    """None if it was pruned or is damaged."""
+    from backtrail.policy import load
+
+    try:
+        return load(policy_folder(project, run))
+    except PolicyError:
+        return None
 
 
 def read_promotions(project: Path) -> Promotions:

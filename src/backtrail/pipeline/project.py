@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -137,24 +138,27 @@ class Project:
     def promote(self, run: int | None = None) -> dict[str, Any]:
         """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""
         self._standing()  # If the answer cannot be given, nothing is switched.
-        promotion.promote_by_hand(self.path, run)
+        with importable(self.path):
+            promotion.promote_by_hand(self.path, run)
         return self._standing()
 
     def rollback(self, *, clear: bool = False) -> dict[str, Any]:
         """Go back to the policy that was live before, or with `clear` to none."""
         self._standing()  # If the answer cannot be given, nothing is switched.
-        promotion.roll_back(self.path, clear)
+        with importable(self.path):
+            promotion.roll_back(self.path, clear)
         return self._standing()
 
     def _prepare(self, config: Config, progress: bool) -> tuple["BuiltInSteps", list[Step]]:
         from backtrail.pipeline.built_in import BuiltInSteps
 
-        fetch = self._ingest or (named_object(name) if (name := config.source.function) else None)
-        objects = training_objects(config, self._objects)
+        find, function = partial(named_object, project=self.path), config.source.function
+        fetch = self._ingest or (find(function) if function else None)
+        objects = training_objects(self.path, config, self._objects)
         built_in = BuiltInSteps(self.path, config, fetch, objects, progress)
         built_in.ingest.check()
         named = [
-            Step(s.name, named_object(s.function), [Need(**dict(n)) for n in s.needs], s.state)
+            Step(s.name, find(s.function), [Need(**dict(n)) for n in s.needs], s.state)
             for s in config.steps
         ]
         return built_in, in_order([*built_in.steps(), *named, *self._steps])

@@ -5,7 +5,7 @@ count only once the catalogue lists them.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,18 @@ PERIOD, KEY, WHEN = "backtrail_period", "backtrail_key", "__when"
 
 _CATALOGUE = "catalogue.json"
 
+Marking = Callable[[pa.Table, ReadOptions], pa.Table]
 Part = dict[str, Any]
 """`period`, `file` (below the folder of rows), `rows` and `source`."""
 
 
 class RowStore:
-    def __init__(self, project: Path, reading: Any) -> None:
-        """`reading` is what decides a row's period and key. If it has changed, all is read again."""
+    def __init__(self, project: Path, reading: Any, marked: Marking) -> None:
+        """`reading` is what decides a row's period and key. If it has changed, all is read again.
+
+        `marked` gives one period's new rows as they are to be stored.
+        """
+        self._marked = marked
         self.folder = rows_folder(project)
         stored = read_record(self.folder / _CATALOGUE) or {}
         stored = stored if stored.get("reading") == reading else {}
@@ -61,6 +66,12 @@ class RowStore:
             _delete(self.folder / part["file"])
         return damaged
 
+    def forget(self, source: str, oldest: int) -> None:
+        """Unlist a source's rows from period `oldest` on."""
+        for key, part in list(self._parts.items()):
+            if part["period"] >= oldest and source_of(part) == source:
+                del self._parts[key]
+
     def add(
         self,
         source: str,
@@ -83,14 +94,14 @@ class RowStore:
                     f"{source} has changed: {rows.num_rows:,} rows replace the {replaced:,} that it "
                     f"had for the same times in period {period}."
                 )
-            self._write(period, source, rows)
+            self._write(period, source, self._marked(rows, roles))
 
     def put(
         self, source: str, table: pa.Table, times: Column, periods: Column, roles: ReadOptions
     ) -> None:
         """Store rows in place of all that this source gave for their periods."""
         for period, rows in _by_period(source, table, times, periods, roles):
-            self._write(period, source, rows)
+            self._write(period, source, self._marked(rows, roles))
 
     def _supersede(self, source: str, period: int, new: pa.Table) -> int:
         """Keep those of a source's earlier rows that `new` does not stand for. Counts the others."""

@@ -1,32 +1,37 @@
 """Where a project's rows come from, and which of its reading options fit some of them."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from backtrail.interop.databases import Query
 from backtrail.logs.formats.decision_log import is_decision_log, read_decisions
 from backtrail.logs.ingest.names import match_group
+from backtrail.logs.ingest.profile import BY_POLICY
+from backtrail.pipeline.chances import marked_by_policy, states_chances
 from backtrail.pipeline.config import Config, locate
 from backtrail.pipeline.layout import CONFIG, RUNS
 from backtrail.pipeline.live import decision_log
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
-from backtrail.storage import Location, LogFile, find_files
+from backtrail.storage import LogFile, find_files
+
+Fetch = Callable[[datetime, datetime], Any]
 
 COLUMN_LISTS = ("features", "ignore", "categories", "extras")
 COLUMN_ROLES = (
     "episode", "time", "action", "terminated", "truncated", "propensity", "log_propensity",
-    "allowed", "agent", "cost",
+    "allowed", "agent", "cost", "weight",
 )  # fmt: skip
 
 
 def list_sources(project: Path, config: Config) -> tuple[list[LogFile], list[LogFile]]:
     """The files that `path` names, and the decision logs among them or in the project."""
     storage = config.read.storage_option
-    paths = [locate(project, path) for path in config.source.paths]
+    paths = [locate(project, path) for path in config.source.paths if not config.read.query]
     if config.source.served and is_decision_log(decision_log(project)):
         paths.append(str(decision_log(project)))
     found = {file.path: file for path in paths for file in _files(path, storage)}
@@ -56,28 +61,48 @@ def recent_outcomes(options: ReadOptions, since: datetime) -> ReadOptions:
     """Leave out files of outcomes that were finished before the first decision in question."""
     if not options.rewards or since.timestamp() > time.time():
         return options
-    recent, latest = [], []
-    for path in options.rewards:
-        shown = str(Location(path))
-        if not path.startswith(shown):  # It holds a login, which the names of its files lack.
-            recent.append(path)
-            continue
-        query = path.removeprefix(shown)
-        for file in find_files(path, options.storage_option):
-            latest = [file.name + query]
-            if file.modified is None or file.modified >= since.timestamp() * 1e9:
-                recent += latest
-    return options.replace(rewards=recent or latest)
+    found = find_files(options.rewards, options.storage_option)
+    recent = [f for f in found if f.modified is None or f.modified >= since.timestamp() * 1e9]
+    return options.replace(rewards=[file.url for file in recent or found[-1:]])
+
+
+def without_outcomes(options: ReadOptions) -> ReadOptions:
+    """For reading decisions apart from the second table that holds their rewards."""
+    if not options.rewards:
+        return options
+    return options.replace(rewards=(), reward="none", reward_window=None, reward_time=None)
+
+
+def period_query(project: Path, config: Config) -> Fetch | None:
+    """The config's query as a function of a period's start and end."""
+    if not (sql := config.read.query):
+        return None
+    database = locate(project, config.source.paths[0])
+    if not Query(database, sql).placeholders >= {"start", "end"}:
+        raise OptionError(
+            f"{project / CONFIG}: the query must select one period, by :start and :end. For "
+            "example: SELECT * FROM offers WHERE sent_at >= :start AND sent_at < :end"
+        )
+    return lambda start, end: Query(database, sql, {"start": start, "end": end})
 
 
 def served_rows(
-    logs: Sequence[LogFile], since: datetime, until: datetime, keyed: bool
+    logs: Sequence[LogFile], since: datetime, until: datetime, keyed: bool, own: ReadOptions
 ) -> tuple[pa.Table, ReadOptions]:
     """Served decisions with their rewards so far, shaped like the files that they are read with."""
     table, roles = read_decisions(logs, since, until)
     if not table.num_rows:
         return table, ReadOptions.parse({})
-    options = ReadOptions.parse({role: value for role, value in roles.items() if value is not None})
+    if own.outcomes and not own.missing_reward:
+        raise OptionError(
+            f"The server's decision log has no {own.outcomes[0]!r}, which [logs] lists in outcomes. "
+            "Export the served decisions with their outcomes, and set served = false under [logs]."
+        )
+    if own.weight:  # Served decisions are not thinned.
+        table = table.append_column(own.weight, pa.repeat(1.0, table.num_rows))
+    options = ReadOptions.parse(
+        {k: v for k, v in roles.items() if v is not None and k != BY_POLICY}
+    )
     dropped = [options.decision_id, *options.ignore]
     # A decision without a key is given its own id as one.
     if not keyed and table[options.episode[0]].equals(table[options.decision_id]):
@@ -87,13 +112,16 @@ def served_rows(
     kept = {
         k: v for k, v in options.given().items() if k not in ("features", "ignore", "decision_id")
     }
-    return table, fitting(ReadOptions.parse(kept), table.column_names, COLUMN_ROLES)
+    return marked_by_policy(table), fitting(
+        ReadOptions.parse(kept), table.column_names, COLUMN_ROLES
+    )
 
 
 def fitting(options: ReadOptions, columns: Collection[str], roles: Sequence[str]) -> ReadOptions:
     """The options less the names, among these roles, of columns that are not there."""
     given = options.given()
-    for role in given.keys() & set(roles):
+    no_columns = {"propensity"} if states_chances(options) else set()
+    for role in given.keys() & set(roles) - no_columns:
         names = [given[role]] if isinstance(given[role], str) else given[role] or ()
         present = [name for name in names if name == "none" or match_group(name, columns)]
         if not present:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from backtrail.interop.databases import Query
 from backtrail.logs import raw_rows, read
 from backtrail.pipeline.window import silenced
 from backtrail.spec import LogError, ReadOptions, warn
-from backtrail.storage import Location, find_files
+from backtrail.storage import find_files, without_password
 
 # Each role's names, likeliest first, as patterns for a whole column name.
 _GUESSES = {
@@ -69,6 +70,12 @@ def config_text(project: Path, logs: Any, given: ReadOptions) -> str:
     if logs is not None:
         path = _as_seen_from(project, logs)
         values, start = _guess(logs, given, start)
+    if given.query:
+        values["query"] = given.query
+    if given.storage_option:
+        warn(
+            "Storage options may hold credentials, so they are not written. Add them under [logs]."
+        )
     if given.rewards:
         values["rewards"] = [_as_seen_from(project, outcomes) for outcomes in given.rewards]
     lines = [_line("path", path, "a folder, file, glob or URL")]
@@ -83,8 +90,12 @@ def config_text(project: Path, logs: Any, given: ReadOptions) -> str:
 def _guess(logs: Any, given: ReadOptions, today: Any) -> tuple[dict[str, Any], Any]:
     """The roles, and the day on which the logs begin."""
     with silenced():
-        first = find_files(logs, given.storage_option)[0]
-        table, _ = raw_rows(first, given)
+        if given.query:  # It is run once, for all periods.
+            ever = {"start": datetime(1970, 1, 2, tzinfo=UTC), "end": datetime.now(UTC)}
+            logs = first = table = raw_rows(Query(logs, given.query, ever), given)[0]
+        else:
+            first = find_files(logs, given.storage_option)[0]
+            table, _ = raw_rows(first, given)
         roles = given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         for role, patterns in _GUESSES.items():
             taken = set(chain.from_iterable(map(_names_in, roles.values())))
@@ -117,7 +128,7 @@ def _first_match(patterns: Iterable[str], columns: list[str]) -> str | None:
 def _as_seen_from(project: Path, path: Any) -> str:
     text = os.fspath(path)
     if "://" in text:
-        return str(Location(text))
+        return without_password(text)
     if os.path.isabs(text) and not Path(text).is_relative_to(project.resolve()):
         return str(text)
     return os.path.relpath(text, project.resolve())

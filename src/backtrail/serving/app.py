@@ -16,7 +16,7 @@ from backtrail.serving.errors import Refusal
 from backtrail.serving.middleware import TokenAndMetrics
 from backtrail.serving.schema import openapi
 from backtrail.serving.service import Service
-from backtrail.spec import parse_size
+from backtrail.spec import LogError, parse_size
 
 _ROUTES = "The routes are POST /act, POST /reward, GET /health, GET /metrics and GET /docs."
 _REWARD_BYTES = 1_000_000
@@ -67,7 +67,7 @@ def build_app(service: Service, token: str | None) -> FastAPI:
     # Routes are tried in order, so the busy ones go first.
     app.router.routes[:] = app.router.routes[documentation:] + app.router.routes[:documentation]
     app.openapi = lambda: openapi(service.served, service.options.max_rows, bool(token))  # type: ignore[method-assign]
-    for kind in (Refusal, RowError, HTTPException, Exception):
+    for kind in (Refusal, LogError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(TokenAndMetrics, token=token, metrics=service.metrics)
     return app
@@ -97,6 +97,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         refusal = error
     elif isinstance(error, RowError):
         refusal = Refusal(422, str(error), error.field, error.row)
+    elif isinstance(error, LogError):  # A rule has no action for some row.
+        refusal = Refusal(422, str(error), "rows")
     elif isinstance(error, HTTPException):
         refusal, headers = Refusal(error.status_code, f"{error.detail}. {_ROUTES}"), error.headers
     # Its frames hold the parsed body, in a cycle that the collector may not reach for long.

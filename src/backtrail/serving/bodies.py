@@ -6,13 +6,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from backtrail.policy import RowError
-from backtrail.policy.cells import ABSENT, lookup, number, numbers, pixels
+from backtrail.policy.plain import ABSENT, lookup
 from backtrail.serving.decision_log import Reward
 from backtrail.serving.errors import Refusal
-from backtrail.spec import Feature, spell, suggest
+from backtrail.spec import spell, suggest
 
 LARGEST = 1e30
-"""A number that the log's reader would refuse must never get into the log."""
+"""Of a reward. Even a sum of many stays below what the log's reader would refuse."""
 LONGEST_KEY = 1_000
 
 _UNUSED_VALUES = 300
@@ -117,33 +117,3 @@ def episode_key(
             place, missing, f"give all of the episode key ({', '.join(fields)}) or none."
         )
     return None
-
-
-def logged_features(
-    row: Mapping[str, Any], place: int, features: Sequence[Feature]
-) -> dict[str, Any]:
-    """A row that the policy has accepted, with each value as the policy understood it."""
-    logged = {}
-    for feature in features:
-        name, kind = feature.name, feature.kind
-        value = row[name] if name in row else lookup(row, name)
-        if (kind == "number" and type(value) in (int, float) and -LARGEST < value < LARGEST) or (
-            kind == "category" and type(value) is str and value
-        ):
-            logged[name] = value
-            continue
-        if kind == "category":
-            value = None if value is None or value == "" or value != value else spell(value)
-        elif kind == "image":
-            value = pixels(value, feature).astype(int).ravel().tolist()
-        elif kind == "vector":
-            value = [*map(float, numbers(value, feature.size))]
-            if any(abs(entry) > LARGEST for entry in value):
-                raise RowError(place, name, f"a value is larger than {LARGEST:g}.")
-        else:
-            value = number(value, kind == "boolean")
-            if abs(value) > LARGEST:
-                raise RowError(place, name, f"{value:g} is larger than {LARGEST:g}.")
-            value = bool(value) if kind == "boolean" and value == value else value
-        logged[name] = value
-    return logged

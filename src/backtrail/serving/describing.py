@@ -36,6 +36,9 @@ def describe(policy: Policy, reward_wait: float) -> Description:
             options[name] = duration
     if "idle" not in options and logged.ends != "auto" and episode == logged.episode:
         options["ends"] = logged.ends
+    options |= {
+        name: value for name in ("minimise", "action_cost") if (value := getattr(logged, name))
+    }
     return Description(
         version=policy.version,
         spec=spec,

@@ -5,7 +5,9 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from backtrail.spec import Frozen
-from backtrail.spec.option_types import Duration, Size
+from backtrail.spec.option_types import Duration, Numbers, Size
+from backtrail.spec.spaces import Scalar
+from backtrail.spec.units import split_commas
 
 TOKEN_VARIABLE = "BACKTRAIL_TOKEN"
 
@@ -26,8 +28,12 @@ class ServeOptions(Frozen):
         None, description=f"What callers must send. Default: ${TOKEN_VARIABLE}.", repr=False
     )
     no_token: bool = Field(False, description="Listen beyond this machine without a token.")
-    sample: bool | None = Field(None, description="Draw from the network's distribution, or not.")
+    sample: bool | None = Field(None, description="Draw from the policy's distribution, or not.")
     explore: float | None = Field(None, ge=0, le=1, description="Override the exploration.")
+    actions: Annotated[tuple[Scalar, ...], BeforeValidator(split_commas)] = Field(
+        (), description="For uniform, always:LABEL or column:NAME: the labels, as a,b,c."
+    )
+    action_bounds: Numbers = Field((), description="The same for a continuous action: LOW,HIGH.")
     seed: int | None = Field(None, ge=0, description="Fixes the random choices.")
     max_rows: PositiveInt = Field(10_000, description="Rows per request.")
     max_body: Size = Field("32MB", description="Size of a request.")

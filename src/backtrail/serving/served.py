@@ -10,12 +10,13 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.policy import Policy, RowError
+from backtrail.policy.labels import json_actions
 from backtrail.policy.live import NEW, Move, Player
-from backtrail.serving.bodies import episode_key, key_part, logged_features, optional
+from backtrail.serving.bodies import episode_key, key_part, optional
 from backtrail.serving.describing import describe
 from backtrail.serving.histories import Histories, History
 from backtrail.serving.options import ServeOptions
-from backtrail.spec import LogError, parse_duration, spell
+from backtrail.spec import Feature, parse_duration, spell
 
 _DEFAULT_AGE = "1d"
 _WARM_ROWS = (1, 2, 16, 256)
@@ -54,7 +55,10 @@ class Served:
         self._names = self.description.names
         self._players = {name: Player(decider) for name, decider in policy.deciders.items()}
         self._takes_agent = bool(policy.policy_of or policy.read_options.agent)
-        self._sole = next(iter(self._players))
+        self._as_json = {
+            player: json_actions(player.decider.coding.actions) for player in self._players.values()
+        }
+        self._arrays = [feature.name for feature in spec.features if feature.shape]
         self._labels = {
             name: [spell(label) for label in getattr(decider.coding.actions, "labels", ())]
             for name, decider in policy.deciders.items()
@@ -64,14 +68,11 @@ class Served:
         """Compile now, so that no request waits for it, and a broken policy is never taken up."""
         for player in self._players.values():
             decider, labels = player.decider, getattr(player.decider.coding.actions, "labels", ())
-            blank = {
-                f.name: np.zeros(f.shape, np.uint8) if f.kind == "image" else None
-                for f in decider.coding.features
-            }
+            blank = {feature.name: _blank(feature) for feature in decider.coding.features}
             for count in _WARM_ROWS:
                 masked = labels and self.policy.read_options.allowed
                 allowed = np.ones((count, len(labels)), bool) if masked else None
-                coded, rng = decider.rows.encode([blank] * count), np.random.default_rng(0)
+                coded, rng = decider.coding.encode_values([blank] * count), np.random.default_rng(0)
                 Player(decider).decide(coded, allowed, np.full(count, NEW), rng)
 
     def decide(self, rows: Sequence[dict[str, Any]], probabilities: bool, rng: Any) -> Decided:
@@ -94,36 +95,31 @@ class Served:
     def _route(
         self, rows: Sequence[dict[str, Any]], contents: list[dict[str, Any]]
     ) -> dict[str, list[int]]:
-        names = self._names
-        places: dict[str, list[int]] = {}
+        names, agents = self._names, list[str | None]()
         for place, (row, content) in enumerate(zip(rows, contents, strict=True)):
             if key := episode_key(row, place, names.episode):
                 content["episode"] = key
-            name = self._sole
-            if self._takes_agent:
-                if agent := key_part(row, place, names.agent):
-                    content["agent"] = agent
-                try:
-                    name = self.policy.name_for(agent)
-                except LogError as error:
-                    raise RowError(place, names.agent, str(error)) from None
-            places.setdefault(name, []).append(place)
-        return places
+            agents.append(key_part(row, place, names.agent) if self._takes_agent else None)
+            if agents[-1]:
+                content["agent"] = agents[-1]
+        return self.policy.agents.route(agents)
 
     def _group(
         self, name: str, places: list[int], rows: Sequence[dict[str, Any]], decided: Decided
     ) -> _Group:
         player, field = self._players[name], self._names.allowed
-        coder, own = player.decider.rows, [rows[place] for place in places]
+        parser, own = self.policy.agents.parsers[name], [rows[place] for place in places]
         try:
-            coded = coder.encode(own, decided.unseen)
-            cells = [optional(row, field) for row in own]
-            allowed = coder.allowed(cells, field, joint=self.description.spec.actions)
+            values = parser.values(own)
+            allowed = parser.allowed([optional(row, field) for row in own], field)
         except RowError as error:
             raise RowError(places[error.row], error.field, error.problem) from None
-        features = player.decider.coding.features
-        for place, row in zip(places, own, strict=True):
-            decided.contents[place]["features"] = logged_features(row, place, features)
+        coded = parser.coding.encode_values(values, decided.unseen)
+        for place, features in zip(places, values, strict=True):
+            for feature in self._arrays:
+                if feature in features:
+                    features[feature] = _flat(features[feature])
+            decided.contents[place]["features"] = features
         if allowed is not None:
             for place, mask in zip(places, allowed.tolist(), strict=True):
                 pairs = zip(self._labels[name], mask, strict=True)
@@ -154,7 +150,7 @@ class Served:
     def _answer(
         self, player: Player, move: Move, places: list[int], decided: Decided, labels: list[str]
     ) -> None:
-        actions = player.decider.rows.labels(move.action)
+        actions = self._as_json[player](move.action)
         for place, action, chance in zip(places, actions, move.propensity.tolist(), strict=True):
             decided.contents[place]["action"] = action
             decided.answers[place] = {
@@ -168,6 +164,17 @@ class Served:
                 places, move.distribution.probabilities.tolist(), strict=True
             ):
                 decided.answers[place]["probabilities"] = dict(zip(labels, chances, strict=True))
+
+
+def _blank(feature: Feature) -> Any:
+    if feature.kind == "category":
+        return next(iter(feature.categories), None)
+    return [0] * feature.size if feature.shape else 0
+
+
+def _flat(entries: Column | list[Any]) -> list[Any]:
+    """An image's pixels, or a vector's numbers, as the log holds them."""
+    return [*map(float, entries)] if isinstance(entries, list) else entries.ravel().tolist()
 
 
 def _waves(keys: Sequence[Hashable | None]) -> Iterator[list[int]]:

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
+from backtrail.pipeline.config import imports_of
 from backtrail.pipeline.live import decision_log, is_project, live_policy
-from backtrail.policy import Policy, RowError, load
+from backtrail.policy import Policy, as_policy
 from backtrail.serving.bodies import parse_act, parse_reward
 from backtrail.serving.decision_log import DecisionLog, Ids
 from backtrail.serving.errors import Refusal
 from backtrail.serving.metrics import Metrics
 from backtrail.serving.options import ServeOptions
 from backtrail.serving.served import Decided, Served
-from backtrail.spec import PolicyError, parse_duration
+from backtrail.spec import LogError, PolicyError, ReadOptions, import_modules, parse_duration
 
 Source = Policy | str | os.PathLike[str]
 
@@ -43,6 +44,7 @@ class Service:
         self._load_error: str | None = None
         self._waiting: list[_Asked] = []
         if self.project is not None:
+            import_modules(imports_of(self.project), self.project)
             if (live := live_policy(self.project)) is None:
                 raise PolicyError(
                     f"{source} has no live policy yet. One goes live when `backtrail run` or "
@@ -57,7 +59,11 @@ class Service:
         self._take_up(served)
 
     def _prepare(self, source: Source) -> Served:
-        served = Served(source if isinstance(source, Policy) else load(source), self.options)
+        actions = ReadOptions(
+            actions=self.options.actions, action_bounds=self.options.action_bounds
+        )
+        policy = as_policy(source, actions)
+        served = Served(policy, self.options)
         served.warm_up()
         return served
 
@@ -86,7 +92,7 @@ class Service:
         except Exception as error:
             for asked in together:
                 # A bad row is found before anything is decided, and spoils only its own request.
-                if isinstance(error, RowError) and len(together) > 1:
+                if isinstance(error, LogError) and len(together) > 1:
                     self._answer([asked])
                 else:
                     asked.answer = error

@@ -51,7 +51,7 @@ FROM decisions d LEFT JOIN rewards r ON r.decision = d.time
 WHERE d.time >= ? AND d.time < ? GROUP BY d.time ORDER BY d.time
 """
 _POLICIES = """
-SELECT policy, count(*), count(propensity) FROM decisions WHERE time >= ? AND time < ?
+SELECT policy, count(propensity) FROM decisions WHERE time >= ? AND time < ?
 GROUP BY policy ORDER BY max(time)
 """
 _ANY_END = """
@@ -154,7 +154,7 @@ def _content(file: LogFile, since: int, until: int) -> Content:
         young = "SELECT count(*) FROM decisions WHERE time >= ? AND time < ?"
         waiting = database.execute(young, (max(since, stop), until)).fetchone()[0]
         counts = database.execute(_POLICIES, (since, stop)).fetchall()
-        used = {number: description(database, number, file.name) for number, _, _ in counts}
+        used = {number: description(database, number, file.name) for number, _ in counts}
         has_ends = database.execute(_ANY_END, (since, stop)).fetchone() is not None
     content = Content(batches=())
     if waiting:
@@ -163,13 +163,8 @@ def _content(file: LogFile, since: int, until: int) -> Content:
             "since their rewards may still come."
         )
     if used:
-        rows, with_propensity = (sum(count[place] for count in counts) for place in (1, 2))
-        if 0 < with_propensity < rows:
-            content.warnings.append(
-                f"{file.name}: {rows - with_propensity:,} decisions were deterministic and have no "
-                "propensity, so no propensities are used."
-            )
-        _describe(content, list(used.values()), with_propensity == rows, has_ends)
+        has_propensity = any(with_propensity for _, with_propensity in counts)
+        _describe(content, list(used.values()), has_propensity, has_ends)
         content.batches = _tables(file, used, since, stop, content)
     return content
 
@@ -192,7 +187,7 @@ def _describe(
         roles["action_kind"] = actions.kind
     if getattr(actions, "declared", True) and all(one.spec.actions == actions for one in used):
         content.action_space = actions
-    content.roles = roles | latest.options
+    content.roles = roles | latest.options | {"by_policy": True}
     content.shapes = {name: f.shape for name, f in features.items() if len(f.shape) > 1}
 
 

@@ -1,0 +1,46 @@
+"""Rows whose propensities a policy wrote. What the config states of chances never applies to them."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from backtrail.logs import read
+from backtrail.logs.ingest.profile import BY_POLICY
+from backtrail.logs.ingest.roles import UNIFORM
+from backtrail.policy import Policy
+from backtrail.spec import ReadOptions, spell
+from backtrail.tables.parquet import DETAILS
+
+_ROUNDING = 1e-3
+
+
+def states_chances(options: ReadOptions) -> bool:
+    """Whether `propensity` holds chances, and not the name of a column."""
+    return options.propensity == UNIFORM or "=" in (options.propensity or "")
+
+
+def marked_by_policy(table: pa.Table) -> pa.Table:
+    details = json.loads((table.schema.metadata or {}).get(DETAILS, "{}"))
+    details["roles"] = details.get("roles", {}) | {BY_POLICY: True}
+    return table.replace_schema_metadata({DETAILS: json.dumps(details)})
+
+
+def written_by_any(policies: Sequence[Policy], table: pa.Table, roles: ReadOptions) -> bool:
+    """Whether each row's propensity is the chance that one of these gives to the action taken."""
+    try:
+        episodes = read(table, **roles.given()).load()
+        labels = [spell(label) for label in getattr(episodes.spec.actions, "labels", ())]
+        matched = np.zeros(episodes.rows, bool)
+        for policy in policies:
+            for places, distribution in policy.distributions_over(episodes):
+                own = [spell(label) for label in distribution.actions.labels]
+                is_row = places < episodes.rows
+                rows = places[is_row]
+                taken = np.array([own.index(label) for label in labels])[episodes.action[rows]]
+                chances = distribution.probabilities[is_row][np.arange(len(rows)), taken]
+                matched[rows] |= np.abs(chances - episodes.propensity[rows]) < _ROUNDING
+    except ValueError:  # They lack a column or an action of the policy, so it did not write them.
+        return False
+    return bool(matched.all())
