@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 from backtrail._version import __version__
 
 if TYPE_CHECKING:
+    from backtrail.coding import fit_coding
     from backtrail.collect import Collector, Router
     from backtrail.episodes import Episodes, View, returns_to_go
     from backtrail.evaluation import Evaluation
     from backtrail.jobs import evaluate, train
+    from backtrail.learners import register_learner
     from backtrail.logs import Logs
-    from backtrail.logs.reading import read
+    from backtrail.logs.entry import read
     from backtrail.pipeline import Project
-    from backtrail.policy import Policy, load
+    from backtrail.policy import Policy, Scorer, load, register_scorer
     from backtrail.replay.batches import batches
     from backtrail.replay.buffer import ReplayBuffer
     from backtrail.replay.samplers import Prioritised, Sampler, Uniform
@@ -43,14 +45,18 @@ __all__ = [
     "Router",
     "RunError",
     "Sampler",
+    "Scorer",
     "Uniform",
     "View",
     "__version__",
     "batches",
     "evaluate",
+    "fit_coding",
     "load",
     "read",
     "register_format",
+    "register_learner",
+    "register_scorer",
     "returns_to_go",
     "rollout",
     "train",
@@ -60,13 +66,15 @@ __all__ = [
 # Names load on first use, so that reading logs never waits for JAX.
 _HOMES = {
     "cluster.entry": ("read",),
+    "coding": ("fit_coding",),
     "collect": ("Collector", "Router"),
     "episodes": ("Episodes", "View", "returns_to_go"),
     "evaluation": ("Evaluation",),
     "jobs": ("evaluate", "train"),
+    "learners": ("register_learner",),
     "logs": ("Logs",),
     "pipeline": ("Project",),
-    "policy": ("Policy", "load"),
+    "policy": ("Policy", "Scorer", "load", "register_scorer"),
     "replay.batches": ("batches",),
     "replay.buffer": ("ReplayBuffer",),
     "replay.samplers": ("Prioritised", "Sampler", "Uniform"),

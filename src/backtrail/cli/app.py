@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import warnings
 from importlib import import_module
@@ -68,6 +69,8 @@ def main(arguments: list[str] | None = None) -> None:
         arguments = sys.argv[1:]
         # Importing makes many objects and no garbage, which the default would search over and over.
         gc.set_threshold(50_000)
+        # Unwinding removes drafts and spilled rows, as after Ctrl-C.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", BacktrailWarning)
