@@ -9,19 +9,25 @@ from backtrail.episodes import End
 from backtrail.evaluation.estimators import Values, Weights, marginalised_terms, weighted_estimates
 from backtrail.evaluation.intervals import Resampler, effective_size
 from backtrail.evaluation.ridge import unroll
-from backtrail.evaluation.steps import Steps
+from backtrail.evaluation.steps import Steps, fading_sums
 from tests.builders import make_episodes
+
+
+def reward(steps):
+    return np.where(steps.known, steps.episodes.reward, 0.0)
 
 
 def estimates(steps, ratio, values=None):
     weights = Weights(steps, np.asarray(ratio, float))
-    return weighted_estimates(weights, values or Values.zero(steps), Resampler(steps))
+    return weighted_estimates(
+        weights, values or Values.zero(steps, reward(steps)), Resampler(steps)
+    )
 
 
 def test_is_weights():
     ratio = np.array([0.75, 0.25, 0.75, 0.25]) / [0.5, 0.5, 0.25, 0.25]
     steps = Steps.of(make_episodes([1] * 4, reward=[1, 0, 2, 4]), 0.5)
-    stub = Values(steps, q=np.array([1.0, 2, 1, 2]), v=np.full(4, 1.25))
+    stub = Values(steps, reward(steps), q=np.array([1.0, 2, 1, 2]), v=np.full(4, 1.25))
     found = estimates(steps, ratio, stub)
     assert Weights(steps, ratio).running == pytest.approx([1.5, 0.5, 3, 1])
     assert found["importance_sampling"].value == pytest.approx(2.875)
@@ -49,7 +55,7 @@ def test_ragged_episodes():
 def test_doubly_robust_estimators_on_ragged_episodes():
     steps = Steps.of(make_episodes([1, 3], reward=[2, 1, 2, 8]), 0.5)
     ratio = np.array([2, 0.5, 2, 3])
-    values = Values(steps, q=np.ones(4), v=np.full(4, 2.0))
+    values = Values(steps, reward(steps), q=np.ones(4), v=np.full(4, 2.0))
     found = estimates(steps, ratio, values)
     # The residuals are 1; 1, 2, 7, and the running weights 2; 0.5, 1, 3.
     assert found["doubly_robust"].value == pytest.approx(2 + (2 + 0.5 + 1 + 5.25) / 2)
@@ -64,7 +70,7 @@ def test_doubly_robust_estimators_on_ragged_episodes():
 )
 def test_every_estimator_adds_the_fitted_value_of_the_last_known_state(ends, final, value):
     steps = Steps.of(make_episodes([3], reward=[1, 2, 4], ends=ends, final=final), 0.5)
-    values = Values(steps, q=np.full(3, 10.0), v=np.full(3 + bool(final), 10.0))
+    values = Values(steps, reward(steps), q=np.full(3, 10.0), v=np.full(3 + bool(final), 10.0))
     found = estimates(steps, [1, 1, 1], values)
     assert len(found) == 6
     assert [estimate.value for estimate in found.values()] == pytest.approx([value] * 6)
@@ -118,7 +124,7 @@ def test_per_step_normalising_matches_a_padded_table(ratios):
 
 def test_fading_sums_stay_within_their_episode():
     steps = Steps.of(make_episodes([3, 2], ends=[0, End.TRUNCATED], final={1: 0}), 1)
-    sums = steps.earlier(np.array([[8.0], [2], [100], [4], [1]]), 0.5)
+    sums = fading_sums(steps.episodes, np.array([[8.0], [2], [100], [4], [1]]), 0.5)
     assert sums[:, 0] == pytest.approx([0, 8, 6, 0, 4, 3])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes
 from backtrail.evaluation.columns import Ranked
-from backtrail.evaluation.steps import Steps
+from backtrail.evaluation.steps import Steps, fading_sums
 from backtrail.policy.distribution import Layout
 from backtrail.spec import DiscreteActions
 
@@ -32,6 +32,8 @@ class Group(IntEnum):
     WEAK = 7
     CLOCKED = 8
     STEPS = 9
+    CONTEXT = 10
+    ENCODED = 11
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,12 @@ class StateBasis:
     values: Column
     """(observations, columns)"""
     groups: Column
+
+    def extended(self, columns: Column, group: Group) -> "StateBasis":
+        if not columns.shape[1]:
+            return self
+        groups = np.append(self.groups, np.full(columns.shape[1], int(group)))
+        return StateBasis(np.hstack([self.values, columns], dtype=np.float32), groups)
 
 
 def column_limit(steps: Steps) -> int:
@@ -75,7 +83,7 @@ def state_basis(
     if cells is not None:
         blocks[Group.CELLS] = cells
     if history is not None and len(rows):
-        blocks[Group.HISTORY] = _standardised(history, rows)
+        blocks[Group.HISTORY] = standardised(history, rows)
     if not complete and len(rows) and inputs.size:
         count = int(np.clip(len(steps.fit_rows) // 50, 8, room // 2))
         blocks[Group.BENDS] = _bends(x[:, np.flatnonzero(ranked.smooth)[: room // 16]], rows)
@@ -91,7 +99,8 @@ def history_columns(steps: Steps, ranked: Ranked, actions: Column) -> Column:
     values = np.column_stack(
         [actions[:, :6], reward - reward.mean(), ranked.values[: len(steps), :4]]
     )
-    return np.hstack([steps.earlier(values, decay) for decay in (0.0, 0.7, 0.97)], dtype=np.float32)
+    sums = [fading_sums(steps.episodes, values, decay) for decay in (0.0, 0.7, 0.97)]
+    return np.hstack(sums, dtype=np.float32)
 
 
 def _cells(x: Column, step: Column | None, limit: int) -> Column | None:
@@ -114,8 +123,11 @@ def _last_busy_step(steps: Steps) -> int:
 def _clock(step: Column) -> Column:
     """How far the episode has come, and how near it is to its start and to the last step."""
     last = max(int(step.max()), 1)
-    shapes = [3 * (step / last - 0.5), 2 * np.exp(-step / 2), 2 * np.exp((step - last) / 1.5)]
-    return np.stack(shapes, axis=1).astype(np.float32)
+    progress = step / last - 0.5
+    near_start = np.exp(-step / 2)
+    near_end = np.exp((step - last) / 1.5)
+    # The factors give each about the spread of a standardised feature.
+    return np.stack([3 * progress, 2 * near_start, 2 * near_end], axis=1).astype(np.float32)
 
 
 def _tents(step: Column, steps: Steps, limit: int) -> Column:
@@ -135,7 +147,7 @@ def _bends(x: Column, rows: Column) -> Column:
     """A change of slope at several quantiles of each column."""
     levels = np.linspace(0, 1, (9 if x.shape[1] <= 3 else 4) + 2)[1:-1]
     knots = np.quantile(x[rows], levels, axis=0).T.astype(np.float32)
-    return _standardised(np.abs(x[:, :, None] - knots).reshape(len(x), knots.size), rows)
+    return standardised(np.abs(x[:, :, None] - knots).reshape(len(x), knots.size), rows)
 
 
 def _random_ridges(
@@ -143,16 +155,18 @@ def _random_ridges(
 ) -> Column:
     """A random hidden layer. Each unit reads a few columns, and bends at a logged state."""
     favour = np.maximum(relevance, 0.05)
+    # The largest of these draws are a sample of columns, weighted by their relevance.
     draw = rng.random((x.shape[1], count)) ** (1 / favour[:, None])
     rank = np.argsort(np.argsort(-draw, axis=0), axis=0)
     directions = rng.normal(size=draw.shape) * np.sqrt(favour)[:, None]
     directions *= rank < rng.integers(2, 6, count)
     hidden = x @ directions.astype(np.float32)
     hidden -= hidden[rng.choice(rows, count), np.arange(count)]
-    return _standardised(np.abs(hidden), rows)
+    return standardised(np.abs(hidden), rows)
 
 
-def _standardised(values: Column, rows: Column) -> Column:
+def standardised(values: Column, rows: Column) -> Column:
+    """Each column scaled by its mean and deviation over `rows`. A constant one becomes 0."""
     sample = values[rows]
     spread = sample.std(axis=0)
     scale = np.where(spread > 1e-6 * np.abs(sample).max(axis=0), spread, np.inf)

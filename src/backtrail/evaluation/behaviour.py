@@ -1,18 +1,23 @@
 """The logging policy: its propensities as logged, or else fitted and calibrated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy.special import log_softmax
 
 from backtrail.episodes import Column
 from backtrail.evaluation.basis import Group, StateBasis
 from backtrail.evaluation.ridge import chosen_penalties
 from backtrail.evaluation.steps import FOLDS, Steps
+from backtrail.evaluation.trees import SETTINGS, boost_residuals, grow, screen, tree_rows
 from backtrail.policy.distribution import Layout
+from backtrail.regression import Model, fit_classifier
 from backtrail.spec import CompositeActions, DiscreteActions
 
 _ROWS = 25_000
-_CERTAIN = 1 - 1e-6
+_TREE_LABELS = 8
+_FEW_BLANK = 0.02
+CERTAIN = 1 - 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +31,12 @@ class Behaviour:
     """Why the log cannot show what other actions would have done."""
     fit: dict[str, float] | None = None
     """How well estimated propensities did on held-out rows."""
+    blank: Column = field(default_factory=lambda: np.zeros(1, bool))
+    """The rows whose propensity is estimated."""
+    fitted: Column | None = None
+    """The estimate for every row, even those with a logged propensity."""
+    chances: Column | None = None
+    """The estimate for every label."""
 
 
 DETERMINISTIC = (
@@ -38,31 +49,40 @@ _TOO_SMOOTH = (
 )
 
 
-def behaviour_of(steps: Steps, basis: StateBasis) -> Behaviour:
+def behaviour_of(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
+    """Logged propensities are kept on every row that has one. `inputs` are what trees read."""
     episodes = steps.episodes
     logged, actions = episodes.propensity, episodes.spec.actions
-    if logged is not None and np.isfinite(logged[steps.known]).all():
+    blank = np.ones(len(steps), bool) if logged is None else np.isnan(logged) & steps.known
+    if logged is not None and not blank.any():
         free = steps.known
         if episodes.allowed is not None:
             free = free & (episodes.allowed.sum(axis=1) > 1)
-        certain = actions.kind == "discrete" and (logged[free] >= _CERTAIN).all()
-        return Behaviour(logged, flaw=DETERMINISTIC if certain else None)
+        certain = actions.kind == "discrete" and (logged[free] >= CERTAIN).all()
+        return Behaviour(np.nan_to_num(logged, nan=1.0), flaw=DETERMINISTIC if certain else None)
+    found = _estimated(steps, basis, inputs)
+    if logged is None:
+        return replace(found, blank=blank, fitted=found.propensity)
+    if found.propensity is None:
+        if blank.mean() > _FEW_BLANK:
+            return found
+        # Next to nothing rests on them: they get no weight, and the outcome's model speaks for them.
+        return Behaviour(np.nan_to_num(logged, nan=1e100), True, blank=blank)
+    filled = np.where(np.isnan(logged), found.propensity, logged)
+    return replace(found, propensity=filled, blank=blank, fitted=found.propensity)
+
+
+def _estimated(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
+    actions = steps.episodes.spec.actions
     if isinstance(actions, CompositeActions):
-        flaw = (
-            "No propensities were logged, and they cannot be estimated for actions of mixed parts."
-        )
+        flaw = "Propensities are missing, and cannot be estimated for actions of mixed parts."
         return Behaviour(None, True, flaw)
     rows = steps.fit_rows[:: 1 + len(steps.fit_rows) // _ROWS]
     if len(rows) < 2 * FOLDS:
-        return Behaviour(
-            None, True, "No propensities were logged, and too few rows to estimate them."
-        )
+        flaw = "Propensities are missing, and there are too few rows to estimate them."
+        return Behaviour(None, True, flaw)
     fit = _fit_labels if isinstance(actions, DiscreteActions) else _fit_numbers
-    fitted = fit(steps, basis, rows)
-    if logged is None or fitted.propensity is None:
-        return fitted
-    filled = np.where(np.isfinite(logged), logged, fitted.propensity)
-    return Behaviour(filled, True, fitted.flaw, fitted.fit)
+    return fit(steps, basis, inputs, rows)
 
 
 def action_noise(steps: Steps, basis: StateBasis) -> tuple[Column, Column]:
@@ -88,13 +108,17 @@ def _penalties(x: Column, target: Column, groups: Column) -> Column:
     return chosen_penalties(x.T @ x, x.T @ target, float((target**2).sum()), len(x), groups)
 
 
-def _fit_numbers(steps: Steps, basis: StateBasis, rows: Column) -> Behaviour:
+def _fit_numbers(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) -> Behaviour:
     """A fitted mean, and for each entry the density of what it leaves, whatever its shape."""
     residual, noise = action_noise(steps, basis)
     spread = np.nanstd(steps.episodes.action, axis=0)
     varying = np.flatnonzero(spread > 0)
     if not len(varying) or (noise < 0.05 * spread).any():
         return Behaviour(None, True, DETERMINISTIC)
+    if residual.shape[1] == 1 and len(grown := tree_rows(steps, steps.known)):
+        x, weight, fold = inputs[grown], steps.row_weight[grown], steps.fold[grown]
+        if trees := boost_residuals(x, residual[grown, 0], weight, fold, 0.0, steps.seed):
+            residual = residual - trees.predict(inputs[: len(steps)], steps.fold)
     if _neighbours_agree(basis, rows, np.nan_to_num(residual[:, varying[0]])):
         return Behaviour(None, True, _TOO_SMOOTH)
     logs = np.zeros(len(steps))
@@ -116,8 +140,8 @@ def _density(values: Column) -> Column:
     return np.asarray(np.interp(values, (edges[1:] + edges[:-1]) / 2, smooth))
 
 
-def _fit_labels(steps: Steps, basis: StateBasis, rows: Column) -> Behaviour:
-    """Plain cross-entropy, then a temperature and a uniform share fitted on held-out rows."""
+def _fit_labels(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) -> Behaviour:
+    """Logistic regression and trees, stacked, then calibrated on held-out rows."""
     episodes = steps.episodes
     action, labels = episodes.action, episodes.spec.actions.size
     possible = np.broadcast_to(np.bincount(action, minlength=labels) > 0, (len(steps), labels))
@@ -133,9 +157,15 @@ def _fit_labels(steps: Steps, basis: StateBasis, rows: Column) -> Behaviour:
     scores = np.zeros((len(steps), labels), np.float32)
     for fold in range(FOLDS):
         used, held_out = steps.fold[rows] != fold, np.flatnonzero(steps.fold == fold)
-        solution = _logistic(x[used], taken[used], possible[rows[used]], penalties, curvature)
+        counts = taken[used] * steps.row_weight[rows[used], None]
+        solution = _logistic(x[used], counts, possible[rows[used]], penalties, curvature)
         scores[held_out] = basis.values[held_out] @ solution
-    sharpness, uniform = _calibrate(scores[free], possible[free], action[free])
+    weight = steps.row_weight[free]
+    if (boosted := _tree_scores(steps, inputs, _chances(scores, possible), possible)) is not None:
+        blends = [(1 - share) * scores + share * boosted for share in (0.2, 0.5, 0.8, 1.0)]
+        tried = (_calibrate(blend[free], possible[free], action[free], weight) for blend in blends)
+        scores = blends[int(np.argmax([likelihood for likelihood, _, _ in tried]))]
+    _, sharpness, uniform = _calibrate(scores[free], possible[free], action[free], weight)
     chances = _chances(scores, possible, sharpness, uniform)
     propensity = chances[np.arange(len(steps)), action].astype(float)
     likeliest = chances.max(axis=1)
@@ -154,7 +184,44 @@ def _fit_labels(steps: Steps, basis: StateBasis, rows: Column) -> Behaviour:
         "rare_actions_expected": float(chances[free][rare].sum()),
         "rare_actions_seen": float(rare[np.arange(len(free)), action[free]].sum()),
     }
-    return Behaviour(propensity, True, fit=fit)
+    return Behaviour(propensity, True, fit=fit, chances=chances.astype(np.float32))
+
+
+def _tree_scores(steps: Steps, inputs: Column, linear: Column, possible: Column) -> Column | None:
+    """Log chances from boosted trees, if they add to the `linear` ones. Rare labels share a class."""
+    rows = tree_rows(steps, steps.known & (possible.sum(axis=1) > 1))
+    if not len(rows):
+        return None
+    action, weight = steps.episodes.action[rows], steps.row_weight[rows]
+    order = np.argsort(-np.bincount(action, minlength=linear.shape[1]), kind="stable")
+    group = np.minimum(np.argsort(order), _TREE_LABELS - 1)
+    membership = np.eye(int(group.max()) + 1)[group]
+    by_group = np.log(np.maximum(linear @ membership, 1e-30))
+    screens = [screen(inputs[rows], weight * ((action == k) - linear[rows, k])) for k in order[:3]]
+    foreseen = np.var(linear[rows], axis=0).sum() > 0.002
+    if not foreseen and not any(found.explained for found in screens):
+        return None  # As in a plain randomised trial.
+
+    def fit(x: Column, held_out: Column) -> Model:
+        classes, seed = membership.shape[1], steps.seed
+        return fit_classifier(
+            x, group[action], classes, weight, held_out=held_out, seed=seed, **SETTINGS
+        )
+
+    def worthwhile(held_out: Column, outputs: Column) -> bool:
+        own, taken = by_group[rows[held_out]], group[action[held_out], None]
+        losses = [
+            -weight[held_out] @ np.take_along_axis(log_softmax(each, axis=1), taken, 1)[:, 0]
+            for each in (own, (own + outputs) / 2)
+        ]
+        return bool(losses[1] < losses[0])
+
+    pairs = tuple(dict.fromkeys(pair for found in screens for pair in found.pairs))
+    trees = grow(fit, inputs[rows], steps.fold[rows], pairs, worthwhile)
+    if trees is None:
+        return None
+    change = trees.predict(inputs[: len(steps)], steps.fold) - by_group
+    return np.asarray(np.log(np.maximum(linear, 1e-30)) + change[:, group], np.float32)
 
 
 def _chances(scores: Column, possible: Column, sharpness: float = 1, uniform: float = 0) -> Column:
@@ -167,33 +234,37 @@ def _chances(scores: Column, possible: Column, sharpness: float = 1, uniform: fl
 def _logistic(
     x: Column, taken: Column, possible: Column, penalties: Column, curvature: float
 ) -> Column:
+    """`taken` holds each row's weight under the label that it took, and 0 under others."""
     from scipy.optimize import minimize
 
     # In these coordinates the loss is nearly round, so a few iterations are enough.
     whiten = np.linalg.inv(np.linalg.cholesky(curvature * x.T @ x + np.diag(penalties))).T
-    shape = (x.shape[1], taken.shape[1])
+    shape, weight = (x.shape[1], taken.shape[1]), taken.sum(axis=1)
 
     def loss(flat: Column) -> tuple[float, Column]:
         solution = whiten @ flat.reshape(shape)
         chances = _chances(x @ solution, possible)
         pull = penalties[:, None] * solution
-        value = -np.log((chances * taken).sum(axis=1) + 1e-300).sum() + (pull * solution).sum() / 2
-        return float(value), (whiten.T @ (x.T @ (chances - taken) + pull)).ravel()
+        value = -weight @ np.log((chances * taken).sum(axis=1) / weight + 1e-300)
+        slope = x.T @ (chances * weight[:, None] - taken) + pull
+        return float(value + (pull * solution).sum() / 2), (whiten.T @ slope).ravel()
 
     options = {"maxiter": 25, "ftol": 1e-5}
     found = minimize(loss, np.zeros(shape).ravel(), jac=True, method="L-BFGS-B", options=options)
     return np.asarray(whiten @ found.x.reshape(shape))
 
 
-def _calibrate(scores: Column, possible: Column, action: Column) -> tuple[float, float]:
-    """The sharpness and uniform share under which held-out actions are likeliest."""
+def _calibrate(
+    scores: Column, possible: Column, action: Column, weight: Column
+) -> tuple[float, float, float]:
+    """The highest log-likelihood of held-out actions, and the sharpness and uniform share it takes."""
     even, uniforms = 1 / possible.sum(axis=1), np.append(np.geomspace(1e-3, 0.9, 40), 1e-4)
     best = (-np.inf, 1.0, 1e-4)
     for sharpness in 1.15 ** np.array([-8, -4, -2, -1, 0, 1, 2, 3, 5, 8, 12, 16]):
         own = _chances(scores, possible, sharpness)[np.arange(len(action)), action]
-        fits = np.log(np.outer(1 - uniforms, own) + np.outer(uniforms, even)).sum(axis=1)
+        fits = np.log(np.outer(1 - uniforms, own) + np.outer(uniforms, even)) @ weight
         best = max(best, (float(fits.max()), float(sharpness), float(uniforms[fits.argmax()])))
-    return best[1:]
+    return best
 
 
 def _neighbours_agree(basis: StateBasis, rows: Column, residual: Column) -> bool:

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from backtrail.evaluation.behaviour import CERTAIN, Behaviour
+from backtrail.evaluation.estimating import PolicyValue, Reweighting
 from backtrail.evaluation.estimators import MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.fitted_q import feasible
-from backtrail.evaluation.overlap import ENOUGH, effective_rows, weights_last
-from backtrail.evaluation.study import Side, Study
+from backtrail.evaluation.lags import ALL_LAGS, lagged_effects
+from backtrail.evaluation.overlap import ENOUGH, effective_rows, evidence, weights_last
+from backtrail.evaluation.steps import Steps
 
 FEWEST_USERS = 30
 MOST_UNLOGGED = 0.05
@@ -28,8 +31,8 @@ def _check(name: str, passed: object, good: str, bad: str) -> Check:
     return Check(name, bool(passed), good if passed else bad)
 
 
-def enough_users(study: Study) -> Check:
-    units = study.steps.units
+def enough_users(steps: Steps) -> Check:
+    units = steps.units
     counted = f"{units:,} independent episode{'s' * (units != 1)} or user{'s' * (units != 1)}"
     if units >= FEWEST_USERS:
         return Check("episodes", True, f"The log has {counted}.")
@@ -37,13 +40,29 @@ def enough_users(study: Study) -> Check:
     return Check("episodes", False, detail, withholds=units < 10)
 
 
-def explores(study: Study) -> Check:
-    flaw = study.behaviour.flaw
-    return Check("exploration", flaw is None, flaw or "The logging policy chose at random.")
+def explores(behaviour: Behaviour) -> Check:
+    if behaviour.flaw is not None:
+        return Check("exploration", False, behaviour.flaw)
+    if behaviour.estimated:
+        return Check("exploration", True, "Rows with like features got different actions.")
+    return Check("exploration", True, "The propensities say that actions were drawn at random.")
 
 
-def endings(study: Study) -> Check:
-    silence = study.steps.silence
+def one_weight_each(steps: Steps) -> Check:
+    episodes = steps.episodes
+    assert episodes.weight is not None
+    first = episodes.weight[episodes.first_rows][episodes.episode_of_row]
+    return _check(
+        "sampling",
+        np.allclose(episodes.weight, first),
+        "Episodes were sampled whole.",
+        "The weights differ within episodes, so rows were dropped from them, and their totals "
+        "cannot be known. --gamma 0 judges the mean per decision.",
+    )
+
+
+def endings(steps: Steps) -> Check:
+    silence = steps.silence
     return _check(
         "endings",
         silence is None or silence.settled is not None,
@@ -53,69 +72,112 @@ def endings(study: Study) -> Check:
     )
 
 
-def logged_actions(side: Side) -> Check:
+def logged_actions(policy: Reweighting) -> Check:
+    share, behaviour = policy.unlogged, policy.models.behaviour
+    cause = "the logging policy never takes there"
+    if policy.choices is not None and behaviour.propensity is not None:
+        forced = (behaviour.propensity >= CERTAIN) * (1 - policy.choices.chance)
+        if forced.mean() > share / 2:
+            cause += ", since its own action was forced (propensity 1). Give those rows --allowed"
     return _check(
         "support",
-        side.unlogged <= MOST_UNLOGGED,
-        f"The logging policy could take the actions of {side.name}.",
-        f"Little overlap: {side.unlogged:.0%} of the choices of {side.name} are actions that the "
-        "logging policy never takes there.",
+        share <= MOST_UNLOGGED,
+        f"The logging policy could take the actions of {policy.name}.",
+        f"Little overlap: {share:.0%} of the choices of {policy.name} are actions that {cause}.",
     )
 
 
-def overlap(side: Side, estimator: str) -> Check:
-    size, weights = effective_rows(side, estimator), np.sort(np.abs(side.row_weights(estimator)))
+def observed(side: PolicyValue) -> Check:
+    """Weights for being observed average 1, unless some kinds of row never are."""
+    policy, steps = side.policy, side.values.steps
+    importance = policy.models.outcome(side.outcome).importance
+    assert importance is not None
+    weights = np.abs(policy.row_weights(MARGINALISED)) * steps.known
+    shortfall = policy.models.resampler.mean(steps.by_episode(weights * (1 - importance)))
+    share = shortfall.value * len(steps.episodes) / max(weights @ steps.row_weight, 1e-300)
+    return _check(
+        "observed",
+        share < 0.1 or shortfall.surprise() < 3,
+        "Rows whose outcome is unknown resemble others whose outcome is known.",
+        f"For about {share:.0%} of the decisions of {policy.name}, the outcome is unknown on all "
+        "rows like them. If an empty cell means that nothing happened, give --missing-reward zero.",
+    )
+
+
+def overlap(side: PolicyValue, estimator: str) -> Check:
+    size, weights = effective_rows(side, estimator), np.sort(evidence(side, estimator))
     # Easy steps can lift the effective size while another step hangs on a handful of rows.
     if size >= ENOUGH and (share := weights[-5:].sum() / weights.sum()) > 5.01 / ENOUGH:
-        detail = (
-            f"Little overlap: five logged decisions carry {share:.0%} of the weight of {side.name}."
-        )
+        detail = f"Little overlap: five logged decisions carry {share:.0%} of the weight of {side.policy.name}."
         return Check("overlap", False, detail)
     return _check(
         "overlap",
         size >= ENOUGH,
-        f"The log is worth {size:,.0f} decisions of {side.name}.",
-        f"Little overlap: the log is worth only {size:,.0f} decisions of {side.name} (the "
+        f"The log is worth {size:,.0f} decisions of {side.policy.name}.",
+        f"Little overlap: the log is worth only {size:,.0f} decisions of {side.policy.name} (the "
         f"effective sample size), and a verdict needs {ENOUGH}.",
     )
 
 
-def weights_average_one(study: Study, side: Side) -> Check:
+def weights_average_one(policy: Reweighting) -> Check:
     """Over all rows, and over those where the policy would find itself."""
-    steps, ratio = study.steps, side.weights.ratio
-    tolerance = 0.1 if study.behaviour.estimated or side.smoothed else 0.03
-    for weight in (steps.known * 1.0, np.maximum(side.occupancy, 0) * steps.known):
+    models, steps, name = policy.models, policy.models.steps, policy.name
+    tolerance = 0.1 if models.behaviour.estimated or policy.smoothed else 0.03
+    # Choices that the logger never makes carry no weight, and have their own check.
+    lowest = 1 - policy.unlogged
+    for weight in (steps.known * 1.0, np.maximum(policy.occupancy, 0) * steps.known):
         if not weight.any():
             continue
-        excess = study.resampler.mean(steps.by_episode(weight * (ratio - 1)))
-        mean = float(weight @ ratio / weight.sum())
-        if abs(mean - 1) > tolerance and excess.surprise() > 3.5:
-            detail = (
-                f"The weights of {side.name} average {mean:.3g} instead of 1. Either the "
-                "propensities are wrong, or it takes actions that the logging policy never does."
-            )
+        mean = float(np.average(policy.weights.ratio, weights=weight * steps.row_weight))
+        expected = min(max(mean, lowest), 1.0)
+        excess = steps.by_episode(weight * (policy.weights.ratio - expected))
+        if abs(mean - expected) > tolerance and models.resampler.mean(excess).surprise() > 3.5:
+            if models.behaviour.estimated or not models.discrete:
+                cause = "It takes actions that the logging policy seldom or never takes there."
+            else:
+                cause = (
+                    "Either the propensities are wrong, or it takes actions that are never logged."
+                )
+            detail = f"The weights of {name} average {mean:.3g} instead of 1. {cause}"
             return Check("weights", False, detail)
-    return Check("weights", True, f"The weights of {side.name} average about 1, as they should.")
+    return Check("weights", True, f"The weights of {name} average about 1, as they should.")
 
 
-def markov(side: Side) -> Check:
+def markov(side: PolicyValue) -> Check:
     return _check(
         "markov",
         not side.memory.fails,
-        "Earlier rows say little about an outcome that its own row does not.",
-        "Earlier rows predict outcomes beyond what a row's own features do, so the features miss "
-        "some state that lasts.",
+        "No effect of an earlier action was found that the features do not show.",
+        "Earlier actions predict outcomes beyond what a row's own features do, so the features miss "
+        "some effect that lasts.",
     )
 
 
-def state_ratio(study: Study, side: Side) -> Check:
+def effects_end(side: PolicyValue, effect_steps: int) -> Check:
+    """The user's word stands, unless the log contradicts it."""
+    near = lagged_effects(side, effect_steps)
+    surprise = max(
+        side.policy.models.resampler.mean(lagged_effects(side, lags) - near).surprise()
+        for lags in (effect_steps + 1, 2 * effect_steps + 4, ALL_LAGS)
+    )
+    return _check(
+        "effect_steps",
+        surprise < 3.3,
+        f"The log does not contradict --effect-steps {effect_steps}.",
+        f"The log contradicts --effect-steps {effect_steps}: actions predict outcomes that come "
+        "later than that, beyond what the features show.",
+    )
+
+
+def state_ratio(side: PolicyValue) -> Check:
     """A ratio cannot be negative, and on held-out rows it must balance what enters and leaves."""
-    steps, occupancy, values = study.steps, side.occupancy, side.values
+    steps, occupancy, values = side.values.steps, side.policy.occupancy, side.values
     negative = -occupancy[occupancy < 0].sum() / max(np.abs(occupancy).sum(), 1e-300)
     level = values.v - values.v.mean()
     flow = level[: len(steps)] - steps.discount * level[steps.following]
-    imbalance = study.resampler.mean(
-        steps.by_episode(side.row_weights(MARGINALISED) * flow) - level[steps.episodes.first_rows]
+    imbalance = side.policy.models.resampler.mean(
+        steps.by_episode(side.policy.row_weights(MARGINALISED) * flow)
+        - level[steps.episodes.first_rows]
     )
     balanced = (
         steps.remaining is not None
@@ -125,33 +187,33 @@ def state_ratio(study: Study, side: Side) -> Check:
     return _check(
         "state_ratio",
         negative <= 0.2 and balanced and occupancy.any(),
-        f"The states that {side.name} leads to are in the log.",
-        f"The state ratio fails its check: {side.name} leads to states that the log rarely holds.",
+        f"The states that {side.policy.name} leads to are in the log.",
+        f"The state ratio fails its check: {side.policy.name} leads to states that the log rarely holds.",
     )
 
 
-def q_function(study: Study, side: Side) -> Check:
+def q_function(side: PolicyValue) -> Check:
     """Values must be possible, and held-out rows must not call for a large correction."""
-    steps, values = study.steps, side.values
-    weights = side.row_weights(MARGINALISED)
-    correction = study.resampler.mean(steps.by_episode(weights * values.residual))
-    noise = np.sqrt(np.abs(side.occupancy) @ values.residual**2 / len(steps.episodes))
+    steps, values = side.values.steps, side.values
+    weights = side.policy.row_weights(MARGINALISED)
+    correction = side.policy.models.resampler.mean(steps.by_episode(weights * values.residual))
+    noise = np.sqrt(np.abs(side.policy.occupancy) @ values.residual**2 / len(steps.episodes))
     large = abs(correction.value) > max(noise, 0.05 * abs(values.start.mean()))
     return _check(
         "q_function",
         feasible(values) and not (large and correction.surprise() > 4),
-        f"The fitted values of {side.name} hold up on held-out episodes.",
-        f"The Q-function fails its check: the fitted values of {side.name} do not hold up on "
+        f"The fitted values of {side.policy.name} hold up on held-out episodes.",
+        f"The Q-function fails its check: the fitted values of {side.policy.name} do not hold up on "
         "held-out episodes.",
     )
 
 
-def agreement(side: Side) -> Check:
+def agreement(side: PolicyValue) -> Check:
     """Only where the sequential estimate is sound enough to disagree."""
     agrees = True
     if (
         SEQUENTIAL in side.estimates
-        and weights_last(side)
+        and weights_last(side.policy)
         and not side.values.steps.uncovered_share
     ):
         gap = side.estimates[MARGINALISED] - side.estimates[SEQUENTIAL]
@@ -164,22 +226,22 @@ def agreement(side: Side) -> Check:
     )
 
 
-def running_weights(side: Side) -> Check:
+def running_weights(side: PolicyValue) -> Check:
     return _check(
         "running_weights",
-        SEQUENTIAL in side.estimates and weights_last(side),
-        f"Enough episodes resemble {side.name} at every step.",
-        f"Little overlap: too few logged episodes follow {side.name} for long enough.",
+        SEQUENTIAL in side.estimates and weights_last(side.policy),
+        f"Enough episodes resemble {side.policy.name} at every step.",
+        f"Little overlap: too few logged episodes follow {side.policy.name} for long enough.",
     )
 
 
-def tail(study: Study, side: Side, estimator: str) -> Check:
+def tail(side: PolicyValue, estimator: str) -> Check:
     """Past the steps that the log covers, only a Markov model of familiar states may speak."""
-    steps = study.steps
+    steps = side.values.steps
     share = steps.uncovered_share
     covered = share <= MOST_UNCOVERED
-    if not covered and estimator == MARGINALISED and not study.timed:
-        covered = _strange_cuts(study, side) <= 0.05 and side.memory.changing < 0.01
+    if not covered and estimator == MARGINALISED and not side.policy.models.timed:
+        covered = _strange_cuts(side) <= 0.05 and side.memory.changing < 0.01
     return _check(
         "tail",
         covered,
@@ -189,12 +251,12 @@ def tail(study: Study, side: Side, estimator: str) -> Check:
     )
 
 
-def _strange_cuts(study: Study, side: Side) -> float:
+def _strange_cuts(side: PolicyValue) -> float:
     """The share of the policy's episodes that reach a state outside the range of all logged ones."""
-    steps, x = study.steps, study.ranked.values
+    steps, x = side.values.steps, side.policy.models.ranked.values
     if not steps.known.any():
         return 1.0
     logged = x[: len(steps)][steps.known]
     outside = ((x < logged.min(axis=0) - 1e-4) | (x > logged.max(axis=0) + 1e-4)).any(axis=1)
-    flow = np.abs(side.row_weights(MARGINALISED)) * steps.discount
+    flow = np.abs(side.policy.row_weights(MARGINALISED)) * steps.discount
     return float(flow @ outside[steps.following] / len(steps.episodes))

@@ -1,4 +1,4 @@
-"""What a contender would do in the logged states, in the terms that estimators need."""
+"""What a target policy would do in the logged states, in the terms that estimators need."""
 
 from dataclasses import dataclass, replace
 
@@ -6,11 +6,14 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes
 from backtrail.evaluation.basis import ActionBasis
-from backtrail.evaluation.contenders import Contender
+from backtrail.evaluation.steps import Steps
+from backtrail.evaluation.target import TargetPolicy
 from backtrail.policy import Distribution
 from backtrail.spec import DiscreteActions, LogError, spell
 
-_DRAWS = 16
+_DRAWS, _KEPT_DRAWS = 16, 2
+NARROWER = (0.35,)
+"""Further bandwidths, as shares of the first."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,17 +24,21 @@ class Choices:
     """The mean action basis at each observation."""
     smoothed: bool = False
     """Whether `chance` is that of a blurred copy, since the policy's own has too little spread."""
+    draws: Column | None = None
+    """Of continuous actions: (a few, observations, the action's entries)."""
+    sharper: tuple[Column, ...] = ()
+    """`chance` at each of the narrower bandwidths, if it is smoothed."""
 
 
-def label_chances(contender: Contender, episodes: Episodes) -> Column:
+def label_chances(policy: TargetPolicy, episodes: Episodes) -> Column:
     """(observations, the log's labels). What is short of 1 went to labels that the log lacks."""
     logged = episodes.spec.actions
     assert isinstance(logged, DiscreteActions)
     place_of = {spell(label): place for place, label in enumerate(logged.labels)}
     chances = np.zeros((episodes.rows + len(episodes.after_rows), logged.size))
-    for places, distribution in contender.distributions(episodes):
+    for places, distribution in policy.distributions(episodes):
         if not isinstance(distribution.actions, DiscreteActions):
-            raise _mismatch(contender, distribution, episodes)
+            raise _mismatch(policy, distribution, episodes)
         for label, column in zip(
             distribution.actions.labels, distribution.probabilities.T, strict=True
         ):
@@ -40,37 +47,45 @@ def label_chances(contender: Contender, episodes: Episodes) -> Column:
     return chances
 
 
-def discrete_choices(contender: Contender, episodes: Episodes) -> Choices:
-    chances = label_chances(contender, episodes)
-    return Choices(chances[np.arange(episodes.rows), episodes.action], chances.astype(np.float32))
+def discrete_choices(policy: TargetPolicy, steps: Steps) -> Choices:
+    chances = label_chances(policy, steps.logged)[: len(steps.observation_rows)]
+    chance = chances[np.arange(len(steps)), steps.episodes.action]
+    return Choices(chance, chances.astype(np.float32))
 
 
 def continuous_choices(
-    contender: Contender, episodes: Episodes, basis: ActionBasis, bandwidth: Column, seed: int
+    policy: TargetPolicy, steps: Steps, basis: ActionBasis, bandwidth: Column
 ) -> Choices:
     """A policy narrower than `bandwidth` is blurred to it for its density, but not for its values."""
-    rng = np.random.default_rng([seed, 5])
-    count = episodes.rows + len(episodes.after_rows)
-    chance, smoothed = np.zeros(episodes.rows), False
+    rng, episodes = np.random.default_rng([steps.seed, 5]), steps.logged
+    count, entries = episodes.rows + len(episodes.after_rows), episodes.action.shape[1]
+    chances, smoothed = np.zeros((1 + len(NARROWER), episodes.rows)), False
     expected = np.zeros((count, basis(episodes.action[:1]).shape[1]), np.float32)
-    for places, distribution in contender.distributions(episodes):
+    kept = np.full((_KEPT_DRAWS, count, entries), np.nan)
+    for places, distribution in policy.distributions(episodes):
         size = distribution.actions.size
         if distribution.discrete or not np.isnan(episodes.action[places[0], size:]).all():
-            raise _mismatch(contender, distribution, episodes)
-        if size > episodes.action.shape[1] or not _same_labels(distribution, episodes):
-            raise _mismatch(contender, distribution, episodes)
+            raise _mismatch(policy, distribution, episodes)
+        if size > entries or not _same_labels(distribution, episodes):
+            raise _mismatch(policy, distribution, episodes)
         fixed = len(distribution.shares) == 1 and not distribution.deviations.any()
         draws = 1 if fixed and not distribution.layout.parts else _DRAWS
-        for _ in range(draws):
-            action = np.full((len(places), episodes.action.shape[1]), np.nan)
+        for number in range(draws):
+            action = np.full((len(places), entries), np.nan)
             action[:, :size] = distribution.draw(rng)[0]
             expected[places] += basis(action) / draws
+            kept[number:, places] = action
         least = np.maximum(bandwidth[: distribution.means.shape[2]], 1e-12)
         smoothed |= bool((distribution.deviations < least).any())
-        blurred = replace(distribution, deviations=np.maximum(distribution.deviations, least))
         rows = places[places < episodes.rows]
-        chance[rows] = blurred.take(slice(len(rows))).propensity_of(episodes.action[rows, :size])
-    return Choices(np.nan_to_num(chance) * ~_clipped(episodes, basis), expected, smoothed)
+        at_rows, logged = distribution.take(slice(len(rows))), episodes.action[rows, :size]
+        for chance, share in zip(chances, (1, *NARROWER), strict=True):
+            # With several entries, the volume under the kernel shrinks by this share.
+            deviations = np.maximum(at_rows.deviations, least * share ** (1 / max(len(least), 1)))
+            chance[rows] = replace(at_rows, deviations=deviations).propensity_of(logged)
+    chance, *sharper = np.nan_to_num(chances) * ~_clipped(episodes, basis)
+    used = len(steps.observation_rows)
+    return Choices(chance, expected[:used], smoothed, kept[:, :used], tuple(sharper))
 
 
 def _clipped(episodes: Episodes, basis: ActionBasis) -> Column:
@@ -97,9 +112,9 @@ def _same_labels(distribution: Distribution, episodes: Episodes) -> bool:
     )
 
 
-def _mismatch(contender: Contender, distribution: Distribution, episodes: Episodes) -> LogError:
+def _mismatch(policy: TargetPolicy, distribution: Distribution, episodes: Episodes) -> LogError:
     own, logged = distribution.actions, episodes.spec.actions
     return LogError(
-        f"The actions of {contender.name} ({own.kind}, size {own.size}) do not match the log's "
+        f"The actions of {policy.name} ({own.kind}, size {own.size}) do not match the log's "
         f"({logged.kind}, size {logged.size}). Check --action and --action-kind."
     )

@@ -12,7 +12,7 @@ from backtrail.spec import Feature
 _SAMPLE = 20_000
 _LEVELS = 12
 """A number with at most this many values also gets one column for each."""
-_CATEGORIES = 100
+CATEGORIES = 100
 _PATCHES = 6
 
 
@@ -53,7 +53,7 @@ def _targets(steps: Steps, actions: Column, rows: Column) -> Column:
     chosen = actions[rows].astype(float)
     chosen = chosen[:, np.argsort(-chosen.std(axis=0), kind="stable")[:6]]
     chosen -= chosen.mean(axis=0)
-    outcomes = [steps.reward[rows]]
+    outcomes = [steps.episodes.reward[rows]]
     if steps.sequential:
         outcomes += [returns_to_go(steps.episodes, min(steps.gamma, 0.9))[rows]]
         outcomes += [steps.discount[rows]]
@@ -87,7 +87,7 @@ def _columns(steps: Steps, rows: Column) -> Iterator[tuple[Column, bool]]:
         agent = np.unique(episodes.agent, return_inverse=True)[1]
         yield from _indicators(agent[episodes.episode_of_row][steps.observation_rows], rows)
     if (allowed := episodes.observations_allowed()) is not None:
-        for entry in allowed.T[:_CATEGORIES]:
+        for entry in allowed.T[:CATEGORIES]:
             yield from _numeric(entry.astype(float), rows)
 
 
@@ -103,7 +103,7 @@ def _entries(column: Column, feature: Feature) -> Column:
 def _indicators(codes: Column, rows: Column) -> Iterator[tuple[Column, bool]]:
     values, counts = np.unique(codes[rows], return_counts=True)
     if len(values) > 1:
-        for place in np.argsort(-counts, kind="stable")[: _CATEGORIES if len(values) > 2 else 1]:
+        for place in np.argsort(-counts, kind="stable")[: CATEGORIES if len(values) > 2 else 1]:
             if counts[place] > 2:
                 yield 2.0 * ((codes == values[place]) - counts[place] / len(rows)), False
 

@@ -31,14 +31,16 @@ class Values:
     """A policy's fitted values."""
 
     steps: Steps
+    reward: Column
+    """The outcome that they are values of, and 0 on rows that are not known."""
     q: Column
     """Of each row's logged action."""
     v: Column
     """Of each observation."""
 
     @classmethod
-    def zero(cls, steps: Steps) -> "Values":
-        return cls(steps, np.zeros(len(steps)), np.zeros(len(steps.observation_rows)))
+    def zero(cls, steps: Steps, reward: Column) -> "Values":
+        return cls(steps, reward, np.zeros(len(steps)), np.zeros(len(steps.observation_rows)))
 
     @cached_property
     def start(self) -> Column:
@@ -48,7 +50,7 @@ class Values:
     def residual(self) -> Column:
         """r + discount * V(s') - Q(s, a) on known rows, and 0 on others."""
         steps = self.steps
-        target = steps.reward + steps.discount * self.v[steps.following]
+        target = self.reward + steps.discount * self.v[steps.following]
         return np.where(steps.known, target - self.q, 0.0)
 
     @cached_property
@@ -102,13 +104,13 @@ class Weights:
         return np.asarray(np.exp(self.logs - self.step_peaks[self.steps.episodes.step]))
 
     def normalisers(self, group: Column, groups: int) -> Column:
-        """Sums of `scaled` by (group, step). A finished episode keeps its last weight."""
+        """Weighted sums of `scaled` by (group, step). A finished episode keeps its last weight."""
         episodes, width = self.steps.episodes, len(self.step_peaks)
         kept = np.full(groups * (width + 1), -np.inf)
         alive = self.final_logs > -np.inf
         cells = (group * (width + 1) + episodes.lengths)[alive]
         if (episodes.lengths < width).any():
-            np.logaddexp.at(kept, cells, self.final_logs[alive])
+            np.logaddexp.at(kept, cells, (self.final_logs + np.log(self.steps.weight))[alive])
         kept = np.logaddexp.accumulate(kept.reshape(groups, -1)[:, :-1], axis=1)
         running = _by_group_and_step(self.steps, self.scaled, group, groups)
         return np.asarray(running + np.exp(kept - self.step_peaks))
@@ -119,7 +121,7 @@ def weighted_estimates(
 ) -> dict[str, Estimate]:
     """The importance-sampling and sequential doubly robust estimates that are defined and finite."""
     steps, group, groups = weights.steps, resampler.group, resampler.groups
-    gains = steps.reach * (steps.reward + values.tail)
+    gains = steps.reach * (values.reward + values.tail)
     returns = steps.by_episode(gains)
     corrections = steps.reach * steps.stand_in * values.residual
     with np.errstate(over="ignore", invalid="ignore"):
@@ -131,8 +133,8 @@ def weighted_estimates(
             ),
         }
 
-    def by_group(terms: Column | None) -> Column:
-        return np.bincount(group, terms, groups)[:, None].astype(float)
+    def by_group(terms: Column | float) -> Column:
+        return np.bincount(group, steps.weight * terms, groups)[:, None]
 
     def by_step(terms: Column) -> Column:
         return _by_group_and_step(steps, weights.scaled * terms, group, groups)
@@ -143,7 +145,7 @@ def weighted_estimates(
         found[PER_DECISION_NORMALISED] = resampler.ratios(by_step(gains), normalisers)
     found[WEIGHTED] = resampler.ratios(
         np.hstack([by_group(values.start), by_step(corrections)]),
-        np.hstack([by_group(None), normalisers]),
+        np.hstack([by_group(1.0), normalisers]),
     )
     return {name: estimate for name, estimate in found.items() if np.isfinite(estimate.value)}
 
@@ -160,7 +162,7 @@ def _by_group_and_step(steps: Steps, values: Column, group: Column, groups: int)
     episodes = steps.episodes
     width = int(episodes.lengths.max())
     cells = group[episodes.episode_of_row] * width + episodes.step
-    return np.bincount(cells, values, groups * width).reshape(groups, width)
+    return np.bincount(cells, steps.row_weight * values, groups * width).reshape(groups, width)
 
 
 def _finite(logs: Column) -> Column:

@@ -11,6 +11,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.evaluation.basis import Group, StateBasis
+from backtrail.evaluation.design import Design
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.ridge import FREE, chosen_penalties, starting_penalties, unroll
 from backtrail.evaluation.steps import Steps
@@ -18,65 +19,30 @@ from backtrail.evaluation.steps import Steps
 Executor = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 """A map that may run in parallel."""
 
-_SLAB = 4096
+_SLAB = 32_768
 
 
 def one_by_one(function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
     return [function(argument) for argument in arguments]
 
 
+def _cross_products(task: tuple[Design, Column, Design]) -> Column:
+    left, weight, right = task
+    return left.cross(weight, right)
+
+
 @dataclass(frozen=True, eq=False)
-class _Design:
-    """Rows of the design matrix: the state basis, then its first columns times the action's."""
+class Backup:
+    """What the Bellman equation needs of one policy, whatever the reward."""
 
-    states: Column
-    actions: Column
-    shared: int
-
-    def slabs(self) -> Iterator[tuple[slice, Column]]:
-        width = self.states.shape[1]
-        for start in range(0, len(self.states), _SLAB):
-            part = slice(start, start + _SLAB)
-            states, actions = self.states[part], self.actions[part]
-            slab = np.empty((len(states), self.width))
-            slab[:, :width] = states
-            products = actions[:, :, None] * states[:, None, : self.shared]
-            slab[:, width:] = products.reshape(len(states), -1)
-            yield part, slab
-
-    @property
-    def width(self) -> int:
-        return int(self.states.shape[1] + self.actions.shape[1] * self.shared)
-
-    def times(self, coefficients: Column) -> Column:
-        width = self.states.shape[1]
-        by_action = coefficients[width:].reshape(self.actions.shape[1], self.shared)
-        products = (self.states[:, : self.shared] @ by_action.T) * self.actions
-        return np.asarray(self.states @ coefficients[:width] + products.sum(axis=1))
-
-
-def _own_sums(task: tuple[_Design, Column, Column]) -> tuple[Column, Column]:
-    design, weight, reward = task
-    gram, moments = np.zeros((design.width, design.width)), np.zeros(design.width)
-    for part, slab in design.slabs():
-        root = np.sqrt(weight[part])
-        slab *= root[:, None]
-        gram += slab.T @ slab
-        moments += (root * reward[part]) @ slab
-    return gram, moments
-
-
-def _onward_sums(task: tuple[_Design, _Design, Column]) -> Column:
-    design, following, weight = task
-    onward = np.zeros((design.width, design.width))
-    for (part, slab), (_, next_slab) in zip(design.slabs(), following.slabs(), strict=True):
-        slab *= weight[part, None]
-        onward += slab.T @ next_slab
-    return onward
+    expected: Column
+    """The policy's mean action basis at each observation."""
+    onwards: Column
+    """By fold: the products of each row's design with that of its next state, discounted."""
 
 
 class ValueFitter:
-    """Holds the sums that do not depend on the policy, so that further policies cost little.
+    """Holds the sums that depend on neither policy nor reward, so that further ones cost little.
 
     `actions` is the basis of the logged actions. With no columns, it fits the logger's own value.
     """
@@ -92,65 +58,84 @@ class ValueFitter:
         # Scaled so that the weights sum to the number of rows that they are worth.
         fitted = weight[steps.fit_rows]
         self.weight = weight * (fitted.sum() / max(fitted @ fitted, 1e-300))
+        self._logged = [(rows, self.design(rows, actions)) for rows in steps.fold_rows]
+        tasks = [(design, self.weight[rows], design) for rows, design in self._logged]
+        self.grams = np.array(executor(_cross_products, tasks))
+
+    def design(self, places: Column, actions: Column) -> Design:
+        return Design(self.basis.values[places], actions[places], self.shared)
+
+    def regress(self, target: Column) -> Column:
+        """By fold: the coefficients of a ridge regression of `target`, fitted on the other folds."""
+        moments, gram = self._moments(target), self.grams.sum(axis=0)
+        penalties = np.diag(self._penalties(target[self.steps.fit_rows], moments.sum(axis=0)))
+        return np.array(
+            [
+                np.linalg.solve(gram - own_gram + penalties, moments.sum(axis=0) - own_moments)
+                for own_gram, own_moments in zip(self.grams, moments, strict=True)
+            ]
+        )
+
+    def backup(self, expected: Column) -> Backup:
+        steps = self.steps
+        weight = self.weight * steps.discount
         tasks = [
-            (self._design(r, actions), self.weight[r], steps.reward[r]) for r in steps.fold_rows
+            (design, weight[rows], self.design(steps.following[rows], expected))
+            for rows, design in self._logged
         ]
-        grams, moments = zip(*executor(_own_sums, tasks), strict=True)
-        self.grams, self.moments = np.array(grams), np.array(moments)
+        return Backup(expected, np.array(self.executor(_cross_products, tasks)))
 
-    def _design(self, places: Column, actions: Column) -> _Design:
-        return _Design(self.basis.values[places], actions[places], self.shared)
-
-    def fit(self, expected: Column) -> Values:
-        """The values of the policy whose mean action basis at each observation is `expected`."""
-        steps, tasks = self.steps, []
-        for fold in steps.fold_rows:
-            rows = fold[steps.discount[fold] > 0]
-            following = self._design(steps.following[rows], expected)
-            weight = self.weight[rows] * steps.discount[rows]
-            tasks.append((self._design(rows, self.actions), following, weight))
-        onwards = np.array(self.executor(_onward_sums, tasks))
-        penalties = self._penalties(expected, onwards.sum(axis=0))
+    def fit(self, backup: Backup, reward: Column) -> Values:
+        """The values of a policy, as sums of `reward`."""
+        steps, moments = self.steps, self._moments(reward)
+        penalties = self._bellman_penalties(backup, reward, moments.sum(axis=0))
         # Off-policy backups can run away. Stiffer models cannot, since the constant one is stable.
         for floor in (0, 1e-3, 1e-2, 1e-1, 1):
             stiff = np.where(self.groups == FREE, 0, floor * len(steps.fit_rows)) + penalties
-            values = self._cross_fit(expected, onwards, stiff)
-            if not steps.sequential or feasible(values):
+            values = Values(steps, reward, *self._cross_fit(backup, moments, stiff))
+            if feasible(values):
                 break
-        return Values(steps, np.nan_to_num(values.q), np.nan_to_num(values.v))
+        return Values(steps, reward, np.nan_to_num(values.q), np.nan_to_num(values.v))
 
-    def _penalties(self, expected: Column, onward: Column) -> Column:
-        """Those that best suit the regression on the targets of a first, rough fit."""
-        steps, rows = self.steps, self.steps.fit_rows
-        gram, moments = self.grams.sum(axis=0), self.moments.sum(axis=0)
-        penalties, weight = starting_penalties(self.groups), self.weight[rows]
-        if not weight.any():
-            return penalties
-        rough = unroll(gram + np.diag(penalties), onward, moments, steps.remaining)
-        following = self._design(steps.following[rows], expected).times(rough)
-        target = steps.reward[rows] + steps.discount[rows] * following
-        if not np.isfinite(target).all():
-            return penalties
+    def _moments(self, target: Column) -> Column:
+        weighted = self.weight * target
+        return np.array([design.sums(weighted[rows]) for rows, design in self._logged])
+
+    def _penalties(self, target: Column, moments: Column) -> Column:
+        """Those that best suit the regression of a target, which is given for the rows fitted on."""
+        gram, weight = self.grams.sum(axis=0), self.weight[self.steps.fit_rows]
+        if not weight.any() or not np.isfinite(target).all():
+            return starting_penalties(self.groups)
         mean = np.average(target, weights=weight)
-        centred = moments + onward @ rough - mean * gram[0]
-        squares = float(weight @ (target - mean) ** 2)
+        centred, squares = moments - mean * gram[0], float(weight @ (target - mean) ** 2)
         return chosen_penalties(gram, centred[:, None], squares, weight.sum(), self.groups)
 
-    def _cross_fit(self, expected: Column, onwards: Column, penalties: Column) -> Values:
+    def _bellman_penalties(self, backup: Backup, reward: Column, moments: Column) -> Column:
+        """Those that best suit the targets of a first, rough fit."""
+        steps, rows, onward = self.steps, self.steps.fit_rows, backup.onwards.sum(axis=0)
+        base = self.grams.sum(axis=0) + np.diag(starting_penalties(self.groups))
+        rough = unroll(base, onward, moments, steps.remaining)
+        following = self.design(steps.following[rows], backup.expected).times(rough)
+        target = reward[rows] + steps.discount[rows] * following
+        return self._penalties(target, moments + onward @ rough)
+
+    def _cross_fit(
+        self, backup: Backup, moments: Column, penalties: Column
+    ) -> tuple[Column, Column]:
         steps = self.steps
-        q, v = np.zeros(len(steps)), np.zeros(len(expected))
+        q, v = np.zeros(len(steps)), np.zeros(len(backup.expected))
         fold_of = steps.fold[steps.observation_rows]
-        totals = [sums.sum(axis=0) for sums in (self.grams, onwards, self.moments)]
-        for fold in range(len(onwards)):
-            base = totals[0] - self.grams[fold] + np.diag(penalties)
-            onward, moments = totals[1] - onwards[fold], totals[2] - self.moments[fold]
-            held_out = np.flatnonzero(fold_of == fold)
-            for places, coefficients in self._solutions(base, onward, moments, held_out):
-                for part in np.array_split(places, 1 + len(places) // (8 * _SLAB)):
+        by_fold = (self.grams, backup.onwards, moments)
+        totals = [sums.sum(axis=0) for sums in by_fold]
+        for fold, own in enumerate(zip(*by_fold, strict=True)):
+            gram, onward, source = (total - part for total, part in zip(totals, own, strict=True))
+            base, held_out = gram + np.diag(penalties), np.flatnonzero(fold_of == fold)
+            for places, coefficients in self._solutions(base, onward, source, held_out):
+                for part in np.array_split(places, 1 + len(places) // _SLAB):
                     rows = part[part < len(steps)]
-                    v[part] = self._design(part, expected).times(coefficients)
-                    q[rows] = self._design(rows, self.actions).times(coefficients)
-        return Values(steps, q, v)
+                    v[part] = self.design(part, backup.expected).times(coefficients)
+                    q[rows] = self.design(rows, self.actions).times(coefficients)
+        return q, v
 
     def _solutions(
         self, base: Column, onward: Column, moments: Column, places: Column
@@ -173,6 +158,6 @@ def feasible(values: Values) -> bool:
     """Whether nearly all fitted values are ones that the logged rewards could add up to."""
     if not values.steps.known.any():
         return False
-    low, high = values.steps.value_range
+    low, high = values.steps.value_range(values.reward)
     margin = 0.25 * (high - low) + 1e-6 * max(abs(low), abs(high)) + 1e-300
     return bool(((values.v >= low - margin) & (values.v <= high + margin)).mean() > 0.98)

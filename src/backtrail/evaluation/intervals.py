@@ -1,7 +1,7 @@
 """Intervals from resampling whole users, paired between the two sides of a comparison."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,14 @@ class Interval:
 
     def to_dict(self) -> dict[str, float | None]:
         return {"estimate": self.estimate, "low": self.low, "high": self.high}
+
+    def __neg__(self) -> "Interval":
+        return Interval(*(None if x is None else -x for x in (self.estimate, self.high, self.low)))
+
+    def within(self, least: float, most: float) -> "Interval":
+        """Cut to what is possible."""
+        ends = (self.estimate, self.low, self.high)
+        return Interval(*(None if x is None else min(max(x, least), most) for x in ends))
 
     def __str__(self) -> str:
         if self.estimate is None:
@@ -52,8 +60,8 @@ class Spread:
     error: float
     degrees: float
     skew: float = 0.0
-    slack: float = 0.0
-    """Room for bias, added on both sides."""
+    room: tuple[float, float] = (0.0, 0.0)
+    """For bias, added below and above."""
     rival: "Spread | None" = None
     """Another account of the same quantity, which the bounds must allow for too."""
 
@@ -62,12 +70,20 @@ class Spread:
         quantile = float(stdtrit(self.degrees, 1 - alpha))
         # The Cornish-Fisher term, only where it widens: on the side of the long tail.
         stretch = self.skew * (2 * float(stdtrit(1e9, alpha)) ** 2 + 1) / 6
-        low = self.value - (quantile + max(-stretch, 0)) * self.error - self.slack
-        high = self.value + (quantile + max(stretch, 0)) * self.error + self.slack
-        if self.rival is None:
-            return low, high
-        other = self.rival.bounds(alpha)
-        return min(low, other[0]), max(high, other[1])
+        low = self.value - (quantile + max(-stretch, 0)) * self.error
+        high = self.value + (quantile + max(stretch, 0)) * self.error
+        if self.rival is not None:
+            other = self.rival.bounds(alpha)
+            low, high = min(low, other[0]), max(high, other[1])
+        return low - self.room[0], high + self.room[1]
+
+    @property
+    def slack(self) -> float:
+        """The room for bias below."""
+        return self.room[0]
+
+    def widened(self, below: float, above: float) -> "Spread":
+        return replace(self, room=(self.room[0] + below, self.room[1] + above))
 
     def interval(self) -> Interval:
         low, high = self.bounds(0.025)
@@ -125,11 +141,7 @@ class Resampler:
 
     def mean(self, terms: Column) -> Estimate:
         """The mean of one term per episode. Its spread over all resamples needs no draws."""
-        units = self.steps.units
-        with np.errstate(over="ignore", invalid="ignore"):
-            value = float(terms.mean())
-            deviations = np.bincount(self.steps.unit, terms - value) / len(terms)
-        return Estimate(value, deviations * math.sqrt(units / max(units - 1, 1)), units)
+        return mean_by_user(terms, self.steps.weight, self.steps.unit)
 
     def ratios(self, above: Column, below: Column) -> Estimate:
         """The sum over columns of `above / below`, each of shape (groups, columns) and summed first.
@@ -154,6 +166,15 @@ class Resampler:
         return Estimate(value, deviations, self.steps.units)
 
 
+def mean_by_user(terms: Column, weight: Column, user: Column) -> Estimate:
+    """A weighted mean, with errors clustered by `user`, which counts from 0."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        value = float(weight @ terms / weight.sum())
+        deviations = np.bincount(user, weight * (terms - value)) / weight.sum()
+    users = len(deviations)
+    return Estimate(value, deviations * math.sqrt(users / max(users - 1, 1)), users)
+
+
 def effective_size(weights: Column) -> float:
     """How many equal weights would give as precise a mean: (sum w)^2 / sum w^2."""
     largest = np.abs(weights).max(initial=0)
@@ -163,7 +184,9 @@ def effective_size(weights: Column) -> float:
     return float(scaled.sum() ** 2 / (scaled @ scaled))
 
 
-def cautious(estimate: Estimate, weights: Column, residuals: Column) -> Spread:
+def cautious(
+    estimate: Estimate, weights: Column | None = None, residuals: Column | None = None
+) -> Spread:
     """The spread of a mean whose noise is the sum of `weights * residuals` over rows.
 
     Resampling knows only what the sample holds. Where outcomes are rare, the rows that carry the
@@ -175,8 +198,9 @@ def cautious(estimate: Estimate, weights: Column, residuals: Column) -> Spread:
     shares = estimate.deviations / estimate.error
     skew, peak = float((shares**3).sum()), float((shares**4).sum())
     degrees = min(estimate.units - 1, max(5.0, 2 / max(peak - 1 / estimate.units, 1e-12)))
-    variance, noise, size = estimate.error**2, residuals.std(), np.linalg.norm(weights)
-    if noise > 0 and size > 0:
+    variance = estimate.error**2
+    if weights is not None and residuals is not None and weights.any() and residuals.std() > 0:
+        noise, size = residuals.std(), np.linalg.norm(weights)
         outcomes, parts = (residuals - residuals.mean()) / noise, weights / size
         expected = 1 / ((parts**4).sum() * (outcomes**4).mean())
         doubt = 10 / (10 + expected)

@@ -8,7 +8,7 @@ from scipy.special import chdtrc
 from backtrail.episodes import Column, discounted_sums
 from backtrail.evaluation.basis import StateBasis
 from backtrail.evaluation.estimators import Values
-from backtrail.evaluation.steps import Steps
+from backtrail.evaluation.steps import Steps, fading_sums
 
 _DECAYS = (0.5, 0.95)
 
@@ -29,7 +29,13 @@ class Memory:
 
     @property
     def fails(self) -> bool:
-        return self.surprise > (2.5 if self.explained > 0.05 else 3.3) or self.changing > 0.05
+        """Whether earlier actions clearly have effects that the state does not hold."""
+        return self.surprise > (2.5 if self.explained > 0.05 and not self.drifts else 3.3)
+
+    @property
+    def drifts(self) -> bool:
+        """Whether something hidden comes and goes within episodes, be it by actions or not."""
+        return self.changing > 0.05
 
     @property
     def suspect(self) -> bool:
@@ -54,7 +60,7 @@ def memory_of(
     if np.count_nonzero(steps.episodes.step[rows]) < 30 or _exact(values):
         return Memory()
     tamed = np.minimum(ratio, max(np.quantile(ratio[rows], 0.98), 2.0))
-    weight = (weight + tamed * steps.balance)[rows] / 2
+    weight = (weight + tamed * steps.balance * steps.row_weight)[rows] / 2
     states = basis.values[rows].astype(float)
     weighted = states.T * weight
     inverse = np.linalg.inv(weighted @ states + 1e-2 * np.eye(states.shape[1]))
@@ -63,15 +69,22 @@ def memory_of(
         return np.asarray(columns[rows] - states @ (inverse @ (weighted @ columns[rows])))
 
     pushes = _pushes(steps, basis, actions, tamed)
-    traces = np.hstack([steps.earlier(pushes, decay)[: len(steps)] for decay in _DECAYS])
-    past = np.column_stack([values.residual, steps.reward, features[: len(steps), :4]])
+    traces = np.hstack(
+        [fading_sums(steps.episodes, pushes, decay)[: len(steps)] for decay in _DECAYS]
+    )
+    past = np.column_stack([values.residual, values.reward, features[: len(steps), :4]])
     past = (past - past[rows].mean(axis=0)) / np.maximum(past[rows].std(axis=0), 1e-300)
-    others = np.hstack([steps.earlier(past, decay)[: len(steps)] for decay in (0.0, 0.8)])
+    others = np.hstack(
+        [fading_sums(steps.episodes, past, decay)[: len(steps)] for decay in (0.0, 0.8)]
+    )
     history = unexplained(np.hstack([traces, others]))
     residual = unexplained(values.residual[:, None])
     scores = history * weight[:, None] * residual
     # Users differ in lasting ways that no action changes, and so do a model's errors about them.
-    total, step = steps.earlier(past[:, :1], 1.0)[: len(steps)], steps.episodes.step[:, None]
+    total, step = (
+        fading_sums(steps.episodes, past[:, :1], 1.0)[: len(steps)],
+        steps.episodes.step[:, None],
+    )
     level = unexplained(total / (step + np.array([0.5, 5])))
     both, root = np.hstack([residual, history]), np.sqrt(weight)[:, None]
     both -= level @ np.linalg.lstsq(level * root, both * root)[0]
@@ -114,7 +127,7 @@ def step_matters(values: Values) -> bool:
 
 def _exact(values: Values) -> bool:
     """Whether the residuals are only what penalties and rounding leave, which follows patterns too."""
-    reward, residual = (x[values.steps.known] for x in (values.steps.reward, values.residual))
+    reward, residual = (x[values.steps.known] for x in (values.reward, values.residual))
     return bool(residual.std() <= 0.01 * reward.std() + 1e-7 * np.abs(values.v).max())
 
 

@@ -23,12 +23,12 @@ class OccupancyFitter:
         self.grams = np.array([self._sums(rows, self.mass, rows) for rows in steps.fold_rows])
         first = steps.episodes.first_rows
         share = len(steps.fit_rows) / max(int(steps.known.sum()), 1)
-        starts = [basis.values[first[steps.fold[first] == fold]] for fold in range(FOLDS)]
-        self.starts = share * np.array([part.sum(axis=0, dtype=float) for part in starts])
+        starts = [first[steps.fold[first] == fold] for fold in range(FOLDS)]
+        self.starts = share * np.array([steps.row_weight[r] @ basis.values[r] for r in starts])
 
     def _sums(self, rows: Column, weight: Column, others: Column) -> Column:
-        values = self.basis.values
-        return np.asarray((values[others].T * weight[rows]) @ values[rows].astype(float))
+        values, weight = self.basis.values, weight[rows] * self.steps.row_weight[rows]
+        return np.asarray((values[others].T * weight) @ values[rows].astype(float))
 
     def fit(self, ratio: Column) -> Column:
         """For each row, discount included. Each fold's comes from the other folds."""

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column
+from backtrail.evaluation.estimating import PolicyValue, Reweighting
 from backtrail.evaluation.estimators import MARGINALISED, Weights
 from backtrail.evaluation.intervals import effective_size
-from backtrail.evaluation.study import Side
 
 ENOUGH = 20
 """The smallest effective sample size that an interval may rest on."""
@@ -38,9 +38,9 @@ class StepWeights:
         return cls(steps.by_step(steps.known), effective, mean, largest / np.maximum(total, 1e-300))
 
 
-def weights_last(side: Side) -> bool:
+def weights_last(policy: Reweighting) -> bool:
     """Whether the running weights stay sound over the steps that carry the value."""
-    steps, by_step = side.values.steps, StepWeights.of(side.weights)
+    steps, by_step = policy.models.steps, StepWeights.of(policy.weights)
     mass = steps.by_step(steps.reach * steps.stand_in)
     if not mass.any():
         return False
@@ -50,18 +50,26 @@ def weights_last(side: Side) -> bool:
     return bool(mass[thin].sum() <= 0.05 * mass.sum() and not adrift.any())
 
 
-def effective_rows(side: Side, estimator: str) -> float:
+def evidence(side: PolicyValue, estimator: str) -> Column:
+    """How much each row counts: by its chances, its sampling weight, and its being observed."""
+    models = side.policy.models
+    weights = np.abs(side.policy.row_weights(estimator)) * models.steps.row_weight
+    observed = models.outcome(side.outcome).importance
+    return np.asarray(weights if observed is None else weights * observed)
+
+
+def effective_rows(side: PolicyValue, estimator: str) -> float:
     """The effective number of decisions behind an estimator. A few users cannot supply many."""
-    steps, weights = side.values.steps, np.abs(side.row_weights(estimator))
+    steps, weights = side.values.steps, evidence(side, estimator)
     by_user = effective_size(np.bincount(steps.unit, steps.by_episode(weights)))
     return min(effective_size(weights), by_user * len(steps) / steps.units)
 
 
-def step_table(side: Side) -> list[dict[str, Any]]:
-    steps, by_step = side.values.steps, StepWeights.of(side.weights)
-    marginal = np.abs(side.row_weights(MARGINALISED))
+def step_table(policy: Reweighting) -> list[dict[str, Any]]:
+    steps, by_step = policy.models.steps, StepWeights.of(policy.weights)
+    marginal = np.abs(policy.row_weights(MARGINALISED))
     pooled = steps.by_step(marginal) ** 2 / np.maximum(steps.by_step(marginal**2), 1e-300)
-    shared = steps.by_step(np.minimum(side.weights.ratio, 1) * steps.known)
+    shared = steps.by_step(np.minimum(policy.weights.ratio, 1) * steps.known)
     reached = np.flatnonzero(by_step.rows)
     shown = np.linspace(0, len(reached) - 1, min(len(reached), _SHOWN_STEPS)).round().astype(int)
     return [

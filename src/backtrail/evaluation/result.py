@@ -1,17 +1,29 @@
 """The result of an evaluation."""
 
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from backtrail.evaluation.comparison import Verdict
+from backtrail.evaluation.explain import explain
 from backtrail.evaluation.intervals import Interval, Spread
-from backtrail.evaluation.verdict import Verdict
+from backtrail.evaluation.study import Study
+from backtrail.evaluation.target import TargetPolicy
 from backtrail.spec import OptionError
 from backtrail.spec.plain import plain
+from backtrail.storage import AnyPath, Location
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """What was judged, for a report to ask more of."""
+
+    study: Callable[[], Study]
+    """Fits the study again."""
+    policy: TargetPolicy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,7 +32,9 @@ class Evaluation:
 
     _result: dict[str, Any]
     _gain: Spread | None = None
-    _explain: Callable[[], dict[str, Any]] | None = None
+    subject: Subject | None = None
+    """None if no episode was left to judge by."""
+    training: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:
@@ -46,6 +60,26 @@ class Evaluation:
     @property
     def difference(self) -> Interval:
         return Interval(**self._result["difference"])
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What the verdict rests on, and no check can show."""
+        return list(self._result["assumptions"])
+
+    @property
+    def comparisons(self) -> list[dict[str, Any]]:
+        """The difference from each "always X", and from the myopic policy, with its verdict."""
+        return deepcopy(self._result["comparisons"])  # type: ignore[no-any-return]
+
+    @property
+    def outcomes(self) -> dict[str, Any]:
+        """The value, baseline and difference of each further outcome."""
+        return deepcopy(self._result["outcomes"])  # type: ignore[no-any-return]
+
+    @property
+    def limits(self) -> list[dict[str, Any]]:
+        """For each limit, the value of what it limits, and whether it holds: None if unproven."""
+        return deepcopy(self._result["limits"])  # type: ignore[no-any-return]
 
     @property
     def estimators(self) -> dict[str, Interval]:
@@ -86,16 +120,20 @@ class Evaluation:
     @cached_property
     def _explanation(self) -> dict[str, Any]:
         actions = {"kind": "discrete", "labels": [], "logged": [], "policy": []}
-        nothing = {"actions": actions, "segments": [], "drivers": [], "training": {}}
-        return nothing | (plain(self._explain()) if self._explain else {})
+        nothing = {"actions": actions, "segments": [], "drivers": []}
+        found: dict[str, Any] = nothing | {"training": dict(self.training)}
+        if self.subject is not None:
+            study, policy = self.subject.study(), self.subject.policy
+            final = TargetPolicy(policy.name, policy.policies[-1:])
+            found |= explain(final, study.episodes, study.steps.seed)
+        return plain(found)  # type: ignore[no-any-return]
 
-    def report(self, path: str | os.PathLike[str], **storage: Any) -> None:
+    def report(self, path: AnyPath, **storage: Any) -> None:
         """Write one self-contained HTML page. `storage` may be `storage_options` or `filesystem`."""
         from backtrail.reports import evaluation_page
-        from backtrail.storage import uploading
 
         page = evaluation_page(self.details())
-        with uploading(path, **storage) as draft:
+        with Location(path, **storage).uploading() as draft:
             draft.write_text(page, encoding="utf-8")
 
     def __repr__(self) -> str:

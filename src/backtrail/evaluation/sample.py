@@ -1,8 +1,8 @@
 """The episodes that an evaluation uses, and a count of those that it leaves out."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from backtrail.episodes import (
     with_actions,
 )
 from backtrail.episodes.hashing import mix, unit_interval
+from backtrail.evaluation.seen import SEEN_BY_ALL, among, seen_by
 from backtrail.policy import Policy
 from backtrail.spec import LogSpec, parse_size
 
@@ -28,7 +29,19 @@ _WORKING_BYTES = 1500
 class Sample:
     episodes: Episodes | None
     """None if no episode is left."""
-    left_out: dict[str, int]
+    left_out: dict[str, int] = field(
+        default_factory=lambda: {"trained_on": 0, "not_starts": 0, "not_sampled": 0}
+    )
+    acting: Mapping[Policy, Column] = field(default_factory=dict)
+    """For each policy whose stages stand in: `Seen.acting`."""
+    unchecked: bool = False
+    """Whether rows that a policy learned from might be among these, unrecognised."""
+
+    @property
+    def staged(self) -> int:
+        """On how many episodes a stage stands in."""
+        counts = (np.count_nonzero(own < len(p.stages)) for p, own in self.acting.items())
+        return int(max(counts, default=0))
 
 
 def sample_of(
@@ -37,19 +50,22 @@ def sample_of(
     seed: int = 0,
     memory: str | None = None,
     most_rows: int = _ROWS,
+    every_row: bool = False,
 ) -> Sample:
-    """Whole users, as many as fit, less the episodes that any of the policies learned from."""
-    trained_on = np.unique(
-        np.concatenate([np.zeros(0, np.uint64), *(p.trained_on for p in policies)])
-    )
+    """Whole users, as many as fit, less the episodes that a policy and all its stages have seen.
+
+    Episodes that began before the logs are left out too, unless `every_row` counts on its own.
+    """
+    earliest = [policy.stages[0] if policy.stages else policy for policy in policies]
+    spent = np.unique(np.concatenate([np.zeros(0, np.uint64), *(p.trained_on for p in earliest)]))
     limit = min(_row_limit(logs.spec, memory), most_rows)
     left_out = Counter({"trained_on": 0, "not_starts": 0, "not_sampled": 0})
     kept: list[Episodes] = []
     share = 1.0
     for index in range(1 if isinstance(logs, Episodes) else len(logs.block_rows)):
         block = logs if isinstance(logs, Episodes) else logs.block(index)
-        fresh = ~_among(block.identity, trained_on)
-        usable = fresh if block.is_start is None else fresh & block.is_start
+        fresh = ~among(block.identity, spent)
+        usable = fresh if block.is_start is None or every_row else fresh & block.is_start
         left_out["trained_on"] += int(np.count_nonzero(~fresh))
         left_out["not_starts"] += int(np.count_nonzero(fresh & ~usable))
         left_out["not_sampled"] += int(np.count_nonzero(usable))
@@ -60,14 +76,28 @@ def sample_of(
             kept = [part.take(_lot(part, seed) <= share) for part in kept]
     kept = [part for part in kept if len(part)]
     left_out["not_sampled"] -= sum(map(len, kept))
-    return Sample(_as_policies_act(concatenate(kept), policies) if kept else None, dict(left_out))
+    if not kept:
+        return Sample(None, dict(left_out))
+    return _without_seen(_as_policies_act(concatenate(kept), policies), policies, dict(left_out))
 
 
-def _among(identities: Column, known: Column) -> Column:
-    if not len(known):
-        return np.zeros(len(identities), bool)
-    places = np.minimum(np.searchsorted(known, identities), len(known) - 1)
-    return np.asarray(known[places] == identities)
+def _without_seen(
+    episodes: Episodes, policies: Sequence[Policy], left_out: dict[str, int]
+) -> Sample:
+    seen = {policy: seen_by(policy, episodes) for policy in policies}
+    fresh = np.ones(len(episodes), bool)
+    for each in seen.values():
+        fresh &= each.acting != SEEN_BY_ALL
+    left_out["trained_on"] += int(np.count_nonzero(~fresh))
+    if not fresh.any():
+        return Sample(None, left_out)
+    acting = {
+        policy: each.acting[fresh]
+        for policy, each in seen.items()
+        if (each.acting[fresh] < len(policy.stages)).any()
+    }
+    unchecked = not all(each.checked for each in seen.values())
+    return Sample(episodes if fresh.all() else episodes.take(fresh), left_out, acting, unchecked)
 
 
 def _lot(episodes: Episodes, seed: int) -> Column:

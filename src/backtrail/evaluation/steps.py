@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from backtrail.episodes import Column, Episodes, step_discounts
+from backtrail.episodes import Column, End, Episodes, step_discounts
 from backtrail.episodes.hashing import unit_interval
 from backtrail.evaluation.silence import Silence
 
@@ -20,6 +20,8 @@ class Steps:
     """One entry per row, unless said otherwise."""
 
     episodes: Episodes
+    logged: Episodes
+    """As policies see them. They differ from `episodes` only if the quantity is per decision."""
     gamma: float
     horizon: int | None
     seed: int
@@ -43,6 +45,9 @@ class Steps:
         seed: int = 0,
         silence: Silence | None = None,
     ) -> "Steps":
+        logged = episodes
+        if gamma == 0 and horizon is None and episodes.rows > len(episodes):
+            episodes, silence = _single_decisions(episodes), None
         step, known = episodes.step, episodes.has_target
         discount, reached = step_discounts(episodes, gamma), np.ones(episodes.rows, bool)
         if silence is not None and silence.settled is not None:
@@ -53,7 +58,9 @@ class Steps:
         def build(known: Column, stub: Column, remaining: int | None) -> "Steps":
             known, stub = known & reached, stub & reached
             kept = np.where(known, discount, 0.0)
-            return cls(episodes, gamma, horizon, seed, known, stub, kept, remaining, silence)
+            return cls(
+                episodes, logged, gamma, horizon, seed, known, stub, kept, remaining, silence
+            )
 
         whole = build(known, ~known, None)
         if horizon is None:
@@ -69,9 +76,22 @@ class Steps:
     def __len__(self) -> int:
         return self.episodes.rows
 
+    @property
+    def per_decision(self) -> bool:
+        """Whether each row of longer episodes counts as an episode of its own, as at gamma 0."""
+        return self.episodes is not self.logged
+
     @cached_property
-    def reward(self) -> Column:
-        return np.where(self.known, self.episodes.reward, 0.0)
+    def weight(self) -> Column:
+        """Each episode's sampling weight. Their mean is 1."""
+        if self.episodes.weight is None:
+            return np.ones(len(self.episodes))
+        weight = self.episodes.weight[self.episodes.first_rows]
+        return np.asarray(weight / weight.mean())
+
+    @cached_property
+    def row_weight(self) -> Column:
+        return np.asarray(self.weight[self.episodes.episode_of_row])
 
     @cached_property
     def following(self) -> Column:
@@ -124,9 +144,11 @@ class Steps:
 
         These are Kaplan-Meier estimates, which take cuts to be independent of outcomes.
         """
-        going_on = np.maximum(self.by_step(self.stub | (self.discount > 0)), 1)
-        lost = self.by_step(self.stub) / going_on
-        return np.cumprod(1 - lost - self.by_step(self.leaves) / going_on).clip(0), lost
+        weight = self.row_weight
+        going_on = np.maximum(self.by_step(weight * (self.stub | (self.discount > 0))), 1e-300)
+        lost = self.by_step(weight * self.stub) / going_on
+        left = self.by_step(weight * self.leaves) / going_on
+        return np.cumprod(1 - lost - left).clip(0), lost
 
     @cached_property
     def balance(self) -> Column:
@@ -175,15 +197,19 @@ class Steps:
             beyond *= 1 - going_on ** (self.horizon - self.covered_steps)
         return float(beyond / (beyond + mass.sum()))
 
-    @cached_property
-    def value_range(self) -> tuple[float, float]:
-        """The least and the most that rewards like the logged ones can add up to."""
+    def value_range(self, reward: Column) -> tuple[float, float]:
+        """The least and the most that rewards like these can add up to."""
         discount = float(self.discount.max())
         length = (self.horizon or 1e6) if self.cut else float(self.episodes.lengths.max())
         length = min(length, 1 / (1 - discount)) if discount < 1 else length
-        rewards = self.episodes.reward[self.known] if self.known.any() else np.zeros(1)
+        rewards = reward[self.known] if self.known.any() else np.zeros(1)
         low, high = float(rewards.min()), float(rewards.max())
         return min(low, low * length), max(high, high * length)
+
+    @cached_property
+    def mean_length(self) -> float:
+        """The discounted number of logged decisions in an episode."""
+        return float(self.reach @ (self.stand_in * self.row_weight) / len(self.episodes))
 
     @cached_property
     def unit(self) -> Column:
@@ -229,14 +255,31 @@ class Steps:
         before = (total - values)[self.episodes.first_rows]
         return np.asarray(total - before[self.episodes.episode_of_row])
 
-    def earlier(self, values: Column, decay: float) -> Column:
-        """For each observation: the sum of (rows, columns) `values` over earlier rows, fading."""
-        episodes = self.episodes
-        through, carry = values.astype(float), np.where(episodes.step > 0, decay, 0.0)[:, None]
-        reach = 1
-        while carry.max() > 1e-3:  # The reach doubles with each pass.
-            through[reach:] += carry[reach:] * through[:-reach]
-            carry[reach:] = carry[reach:] * carry[:-reach]
-            reach *= 2
-        before = np.roll(through, 1, axis=0) * (episodes.step > 0)[:, None]
-        return np.concatenate([before, through[episodes.after_rows]])
+
+def fading_sums(episodes: Episodes, values: Column, decay: float) -> Column:
+    """For each observation: the sum of (rows, columns) `values` over earlier rows, fading."""
+    through, carry = values.astype(float), np.where(episodes.step > 0, decay, 0.0)[:, None]
+    reach = 1
+    while carry.max() > 1e-3:  # The reach doubles with each pass.
+        through[reach:] += carry[reach:] * through[:-reach]
+        carry[reach:] = carry[reach:] * carry[:-reach]
+        reach *= 2
+    before = np.roll(through, 1, axis=0) * (episodes.step > 0)[:, None]
+    return np.concatenate([before, through[episodes.after_rows]])
+
+
+def _single_decisions(episodes: Episodes) -> Episodes:
+    """Each row as an episode of its own, which still belongs to its user."""
+    owner = episodes.episode_of_row
+    return episodes.replace(
+        offsets=np.arange(episodes.rows + 1),
+        ends=np.full(episodes.rows, End.TERMINATED, np.int8),
+        key_hash=episodes.key_hash[owner],
+        identity=episodes.identity[owner],
+        key=None if episodes.key is None else episodes.key[owner],
+        agent=None if episodes.agent is None else episodes.agent[owner],
+        is_start=None,
+        after_rows=np.zeros(0, np.int64),
+        after={},
+        after_allowed=None,
+    )

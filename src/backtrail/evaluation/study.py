@@ -1,206 +1,215 @@
-"""One log, with all that does not depend on the policy fitted once; and each side's estimates on it."""
+"""One log, with its models fitted once. Learners, verdicts, segments and limits all ask it."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
-from backtrail.episodes import Column
-from backtrail.evaluation import estimators
-from backtrail.evaluation.basis import (
-    ActionBasis,
-    StateBasis,
-    column_limit,
-    history_columns,
-    state_basis,
-)
-from backtrail.evaluation.behaviour import Behaviour, action_noise, behaviour_of
+from backtrail.audit import Finding, audit
+from backtrail.episodes import Column, Episodes
+from backtrail.evaluation.behaviour import Behaviour
 from backtrail.evaluation.choices import Choices, continuous_choices, discrete_choices
-from backtrail.evaluation.columns import ranked_columns
-from backtrail.evaluation.contenders import Contender
-from backtrail.evaluation.estimators import FITTED, MARGINALISED, SEQUENTIAL, Values, Weights
-from backtrail.evaluation.fitted_q import Executor, ValueFitter, one_by_one
-from backtrail.evaluation.intervals import Estimate, Resampler
-from backtrail.evaluation.markov import Memory, memory_of, step_matters
-from backtrail.evaluation.occupancy import OccupancyFitter
+from backtrail.evaluation.comparison import Comparison
+from backtrail.evaluation.estimating import LOGGER, PolicyValue, Reweighting
+from backtrail.evaluation.fitted_q import Executor
+from backtrail.evaluation.limits import JudgedLimit, Limit, judge_limit
+from backtrail.evaluation.nuisances import DECISIONS, LOGGED_REWARD, REWARD, Nuisances
+from backtrail.evaluation.sample import Sample, sample_of
+from backtrail.evaluation.scores import ScoreMatrix
+from backtrail.evaluation.silence import settle
 from backtrail.evaluation.steps import Steps
+from backtrail.evaluation.target import TargetPolicy
+from backtrail.evaluation.terms import Terms
+from backtrail.logs import Logs
+from backtrail.policy import Policy, PolicyLike, as_policy, name_of
+from backtrail.spec import DiscreteActions, LogError, OptionError, ReadOptions, warn
 
-LOGGER = "the logging policy"
+Judged = PolicyLike | TargetPolicy | Reweighting | None
+"""None stands for the logging policy."""
 
 
 def one_thread() -> Any:
     """A context for the many small solves, which threads slow severalfold on a busy machine."""
-    return threadpool_limits(1, "blas")
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
-@dataclass(frozen=True, eq=False)
-class Side:
-    """A policy as the log shows it. Without usable propensities it has only fitted values."""
-
-    name: str
-    values: Values
-    weights: Weights
-    occupancy: Column
-    estimates: dict[str, Estimate]
-    is_logger: bool = False
-    smoothed: bool = False
-    unlogged: float = 0.0
-    """The share of its choices that the logger is known never to make."""
-    memory: Memory = field(default_factory=Memory)
-
-    def row_weights(self, estimator: str) -> Column:
-        """What a doubly robust estimator multiplies each row's residual by."""
-        steps = self.values.steps
-        if estimator == SEQUENTIAL:
-            with np.errstate(invalid="ignore"):
-                weights = self.weights.running * steps.reach * steps.stand_in
-            return np.asarray(np.nan_to_num(weights, posinf=1e100))
-        return np.asarray(self.occupancy * self.weights.ratio)
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 class Study:
-    """`with_history` adds summaries of earlier rows to the state, for policies with memory."""
+    """Made from `Steps`, it holds exactly those. `Study.of` first samples a log, and audits it."""
 
     def __init__(
-        self, steps: Steps, with_history: bool = False, executor: Executor | None = None
+        self,
+        steps: Steps,
+        with_history: bool = False,
+        executor: Executor | None = None,
+        *,
+        effect_steps: int | None = None,
+        findings: Sequence[Finding] = (),
+        options: ReadOptions | None = None,
+        sample: Sample | None = None,
     ) -> None:
-        self.steps, self.executor = steps, executor or one_by_one
-        self.resampler = Resampler(steps)
-        self.action_basis = ActionBasis(steps.episodes)
-        self.actions = self.action_basis(steps.episodes.action)
-        self.ranked = ranked_columns(steps, self.actions, column_limit(steps))
-        self.history = None
-        if with_history and steps.sequential:
-            self.history = history_columns(steps, self.ranked, self.actions)
-        # Where episodes run to their end, each step is treated apart, which assumes less. Where
-        # they are cut, steps must pool to say anything of the tail, unless the step itself matters.
-        self.timed = steps.remaining is None and steps.uncovered_share < 0.01
-        self.basis: StateBasis = state_basis(steps, self.ranked, self.timed, self.history)
-        if not self.timed and step_matters(self._logger_values()):
-            self.timed = True
-            self.basis = state_basis(steps, self.ranked, True, self.history)
-        self.behaviour: Behaviour = behaviour_of(steps, self.basis)
+        self.steps, self.effect_steps, self.findings = steps, effect_steps, findings
+        self.options, self.sample = options or ReadOptions(), sample or Sample(steps.logged)
+        self.models = Nuisances(steps, with_history, executor)
+        self.refit: Callable[[], Study] = partial(
+            Study,
+            steps,
+            with_history,
+            effect_steps=effect_steps,
+            findings=findings,
+            options=options,
+            sample=sample,
+        )
+        """Makes this study again, and holds none of its models meanwhile."""
+        self._policies: dict[Any, Reweighting] = {None: Reweighting(self.models, LOGGER, None)}
+        self._values: dict[tuple[Reweighting, str], PolicyValue] = {}
+
+    @classmethod
+    def of(
+        cls,
+        logs: Logs | Episodes,
+        policies: Sequence[Policy] = (),
+        *,
+        gamma: float,
+        horizon: int | None = None,
+        effect_steps: int | None = None,
+        seed: int = 0,
+        memory: str | None = None,
+        executor: Executor | None = None,
+        sample: Sample | None = None,
+    ) -> "Study":
+        """Where one of `policies` has learned from an episode, a stage stands in, or it is left out."""
+        every_row = gamma == 0 and horizon is None
+        sample = sample or sample_of(logs, policies, seed, memory, every_row=every_row)
+        if sample.episodes is None:
+            raise LogError("No episodes are left: the policy has learned from all of them.")
+        steps = steps_of(sample.episodes, logs, gamma, horizon, seed)
+        findings = [] if isinstance(logs, Episodes) else findings_of(logs)
+        return cls(
+            steps,
+            any(policy.has_memory for policy in policies),
+            executor,
+            effect_steps=effect_steps,
+            findings=[each for each in findings if each.kind != "wait" or steps.sequential],
+            options=logs.options if isinstance(logs, Logs) else None,
+            sample=sample,
+        )
 
     @property
-    def discrete(self) -> bool:
-        return self.steps.episodes.spec.actions.kind == "discrete"
+    def episodes(self) -> Episodes:
+        """As they were logged. At gamma 0, `steps.episodes` has the same rows, each on its own."""
+        return self.steps.logged
 
-    def _logger_values(self) -> Values:
-        steps = self.steps
-        none = np.zeros((len(steps.observation_rows), 0), np.float32)
-        return ValueFitter(steps, self.basis, none, steps.balance, self.executor).fit(none)
+    @property
+    def behaviour(self) -> Behaviour:
+        return self.models.behaviour
 
-    @cached_property
-    def evenness(self) -> Column:
-        """Weights under which each action's rows look like all rows.
-
-        They keep Q free of whatever the logger saw and the log lacks, so far as propensities show it.
-        """
-        steps, propensity = self.steps, self.behaviour.propensity
-        if propensity is None:
-            return steps.balance
-        inverse = np.where(steps.known, 1 / np.maximum(propensity, 1e-100), 0.0)
-        if not self.discrete:
-            typical = np.median(inverse[steps.known]) if steps.known.any() else 1.0
-            return np.asarray(steps.balance * np.minimum(inverse / typical, 4))
-        action = steps.episodes.action
-        counts = np.maximum(np.bincount(action, steps.known), 1)
-        mean = np.maximum(np.bincount(action, inverse) / counts, 1)
-        cap = np.clip(np.sqrt(counts) / 2, 2, 10)
-        return np.asarray(steps.balance * np.minimum(inverse / mean[action], cap[action]))
-
-    @cached_property
-    def _value_fitter(self) -> ValueFitter:
-        return ValueFitter(self.steps, self.basis, self.actions, self.evenness, self.executor)
-
-    @cached_property
-    def _occupancy_fitter(self) -> OccupancyFitter:
-        return OccupancyFitter(self.steps, self.basis, self.timed)
-
-    @cached_property
-    def _bandwidth(self) -> Column:
-        """A share of the logger's own noise, which shrinks as rows grow."""
-        noise = action_noise(self.steps, self.basis)[1]
-        return np.asarray(noise * max(len(self.steps.fit_rows), 1) ** (-1 / (4 + len(noise))))
-
-    @cached_property
-    def logger(self) -> Side:
-        """The logged returns, with the same kind of fitted tail as a policy gets."""
-        steps, ratio = self.steps, np.ones(len(self.steps))
-        values, occupancy = Values.zero(steps), steps.reach * steps.stand_in
-        if steps.cut:
-            values = self._logger_values()
-            occupancy = (
-                occupancy if self.timed and not steps.uncovered_share else self._visits(ratio)
-            )
-        weights = Weights(steps, ratio)
-        estimates = self._estimates(weights, values, occupancy)
-        if not steps.cut:
-            estimates[FITTED] = estimates[MARGINALISED]
-        return Side(LOGGER, values, weights, occupancy, estimates, is_logger=True)
-
-    def side(self, contender: Contender) -> Side:
-        steps, propensity = self.steps, self.behaviour.propensity
-        choices = self._choices(contender)
-        values = self._value_fitter.fit(choices.expected)
-        if propensity is None:
-            nothing = np.zeros(len(steps))
-            estimates = {FITTED: self.resampler.mean(values.start)}
-            return Side(contender.name, values, Weights(steps, nothing), nothing, estimates)
-        ratio = np.minimum(choices.chance / np.maximum(propensity, 1e-100), 1e100)
-        weights = Weights(steps, np.where(steps.known, ratio, 1.0))
-        occupancy, memory = self._visits(weights.ratio), Memory()
-        if steps.sequential:
-            memory = memory_of(
-                values,
-                self.basis,
-                self.ranked.values,
-                self.actions,
-                weights.ratio,
-                occupancy,
-                self.evenness,
-                self.timed,
-            )
-        return Side(
-            contender.name,
-            values,
-            weights,
-            occupancy,
-            self._estimates(weights, values, occupancy),
-            smoothed=choices.smoothed,
-            unlogged=self._unlogged(choices),
-            memory=memory,
+    def scores(self, outcome: str | Column = REWARD, boost: bool = True) -> ScoreMatrix:
+        """Of a named outcome, or of a target for each row, which is NaN where it is unknown."""
+        steps, models = self.steps, self.models
+        if not isinstance(actions := steps.episodes.spec.actions, DiscreteActions):
+            raise OptionError("Only discrete actions have a matrix of scores.")
+        if not isinstance(outcome, str):
+            model = models.regress(models.completed(outcome).values, boost)
+        elif boost:
+            model = models.model(self.outcome_name(outcome))
+        else:
+            model = models.regress(models.outcome(self.outcome_name(outcome)).values, False)
+        propensity = self.behaviour.propensity
+        importance = 0.0 if propensity is None else 1 / np.maximum(propensity, 1e-100)
+        return ScoreMatrix(
+            model.by_label,
+            actions.size,
+            steps.episodes.action,
+            model.target,
+            np.where(steps.known, importance, 0.0),
+            steps.known * steps.row_weight,
+            steps.episodes.allowed,
         )
 
-    def _choices(self, contender: Contender) -> Choices:
-        episodes = self.steps.episodes
-        if self.discrete:
-            return discrete_choices(contender, episodes)
-        basis, seed = self.action_basis, self.steps.seed
-        return continuous_choices(contender, episodes, basis, self._bandwidth, seed)
+    def outcome_name(self, name: str) -> str:
+        """The reward also goes by its column's name."""
+        is_reward = name == self.options.reward and name not in self.steps.episodes.outcomes
+        return REWARD if is_reward else name
 
-    def _visits(self, ratio: Column) -> Column:
-        return self._occupancy_fitter.fit(ratio) if self.steps.sequential else self.steps.balance
+    def target(self, given: PolicyLike | TargetPolicy, name: str | None = None) -> TargetPolicy:
+        """The policy as it is judged here, with its stages standing in."""
+        if isinstance(given, TargetPolicy):
+            return given
+        policy, name = as_policy(given, self.episodes), name or name_of(given)
+        if (acting := self.sample.acting.get(policy)) is None:
+            return TargetPolicy(name, [policy])
+        return TargetPolicy(name, [*policy.stages, policy], acting)
 
-    def _estimates(
-        self, weights: Weights, values: Values, occupancy: Column
-    ) -> dict[str, Estimate]:
-        found = estimators.weighted_estimates(weights, values, self.resampler)
-        marginal = self.resampler.mean(
-            estimators.marginalised_terms(occupancy, weights.ratio, values)
+    def reweighting(self, given: Judged) -> Reweighting:
+        if isinstance(given, Reweighting):
+            return given
+        if given not in self._policies:
+            assert given is not None
+            target = self.target(given)
+            self._policies[given] = Reweighting(self.models, target.name, self._choices(target))
+        return self._policies[given]
+
+    def _choices(self, target: TargetPolicy) -> Choices:
+        models = self.models
+        if models.discrete:
+            return discrete_choices(target, self.steps)
+        return continuous_choices(target, self.steps, models.action_basis, models.bandwidth)
+
+    def _value(self, given: Judged, outcome: str) -> PolicyValue:
+        policy = self.reweighting(given)
+        if (policy, outcome) not in self._values:
+            self._values[policy, outcome] = PolicyValue(policy, outcome, policy.values(outcome))
+        return self._values[policy, outcome]
+
+    def compare(self, policy: Judged, against: Judged = None, outcome: str = REWARD) -> Comparison:
+        """More is better for the reward, even under `--minimise`. Other outcomes are as logged."""
+        sides = (self._value(side, self.outcome_name(outcome)) for side in (policy, against))
+        return Comparison(next(sides), next(sides), self.effect_steps, self.findings)
+
+    def gains(self, policy: Judged, against: Judged = None, outcome: str = REWARD) -> Terms:
+        return self.compare(policy, against, outcome).terms
+
+    def values(self, policy: Judged, outcome: str = REWARD) -> Terms:
+        return self.compare(policy, None, outcome).value_terms
+
+    def limit(self, policy: Judged, limit: Limit, logged: Judged = None) -> JudgedLimit:
+        """`logged` is the policy that the word stands for in a limit."""
+        name = self.outcome_name(limit.name)
+        outcome = self.compare(policy, logged, LOGGED_REWARD if name == REWARD else name)
+        per_decision = limit.label is not None and self.steps.sequential
+        decisions = self.compare(policy, logged, DECISIONS) if per_decision else None
+        return judge_limit(limit, outcome, decisions)
+
+
+def findings_of(logs: Logs) -> list[Finding]:
+    found = getattr(logs, "findings", None)
+    return audit(logs, logs.options) if found is None else list(found)
+
+
+def steps_of(
+    episodes: Episodes, logs: object, gamma: float, horizon: int | None, seed: int
+) -> Steps:
+    silence = None
+    if isinstance(logs, Logs) and logs.options.idle and horizon != 1 and gamma > 0:
+        episodes, silence = settle(episodes)
+    steps = Steps.of(episodes, gamma, horizon, seed, silence)
+    endless = steps.cut and (steps.discount[steps.known] >= 1).all()
+    if horizon is None and gamma == 1 and endless:
+        horizon = int(episodes.lengths.max())
+        warn(
+            "At gamma 1, episodes that never end have no finite value, so only their first "
+            f"{horizon:,} steps count. --horizon sets that number."
         )
-        # To first order, refitting Q on a resample moves its value as the marginalised terms move.
-        fitted = Estimate(float(values.start.mean()), marginal.deviations, marginal.units)
-        return found | {FITTED: fitted, MARGINALISED: marginal}
+        return Steps.of(episodes, gamma, horizon, seed, silence)
+    return steps
 
-    def _unlogged(self, choices: Choices) -> float:
-        """Mass on labels that no row has, and on others than the one that a logger was sure of."""
-        steps, propensity = self.steps, self.behaviour.propensity
-        if not self.discrete or propensity is None or not steps.known.any():
-            return 0.0
-        taken = self.actions[steps.known].any(axis=0)
-        away = 1 - choices.expected[: len(steps)] @ taken.astype(np.float32)
-        away = np.where(propensity >= 1 - 1e-6, 1 - choices.chance, away)
-        return float(np.where(away > 1e-5, away, 0.0)[steps.known].mean())
+
+Study.side = lambda self, target: target  # type: ignore  # Until `auto` has moved.
+Study.logger = None  # type: ignore

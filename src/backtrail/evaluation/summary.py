@@ -1,49 +1,56 @@
-"""A comparison as the plain values that are printed, stored and reported."""
+"""A judgement as the plain values that are printed, stored and reported."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from backtrail.evaluation import wording
+from backtrail.evaluation import advice, wording
 from backtrail.evaluation.checks import Check
 from backtrail.evaluation.estimators import FITTED, LABELS, MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.intervals import Estimate, Interval, Spread, effective_size
+from backtrail.evaluation.judgement import Judgement
 from backtrail.evaluation.overlap import effective_rows, step_table
-from backtrail.evaluation.verdict import Comparison
+from backtrail.evaluation.sample import Sample
+from backtrail.spec import ReadOptions
 from backtrail.spec.plain import plain
 
+_PARTS = ("value", "baseline", "difference")
 
-def summarise(comparison: Comparison, left_out: dict[str, int]) -> dict[str, Any]:
-    steps, withheld = comparison.study.steps, comparison.withheld
-    # The logger's own returns need no overlap, so their interval stands unless a tail is in doubt.
-    tail_in_doubt = (steps.uncovered_share > 0.1 or steps.silence is not None) and withheld
-    base_withheld = tail_in_doubt if comparison.baseline.is_logger else withheld
-    notes = wording.left_out_notes(left_out, len(steps.episodes))
-    value, base, gain = comparison.value, comparison.base, comparison.difference
-    if withheld:  # A guess must at least be possible.
-        low, high = steps.value_range
-        value, base = (replace(s, value=min(max(s.value, low), high)) for s in (value, base))
-        gain = replace(gain, value=value.value - base.value)
+
+def summarise(judgement: Judgement) -> dict[str, Any]:
+    study, comparison, steps = judgement.study, judgement.comparison, judgement.study.steps
+    alternatives = judgement.alternatives
     result = {
-        "quantity": wording.quantity(steps.gamma, steps.horizon, steps.sequential, steps.cut),
-        "verdict": comparison.verdict,
-        "reasons": wording.reasons(comparison) + notes,
-        "policy": comparison.side.name,
-        "against": comparison.baseline.name,
-        "value": shown(value, withheld),
-        "baseline": shown(base, base_withheld),
-        "difference": shown(gain, withheld),
-        "estimators": _estimators(comparison),
-        "assumptions": wording.assumptions(comparison),
-        "would_settle": wording.would_settle(comparison),
-        "diagnostics": _diagnostics(comparison) | {"left_out": left_out},
+        "quantity": wording.quantity(study.options, steps.gamma, steps.horizon, steps),
+        "outcome": wording.outcome_name(study.options),
+        "per": wording.unit(steps),
+        "minimise": study.episodes.minimise,
+        "verdict": judgement.verdict,
+        "reasons": wording.reasons(judgement),
+        "policy": comparison.target.policy.name,
+        "against": comparison.baseline.policy.name,
+        **_parts(*map(judgement.signed, comparison.shown())),
+        "comparisons": [
+            {
+                "name": each.baseline.policy.name,
+                "difference": judgement.signed(each.shown()[2]).to_dict(),
+                "verdict": each.verdict,
+            }
+            for each in (*alternatives.constants, alternatives.myopic)
+            if each is not None
+        ],
+        "outcomes": {name: _parts(*each.shown()) for name, each in judgement.outcomes.items()},
+        "limits": [each.to_dict() for each in judgement.limits],
+        "estimators": _estimators(judgement),
+        "assumptions": wording.assumptions(judgement),
+        "would_settle": advice.would_settle(judgement),
+        "diagnostics": _diagnostics(judgement),
     }
     return plain(result)  # type: ignore[no-any-return]
 
 
 def summarise_nothing(
-    names: tuple[str, str], gamma: float, horizon: int | None, left_out: dict[str, int]
+    names: tuple[str, str], options: ReadOptions, gamma: float, horizon: int | None, sample: Sample
 ) -> dict[str, Any]:
     """The same keys, where no episode is left to judge by."""
     check = Check("episodes", False, "No episodes are left to judge the policy by.")
@@ -55,7 +62,8 @@ def summarise_nothing(
         "headline_reason": "",
         "gamma": gamma,
         "horizon": horizon,
-        "left_out": left_out,
+        "left_out": sample.left_out,
+        "staged": 0,
         "smoothed": False,
         "unsupported_share": 0.0,
         "checks": [_described(check, True)],
@@ -63,12 +71,18 @@ def summarise_nothing(
         "agents": {},
     }
     return {
-        "quantity": wording.quantity(gamma, horizon, True, False),
+        "quantity": wording.quantity(options, gamma, horizon, None),
+        "outcome": wording.outcome_name(options),
+        "per": "episode",
+        "minimise": options.minimise,
         "verdict": "unclear",
-        "reasons": [check.detail, *wording.left_out_notes(left_out, 0)],
+        "reasons": [check.detail, *wording.sample_notes(sample)],
         "policy": names[0],
         "against": names[1],
-        **{name: Interval().to_dict() for name in ("value", "baseline", "difference")},
+        **_parts(Interval(), Interval(), Interval()),
+        "comparisons": [],
+        "outcomes": {},
+        "limits": [],
         "estimators": {},
         "assumptions": [],
         "would_settle": [
@@ -82,31 +96,43 @@ def shown(spread: Spread, withheld: bool) -> dict[str, float | None]:
     return (Interval(spread.value) if withheld else spread.interval()).to_dict()
 
 
-def _estimators(comparison: Comparison) -> dict[str, Any]:
-    study, found = comparison.study, {}
-    notes = ["estimated propensities"] * study.behaviour.estimated
-    notes += ["kernel-smoothed weights"] * comparison.side.smoothed
+def _parts(*intervals: Interval) -> dict[str, Any]:
+    return {name: interval.to_dict() for name, interval in zip(_PARTS, intervals, strict=True)}
+
+
+def _estimators(judgement: Judgement) -> dict[str, Any]:
+    comparison, found = judgement.comparison, {}
+    target, models = comparison.target, comparison.models
+    notes = ["estimated propensities"] * bool(
+        models.behaviour.estimated and models.behaviour.blank.mean() > 0.01
+    )
+    notes += ["kernel-smoothed weights"] * target.policy.smoothed
     for name, label in LABELS.items():
-        if name not in comparison.side.estimates:
+        if name not in target.all_estimates:
             continue
-        if name == MARGINALISED and not study.steps.sequential:
+        if name == MARGINALISED and not models.steps.sequential:
             continue  # With one step, it is the doubly robust estimate.
-        spreads = (comparison.side.estimates[name], comparison.baseline.estimates.get(name))
         blind = name == FITTED and comparison.withheld
-        value, base, gain = (_plainly(e, blind) for e in (*spreads, comparison.gain(name)))
+        value, base = (
+            _plainly(side.all_estimates.get(name), blind).within(*comparison.possible)
+            for side in (target, comparison.baseline)
+        )
+        gain = _plainly(comparison.gain(name), blind)
         if name == comparison.headline.estimator and not comparison.withheld:
-            value, gain = shown(comparison.value, False), shown(comparison.difference, False)
-        found[name] = value | {
+            value, _, gain = comparison.shown()
+        found[name] = judgement.signed(value).to_dict() | {
             "label": f"{label} ({', '.join(notes)})" if notes and name != FITTED else label,
-            "baseline": base,
-            "difference": gain,
+            "baseline": judgement.signed(base).to_dict(),
+            "difference": judgement.signed(gain).to_dict(),
             "reliable": comparison.reliable(name),
         }
     return found
 
 
-def _plainly(estimate: Estimate | None, withheld: bool) -> dict[str, float | None]:
-    return Interval().to_dict() if estimate is None else shown(estimate.spread(), withheld)
+def _plainly(estimate: Estimate | None, withheld: bool) -> Interval:
+    if estimate is None:
+        return Interval()
+    return Interval(estimate.value) if withheld else estimate.spread().interval()
 
 
 def _described(check: Check, required: bool) -> dict[str, Any]:
@@ -118,51 +144,54 @@ def _described(check: Check, required: bool) -> dict[str, Any]:
     }
 
 
-def _diagnostics(comparison: Comparison) -> dict[str, Any]:
-    study, side = comparison.study, comparison.side
-    steps, headline = study.steps, comparison.headline
+def _diagnostics(judgement: Judgement) -> dict[str, Any]:
+    study, comparison = judgement.study, judgement.comparison
+    steps, headline, target = study.steps, comparison.headline, comparison.target
     weighted = study.behaviour.propensity is not None and bool(steps.known.any())
-    ratio = side.weights.ratio[steps.known]
-    tail = abs(float(steps.reach @ side.values.tail)) / len(steps.episodes)
-    return {
+    weights, weight = target.policy.weights, steps.row_weight[steps.known]
+    ratio = weights.ratio[steps.known]
+    tail = abs(float(steps.reach @ (steps.row_weight * target.values.tail))) / len(steps.episodes)
+    required = comparison.checks + [comparison.consistency] * weighted
+    required += [
+        Check("limit", bool(each.holds), wording.limit_sentence(each)) for each in judgement.limits
+    ]
+    found = {
         "headline": headline.estimator,
         "headline_reason": headline.reason,
         "modelled_share": tail / max(abs(comparison.value.value), tail, 1e-300),
         "uncovered_share": steps.uncovered_share,
         "gamma": steps.gamma,
         "horizon": steps.horizon,
-        "episodes": len(steps.episodes),
+        "effect_steps": study.effect_steps,
+        "episodes": len(study.episodes),
         "rows": len(steps),
         "units": steps.units,
+        "left_out": study.sample.left_out,
+        "staged": study.sample.staged,
         "propensities": "estimated" if study.behaviour.estimated else "logged",
         "propensity_fit": study.behaviour.fit,
-        "smoothed": side.smoothed,
-        "effective_sample_size": effective_size(side.weights.final_scaled),
-        "effective_decisions": effective_rows(side, comparison.weighting),
-        "mean_weight": ratio.mean() if weighted else None,
+        "smoothed": target.policy.smoothed,
+        "effective_sample_size": effective_size(weights.final_scaled * steps.weight),
+        "effective_decisions": effective_rows(target, headline.weighting),
+        "mean_weight": np.average(ratio, weights=weight) if weighted else None,
         "largest_weight": ratio.max() if weighted else None,
-        "unsupported_share": side.unlogged,
-        "checks": [_described(check, True) for check in comparison.checks]
+        "unsupported_share": target.policy.unlogged,
+        "checks": [_described(check, True) for check in required]
         + [_described(check, False) for check in dict.fromkeys(headline.passed_over)],
-        "by_step": step_table(side) if weighted else [],
-        "agents": _agents(comparison),
+        "by_step": step_table(target.policy) if weighted else [],
+        "agents": _agents(judgement),
     }
+    return found | ({"hidden_cause": judgement.hidden_cause} if study.behaviour.estimated else {})
 
 
-def _agents(comparison: Comparison) -> dict[str, Any]:
+def _agents(judgement: Judgement) -> dict[str, Any]:
     """Each agent's own difference, from its episodes' terms."""
-    study, name = comparison.study, comparison.headline.estimator
-    steps, agent = study.steps, study.steps.episodes.agent
-    if agent is None or name not in (SEQUENTIAL, MARGINALISED) or comparison.withheld:
+    comparison, agent = judgement.comparison, judgement.study.steps.episodes.agent
+    if agent is None or comparison.withheld:
         return {}
-    ours, theirs = (
-        side.values.start + steps.by_episode(side.row_weights(name) * side.values.residual)
-        for side in (comparison.side, comparison.baseline)
-    )
-    found = {}
-    for label in np.unique(agent)[:50].tolist():
-        own, gains = agent == label, ours - theirs
-        mean = gains[own].mean()
-        estimate = study.resampler.mean(mean + own * (gains - mean) / own.mean())
-        found[str(label)] = estimate.spread().interval().to_dict()
-    return found
+    if comparison.headline.estimator not in (SEQUENTIAL, MARGINALISED):
+        return {}
+    return {
+        str(label): judgement.signed(comparison.terms.mean(agent == label)).to_dict()
+        for label in np.unique(agent)[:50].tolist()
+    }

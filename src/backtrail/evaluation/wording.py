@@ -1,163 +1,263 @@
-"""A comparison in plain words: the quantity, reasons, assumptions and what would settle it."""
+"""A judgement in plain words: the quantity, the reasons and the assumptions."""
 
-import math
-
-from backtrail.evaluation.checks import FEWEST_USERS, MOST_UNCOVERED
+from backtrail.evaluation.checks import MOST_UNCOVERED
+from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimators import MARGINALISED
-from backtrail.evaluation.intervals import figure
-from backtrail.evaluation.verdict import Comparison
-
-_POWER = 1.96 + 0.84
-"""Standard errors that a gain must span to be found four times in five."""
-
-
-def quantity(gamma: float, horizon: int | None, sequential: bool, cut: bool) -> str:
-    text = "Expected discounted return per episode from the logs' start states"
-    text += f", at gamma {gamma:g}"
-    if horizon is not None:
-        text += f", over at most {horizon:,} step{'s' * (horizon != 1)}"
-    elif not sequential:
-        text += " (each episode is one decision, so this is the mean reward)"
-    return text + (", with a fitted value where an episode is cut off." if cut else ".")
+from backtrail.evaluation.judgement import Judgement
+from backtrail.evaluation.lags import ALL_LAGS
+from backtrail.evaluation.limits import JudgedLimit
+from backtrail.evaluation.sample import Sample
+from backtrail.evaluation.sensitivity import MOST
+from backtrail.evaluation.steps import Steps
+from backtrail.spec import ReadOptions
 
 
-def left_out_notes(left_out: dict[str, int], used: int) -> list[str]:
-    notes = []
-    if count := left_out["trained_on"]:
-        notes.append(f"{count:,} episodes were left out, since a policy was trained on them.")
-    if count := left_out["not_starts"]:
-        notes.append(f"{count:,} episodes were left out, since they began before these logs.")
-    if count := left_out["not_sampled"]:
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def outcome_name(options: ReadOptions) -> str:
+    name = options.reward or "reward"
+    if options.cost or options.action_cost:
+        return f"{name} {'plus' if options.minimise else 'less'} cost"
+    return name
+
+
+def unit(steps: Steps) -> str:
+    """What each value is a mean over."""
+    if steps.sequential:
+        return "episode"
+    return "decision" if steps.known.all() else "first decision"
+
+
+def quantity(options: ReadOptions, gamma: float, horizon: int | None, steps: Steps | None) -> str:
+    name = outcome_name(options)
+    if steps is not None and not steps.sequential:
+        text = f"Mean {name} per {unit(steps)}"
+        if steps.per_decision:
+            text += ", over all rows, with errors by user"
+    else:
+        text = f"Total {name} per episode"
+        if gamma < 1:
+            text += f", discounted at gamma {gamma:g}"
+        if horizon is not None:
+            text += f", over at most {counted(horizon, 'step')}"
+        if steps is not None and steps.cut:
+            text += ", with a fitted value where an episode is cut off"
+    return text + (". Less is better." if options.minimise else ".")
+
+
+def sample_notes(sample: Sample) -> list[str]:
+    notes, used = [], 0 if sample.episodes is None else len(sample.episodes)
+    if sample.staged:
+        notes.append(
+            f"The policy learned from {counted(sample.staged, 'episode')} here, so each was judged "
+            "with an earlier stage of it, fitted without that episode."
+        )
+    if count := sample.left_out["trained_on"]:
+        notes.append(f"Left out: {counted(count, 'episode')} that a policy was trained on.")
+    if sample.unchecked:
+        notes.append(
+            "It could not be checked whether a policy was trained on these rows, since too many "
+            "rows have the same features. They count as new."
+        )
+    if count := sample.left_out["not_starts"]:
+        notes.append(f"Left out: {counted(count, 'episode')} that began before these logs.")
+    if count := sample.left_out["not_sampled"]:
         notes.append(
             f"To fit in memory, a random sample of {used:,} of the {used + count:,} episodes was used."
         )
     return notes
 
 
-def reasons(comparison: Comparison) -> list[str]:
-    study, against = comparison.study, comparison.baseline.name
-    gain = comparison.difference.interval()
+def reasons(judgement: Judgement) -> list[str]:
+    """The first is the cause of the verdict."""
+    study, comparison = judgement.study, judgement.comparison
+    limits = [limit_sentence(each) for each in judgement.limits if not each.holds]
     found = [check.detail for check in comparison.problems]
-    if not found:
-        where = {"better": "lies above", "worse": "lies below", "unclear": "includes"}
-        found.append(
-            f"The difference from {against} is {gain}. Its 95% interval "
-            f"{where[comparison.verdict]} zero, and the evidence is sound."
-        )
-        if (share := study.steps.uncovered_share) > MOST_UNCOVERED:
-            found.append(
-                f"Its size is partly extrapolated: {share:.0%} of an episode's discounted steps lie "
-                "past those that the log covers. If the episodes are over, give --ends terminated or "
-                f"--idle; --horizon {max(study.steps.covered_steps, 1)} judges only logged steps."
-            )
-        if comparison.difference.rival is not None:
-            found.append(
-                "Earlier actions may have effects that the features do not show. The interval "
-                "was widened to allow for them."
-            )
+    if found:
+        found += limits
+    else:
+        gain = [_gain_sentence(judgement)]
+        found = limits + gain if comparison.verdict == "better" else gain + limits
+        found += _alternative_sentences(judgement) + _interval_notes(comparison)
+    found += [finding.message for finding in study.findings if not finding.undermines]
+    found += _propensity_notes(judgement)
     if (silence := study.steps.silence) is not None and silence.gone:
         found.append(
             f"{silence.gone:,} open episodes count as ended, since their users have been silent "
             "for longer than 99% of those who came back."
         )
-    if study.behaviour.estimated and study.behaviour.propensity is not None:
-        found.append(
-            "No propensities were logged, so weighted estimates use estimated propensities. They "
-            "hold only if the features include all that the logging policy saw."
-        )
-    if any(side.smoothed for side in comparison.judged):
-        found.append(
-            "The actions are continuous, so the estimates rest on fitted Q and kernel-smoothed weights."
-        )
-    agent = study.steps.episodes.agent
+    agent = study.episodes.agent
     if agent is not None and (agent != agent[0]).any():
         found.append(
             "Each agent's policy is judged with the other agents held as logged. Changing all of "
             "them at once may turn out otherwise."
         )
+    return found + sample_notes(study.sample)
+
+
+def limit_sentence(judged: JudgedLimit) -> str:
+    state = {True: "holds", False: "is broken", None: "is unproven"}[judged.holds]
+    text = f"The limit {judged.limit.text} {state}: {judged.limit.name} would be {judged.value}"
+    if judged.limit.relative and judged.value.low is not None:
+        text += f", a change of {judged.terms.mean()}"
+    return text + "."
+
+
+def _gain_sentence(judgement: Judgement) -> str:
+    study, comparison = judgement.study, judgement.comparison
+    gain = judgement.signed(comparison.shown()[2])
+    where = "includes"
+    if comparison.verdict != "unclear":
+        where = "lies above" if (gain.estimate or 0) > 0 else "lies below"
+    return (
+        f"The difference from {comparison.baseline.policy.name} is {gain} in "
+        f"{outcome_name(study.options)} per {unit(study.steps)}. Its 95% interval {where} zero"
+        + (", and less is better." if study.episodes.minimise else ".")
+    )
+
+
+def _alternative_sentences(judgement: Judgement) -> list[str]:
+    alternatives, found = judgement.alternatives, []
+    name = judgement.comparison.target.policy.name
+
+    def against(comparison: Comparison) -> str:
+        gain = judgement.signed(comparison.shown()[2])
+        return f"the difference from {comparison.baseline.policy.name} is {gain}"
+
+    if alternatives.same_as not in (None, name):
+        found.append(f"It does not personalise: on these rows it is {alternatives.same_as}.")
+    # The closest rival is the one that the policy is least sure to beat.
+    judged = [each for each in alternatives.constants if not each.problems]
+    closest = min(judged, key=lambda each: each.difference.bounds(0.025)[0], default=None)
+    beaten_by = [each for each in judged if each.verdict == "worse"]
+    if beaten_by:
+        best = min(beaten_by, key=lambda each: each.difference.value)
+        found.append(f"One action for everyone does better: {against(best)}.")
+    elif closest is not None and alternatives.same_as is None:
+        if all(each.verdict == "better" for each in alternatives.constants):
+            found.append(
+                f"Personalising pays: it beats each single action compared; {against(closest)}."
+            )
+        elif closest.verdict == "better":
+            found.append(
+                "Personalising is not shown to pay: it beats the single actions that the log can "
+                "judge, but the log cannot judge them all."
+            )
+        else:
+            found.append(f"Personalising is not shown to pay: {against(closest)}.")
+    if (myopic := alternatives.myopic) is not None and not myopic.problems:
+        lead = {
+            "better": "Planning ahead pays",
+            "unclear": "Planning ahead is not shown to pay",
+            "worse": "It does worse than not planning ahead",
+        }[myopic.verdict]
+        gain = judgement.signed(myopic.shown()[2])
+        found.append(f"{lead}: the difference from taking the best immediate reward is {gain}.")
     return found
 
 
-def assumptions(comparison: Comparison) -> list[str]:
-    study = comparison.study
+def _interval_notes(comparison: Comparison) -> list[str]:
+    steps, headline, found = comparison.models.steps, comparison.headline, []
+    if (share := steps.uncovered_share) > MOST_UNCOVERED:
+        found.append(
+            f"Its size is partly extrapolated: {share:.0%} of an episode's discounted steps lie "
+            "past those that the log covers. If the episodes are over, give --ends terminated or "
+            f"--idle; --horizon {max(steps.covered_steps, 1)} judges only logged steps."
+        )
+    if headline.lags == ALL_LAGS:
+        found.append(
+            "The interval is widened to cover lasting effects of actions that the features may not show."
+        )
+    elif headline.lags is None and comparison.difference.rival is not None:
+        found.append(
+            "Earlier actions may have effects that the features do not show. The interval "
+            "was widened to allow for them."
+        )
+    if any(side.policy.smoothed for side in comparison.judged):
+        found.append(
+            "The actions are continuous, so the estimates rest on fitted Q and kernel-smoothed "
+            "weights. The interval includes what less smoothing would change."
+        )
+    return found
+
+
+def _propensity_notes(judgement: Judgement) -> list[str]:
+    behaviour = judgement.study.behaviour
+    if not behaviour.estimated or behaviour.propensity is None:
+        return []
+    if behaviour.blank.all():
+        text = (
+            "No propensities were logged, so this uses estimated propensities. They hold only if "
+            "the log has everything that the choice of action went by."
+        )
+    else:
+        count = int(behaviour.blank.sum())
+        text = (
+            f"The propensity is empty in {counted(count, 'row')} of {len(behaviour.blank):,}. Only "
+            "there does this use estimated propensities."
+        )
+    if 1 < (odds := judgement.hidden_cause or 1) < MOST:
+        text += (
+            f" A cause that is not in the log could undo the verdict if it multiplied the odds of "
+            f"an action by {odds:.2f}."
+        )
+    return [text]
+
+
+def assumptions(judgement: Judgement) -> list[str]:
+    study, comparison = judgement.study, judgement.comparison
+    steps, episodes, behaviour = study.steps, study.episodes, study.behaviour
     found = [
         "Users and their responses will stay as they were while the log was written.",
         "One user's treatment does not affect another's outcome.",
-        "The reward is what matters, and all of it was logged.",
-        "Nothing outside the logged features drove both the action and the outcome."
-        if study.behaviour.estimated
-        else "The logged propensities are the true chances with which actions were taken.",
+        "Every feature was known before its decision.",
     ]
-    if comparison.headline.estimator == MARGINALISED:
+    if not behaviour.estimated or (not behaviour.blank.all() and behaviour.propensity is not None):
+        found.append("The propensities given are the true chances with which actions were taken.")
+    if behaviour.estimated:
         found.append(
-            "No lasting effect of an action hides from the features, too faint for the checks."
+            "Where propensities are estimated, no hidden cause outside the log drove both the "
+            "action and the outcome."
         )
-    if study.steps.cut:
+    if steps.units == episodes.rows:
+        found.append("Each row is another user, independent of the rest.")
+    if not steps.sequential:
+        found.append(
+            "Only each decision's own outcome counts. What it does to later ones is left out."
+        )
+    if comparison.headline.estimator == MARGINALISED:
+        found.append(_lasting_effects(comparison.headline.lags))
+    if steps.cut:
         found.append(
             "Episodes were cut off for reasons unrelated to their outcomes, and go on after the "
             "cut as other logged episodes do in the same state."
         )
+    if episodes.weight is not None:
+        found.append("The weights undo the way in which the log was sampled.")
+    if episodes.observed is not None and not episodes.observed.all():
+        found.append(
+            "Whether a reward is unknown depends on the features and the action, and not on its size."
+        )
+    if any(side.policy.smoothed for side in comparison.judged):
+        found.append("The outcome has no jump or spike that is too narrow for the log to show.")
+    if study.sample.staged:
+        found.append(
+            "The saved policy, refitted on all users, is no worse than the stages that were judged."
+        )
     return found
 
 
-def would_settle(comparison: Comparison) -> list[str]:
-    if comparison.verdict != "unclear":
-        return []
-    steps, failed = comparison.study.steps, {check.name for check in comparison.problems}
-    episodes, found = len(steps.episodes), []
-    if not failed:
-        return [_more_episodes(comparison)]
-    if "episodes" in failed:
-        found.append(f"Log at least {FEWEST_USERS - steps.units} more episodes, of other users.")
-    if failed & {"exploration", "support", "overlap", "weights", "state_ratio"}:
-        found.append(_more_exploration(comparison))
-    if "weights" in failed:
-        found.append("Check that the propensity column holds the chance of the action taken.")
-    if failed & {"markov", "agreement"}:
-        found.append("Add features that sum up the past, such as counts of recent actions.")
-    if failed & {"running_weights", "state_ratio"}:
-        found.append(
-            "Judge fewer steps with --horizon, or run the policy itself on a small share of users."
-        )
-    if "endings" in failed:
-        found.append("Log for longer than --idle, shorten it, or judge one step: --horizon 1.")
-    if "tail" in failed:
-        horizon = max(steps.covered_steps, 1)
-        found.append(f"Log longer episodes, or judge only what is covered: --horizon {horizon}.")
-    return found or [f"Log more episodes: about {3 * episodes:,} more would halve the errors."]
-
-
-def _more_episodes(comparison: Comparison) -> str:
-    gain, episodes = comparison.difference, len(comparison.study.steps.episodes)
-    low, high = gain.bounds(0.025)
-    detectable = _POWER * (high - low) / (2 * 1.96)
-    if abs(gain.value) < detectable / 6:
+def _lasting_effects(lags: int | None) -> str:
+    if lags is None:
         return (
-            f"Any difference is probably under {figure(detectable, detectable)} per episode. About "
-            f"{_roughly(3 * episodes)} more episodes would reveal one of half that size."
+            "An action has no lasting effect beyond what the features show. A test found none, "
+            "which does not rule out a faint one; --effect-steps K allows for those of K steps."
         )
-    more = episodes * max((detectable / gain.value) ** 2 - 1, 0.5)
+    if lags == ALL_LAGS:
+        return "Lasting effects that the features do not show add up, rather than compound."
     return (
-        f"If the difference is as estimated, about {_roughly(more)} more episodes would settle it."
+        f"As --effect-steps says, no action has an effect after {counted(lags, 'step')}, beyond "
+        "what the features show."
     )
-
-
-def _more_exploration(comparison: Comparison) -> str:
-    episodes = comparison.study.steps.episodes
-    if not comparison.study.discrete:
-        return (
-            "Log with noise on the actions (such as --explore 0.2) and record its density, so "
-            "that logged actions surround the policy's."
-        )
-    # A share e of uniform choice among k actions makes at least e / k of the rows speak for any policy.
-    share = 0.1
-    needed = 300 * max(episodes.spec.actions.size, 2) / share
-    return (
-        f"Let the logging policy choose at random among all actions in {share:.0%} of decisions "
-        f"(--explore {share}) and record the propensities. About {_roughly(needed)} such episodes "
-        "would speak for any policy as 300 of its own do."
-    )
-
-
-def _roughly(count: float) -> str:
-    return f"{round(math.ceil(count), 1 - int(math.log10(max(count, 10)))):,}"

@@ -1,0 +1,177 @@
+"""One policy on one log: its weights, and its value by every estimator for each outcome."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from backtrail.episodes import Column
+from backtrail.evaluation import estimators
+from backtrail.evaluation.choices import Choices
+from backtrail.evaluation.estimators import FITTED, MARGINALISED, SEQUENTIAL, Values, Weights
+from backtrail.evaluation.fitted_q import Backup
+from backtrail.evaluation.intervals import Estimate
+from backtrail.evaluation.markov import Memory, memory_of
+from backtrail.evaluation.nuisances import Nuisances
+
+LOGGER = "the logging policy"
+_RARE = 0.02
+_FEWEST_RARE_ROWS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Reweighting:
+    """How the log is weighted to speak for a policy. Without usable propensities, it cannot be."""
+
+    models: Nuisances
+    name: str
+    choices: Choices | None
+    """None for the logging policy itself."""
+
+    @property
+    def is_logger(self) -> bool:
+        return self.choices is None
+
+    @property
+    def smoothed(self) -> bool:
+        return self.choices is not None and self.choices.smoothed
+
+    @property
+    def possible(self) -> bool:
+        return self.is_logger or self.models.behaviour.propensity is not None
+
+    @cached_property
+    def weights(self) -> Weights:
+        steps, propensity = self.models.steps, self.models.behaviour.propensity
+        if self.choices is None:
+            return Weights(steps, np.ones(len(steps)))
+        if propensity is None:
+            return Weights(steps, np.zeros(len(steps)))
+        return Weights(steps, self.ratio(self.choices.chance, propensity))
+
+    def ratio(self, chance: Column, propensity: Column) -> Column:
+        ratio = np.minimum(chance / np.maximum(propensity, 1e-100), 1e100)
+        return np.where(self.models.steps.known, ratio, 1.0)
+
+    @cached_property
+    def occupancy(self) -> Column:
+        """The policy's discounted share of each row's state, over the log's share."""
+        models, steps = self.models, self.models.steps
+        if not self.possible:
+            return np.zeros(len(steps))
+        if self.is_logger and (not steps.cut or (models.timed and not steps.uncovered_share)):
+            return np.asarray(steps.reach * steps.stand_in)
+        if not steps.sequential:
+            return steps.balance
+        return models.occupancy_fitter.fit(self.weights.ratio)
+
+    def row_weights(self, estimator: str) -> Column:
+        """What a doubly robust estimator multiplies each row's residual by."""
+        steps = self.models.steps
+        if estimator == SEQUENTIAL:
+            with np.errstate(invalid="ignore"):
+                weights = self.weights.running * steps.reach * steps.stand_in
+            return np.asarray(np.nan_to_num(weights, posinf=1e100))
+        return np.asarray(self.occupancy * self.weights.ratio)
+
+    @cached_property
+    def unlogged(self) -> float:
+        """The share of the policy's choices that the logger never makes, as far as the log shows."""
+        models, steps, behaviour = self.models, self.models.steps, self.models.behaviour
+        if self.choices is None or behaviour.propensity is None:
+            return 0.0
+        if not models.discrete or not steps.known.any():
+            return 0.0
+        chances = self.choices.expected[: len(steps)]
+        away = 1 - chances @ models.actions[steps.known].any(axis=0).astype(np.float32)
+        if behaviour.chances is not None:
+            # A fitted chance is never 0, so it takes rows to show that a small one is real.
+            rare = behaviour.chances < min(_RARE, 0.1 / chances.shape[1])
+            rare &= behaviour.blank[:, None]
+            witnesses = (rare * models.actions * (chances > 0)).sum()
+            if witnesses < _FEWEST_RARE_ROWS:
+                away = np.maximum(away, (chances * rare).sum(axis=1))
+        away = np.where(behaviour.propensity >= 1 - 1e-6, 1 - self.choices.chance, away)
+        weight = steps.known * steps.row_weight
+        return float(np.average(np.where(away > 1e-5, away, 0.0), weights=weight))
+
+    @cached_property
+    def _backup(self) -> Backup:
+        assert self.choices is not None
+        return self.models.value_fitter.backup(self.choices.expected)
+
+    def values(self, outcome: str) -> Values:
+        models, steps = self.models, self.models.steps
+        reward = models.outcome(outcome).values
+        if self.choices is None:
+            return models.logger_values(reward) if steps.cut else Values.zero(steps, reward)
+        if not steps.sequential and (table := models.by_label(outcome)) is not None:
+            return Values(steps, reward, reward, self.choices.expected @ table)
+        if not steps.sequential:
+            return models.model(outcome).values(self.choices)
+        if not (models.confounding and models.discrete) or steps.remaining is not None:
+            return self.sums_of(reward)
+        # Q is the trees' part of the reward, plus a linear model of all the rest.
+        model = models.model(outcome)
+        own, onward = model.boost_of_logged, model.boost_of(self.choices)
+        rest = self.sums_of(reward - own + steps.discount * onward[steps.following])
+        return Values(steps, reward, rest.q + own, rest.v + onward)
+
+    def sums_of(self, reward: Column) -> Values:
+        """The values of any reward over several steps, by the linear model."""
+        if self.choices is None:
+            return self.models.logger_values(reward)
+        reward = np.where(self.models.steps.known, reward, 0.0)
+        return self.models.value_fitter.fit(self._backup, reward)
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyValue:
+    """A policy's value for one outcome."""
+
+    policy: Reweighting
+    outcome: str
+    values: Values
+
+    def terms(self, estimator: str) -> Column:
+        """One per episode. Their mean is a doubly robust estimate."""
+        corrections = self.policy.row_weights(estimator) * self.values.residual
+        return np.asarray(self.values.start + self.values.steps.by_episode(corrections))
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """Those that can lead a verdict, if they are finite."""
+        resampler, start = self.policy.models.resampler, self.values.start
+        if not self.policy.possible:
+            return {FITTED: resampler.mean(start)}
+        with np.errstate(over="ignore", invalid="ignore"):
+            found = {name: resampler.mean(self.terms(name)) for name in (SEQUENTIAL, MARGINALISED)}
+        marginal = found[MARGINALISED]
+        # To first order, refitting Q on a resample moves its value as the marginalised terms move.
+        fitted = Estimate(resampler.mean(start).value, marginal.deviations, marginal.units)
+        found[FITTED] = marginal if self.policy.is_logger and not self.values.steps.cut else fitted
+        return {name: each for name, each in found.items() if np.isfinite(each.value)}
+
+    @cached_property
+    def all_estimates(self) -> dict[str, Estimate]:
+        if not self.policy.possible:
+            return self.estimates
+        resampler = self.policy.models.resampler
+        weighted = estimators.weighted_estimates(self.policy.weights, self.values, resampler)
+        return self.estimates | weighted
+
+    @cached_property
+    def memory(self) -> Memory:
+        policy, models = self.policy, self.policy.models
+        if policy.is_logger or not policy.possible or not models.steps.sequential:
+            return Memory()
+        return memory_of(
+            self.values,
+            models.basis,
+            models.ranked.values,
+            models.actions,
+            policy.weights.ratio,
+            policy.occupancy,
+            models.evenness,
+            models.timed,
+        )

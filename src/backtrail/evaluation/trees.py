@@ -1,0 +1,134 @@
+"""Boosted trees, cross-fitted, for what the linear models miss; and a quick test of whether they do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtrc, ndtri
+
+from backtrail.episodes import Column
+from backtrail.evaluation.steps import FOLDS, Steps
+from backtrail.regression import Model, fit_boosting
+
+_ROWS = 30_000
+_FEWEST_ROWS = 300
+_SCREENED = 48
+_BINS = 32
+_FALSE_ALARM = 0.01
+_PRODUCTS = 4
+SETTINGS = {"learning_rate": 0.3, "max_iter": 80, "n_iter_no_change": 5}
+
+
+@dataclass(frozen=True)
+class Screen:
+    """What a residual still depends on, beyond chance."""
+
+    explained: float = 0.0
+    """The share of its variance that the patterns found account for, roughly."""
+    pairs: tuple[tuple[int, int], ...] = ()
+    """The columns whose products matter most. Trees alone are slow to find a pure interaction."""
+
+
+def tree_rows(steps: Steps, weight: Column) -> Column:
+    """The rows that trees are grown on. None, if there are too few."""
+    rows = steps.fit_rows[weight[steps.fit_rows] > 0]
+    if len(rows) < _FEWEST_ROWS:
+        return rows[:0]
+    chosen = np.random.default_rng([steps.seed, 9]).permutation(len(rows))[:_ROWS]
+    return np.asarray(rows[np.sort(chosen)])
+
+
+def screen(x: Column, residual: Column) -> Screen:
+    """Score tests of every product of two columns, and of any shape in one column."""
+    x = x[:, :_SCREENED]
+    if not x.size or not residual.std():
+        return Screen()
+    residual = ((residual - residual.mean()) / residual.std()).astype(np.float32)
+    centred = np.clip(x - x.mean(axis=0), -2, 2)
+    sums = (centred.T * residual) @ centred
+    squares = (centred**2).T * residual**2 @ centred**2
+    surprises = np.triu(np.abs(sums) / np.sqrt(np.maximum(squares, 1e-12)), 1)
+    limit = -ndtri(_FALSE_ALARM / surprises.size)
+    strongest = np.argsort(-surprises, axis=None)[:_PRODUCTS]
+    found = [np.unravel_index(place, surprises.shape) for place in strongest]
+    pairs = tuple((int(i), int(j)) for i, j in found if surprises[i, j] > limit)
+    excess = float((surprises[surprises > limit] ** 2).sum())
+    for column in x.T:
+        statistic, bins = _binned(column, residual)
+        if chdtrc(bins, statistic) < _FALSE_ALARM / x.shape[1]:
+            excess += statistic - bins
+    return Screen(excess / len(x), pairs)
+
+
+def _binned(column: Column, residual: Column) -> tuple[float, int]:
+    """The chi-squared statistic of the residual's means in quantile bins, and their count."""
+    edges = np.unique(np.quantile(column[:2000], np.arange(1, _BINS) / _BINS))
+    place = np.searchsorted(edges, column)
+    counts, sums = np.bincount(place), np.bincount(place, residual)
+    # The pooled variance is a floor, since a bin may hold none of a rare outcome by chance.
+    variances = np.maximum(np.bincount(place, residual**2), np.maximum(counts, 1))
+    return float((sums**2 / variances).sum()), len(edges) + 1
+
+
+@dataclass(frozen=True, eq=False)
+class FoldTrees:
+    """For each fold, trees that were grown on the other folds."""
+
+    models: tuple[Model, ...]
+    pairs: tuple[tuple[int, int], ...]
+    columns: Column
+    """Those of the inputs and their products that the trees read."""
+
+    def predict(self, x: Column, fold: Column) -> Column:
+        """Shape (rows, outputs)."""
+        x = _with_products(x, self.pairs)[:, self.columns]
+        outputs = np.empty((len(x), self.models[0].outputs))
+        for number, model in enumerate(self.models):
+            outputs[fold == number] = model.predict(x[fold == number])
+        return outputs
+
+
+def boost_residuals(
+    x: Column, residual: Column, weight: Column, fold: Column, least_gain: float, seed: int
+) -> FoldTrees | None:
+    """None unless the screen finds a pattern, and trees then explain `least_gain` of the variance."""
+    found = screen(x, residual * weight)
+    if found.explained <= least_gain / 2:
+        return None
+
+    def fit(inputs: Column, held_out: Column) -> Model:
+        return fit_boosting(inputs, residual, weight, held_out=held_out, seed=seed, **SETTINGS)
+
+    def worthwhile(held_out: Column, outputs: Column) -> bool:
+        before, after = residual[held_out] ** 2, (residual[held_out] - outputs[:, 0]) ** 2
+        return bool(weight[held_out] @ after < (1 - least_gain) * (weight[held_out] @ before))
+
+    return grow(fit, x, fold, found.pairs, worthwhile)
+
+
+def grow(
+    fit: Callable[[Column, Column], Model],
+    x: Column,
+    fold: Column,
+    pairs: tuple[tuple[int, int], ...],
+    worthwhile: Callable[[Column, Column], bool],
+) -> FoldTrees | None:
+    """`fit` takes inputs and the mask of held-out rows; `worthwhile`, that mask and its outputs.
+
+    The first fold decides whether to go on. Each fold decides when its own trees stop, which is one
+    number, so next to nothing leaks.
+    """
+    x = _with_products(x, pairs)
+    first = fit(x, fold == 0)
+    if not first.forests or not worthwhile(fold == 0, first.predict(x[fold == 0])):
+        return None
+    # Columns that were never worth a split only cost time.
+    columns = np.unique(np.concatenate([each.column[~each.is_leaf] for each in first.forests]))
+    if not len(columns):
+        return None
+    models = tuple(fit(x[:, columns], fold == number) for number in range(FOLDS))
+    return FoldTrees(models, pairs, columns)
+
+
+def _with_products(x: Column, pairs: tuple[tuple[int, int], ...]) -> Column:
+    return np.column_stack([x, *(x[:, i] * x[:, j] for i, j in pairs)])

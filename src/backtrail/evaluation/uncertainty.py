@@ -1,0 +1,178 @@
+"""The error of a value or a difference: sampling noise, and room for what the models may miss."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from backtrail.episodes import Column
+from backtrail.evaluation.choices import NARROWER
+from backtrail.evaluation.estimating import PolicyValue
+from backtrail.evaluation.estimators import FITTED, MARGINALISED, SEQUENTIAL
+from backtrail.evaluation.headline import Headline
+from backtrail.evaluation.intervals import Estimate, Spread, cautious
+from backtrail.evaluation.lags import ALL_LAGS, compounded_effects, lagged_effects
+from backtrail.evaluation.nuisances import Nuisances
+from backtrail.evaluation.terms import Terms
+
+_MODEL_ALLOWANCE = 1.1
+"""On the marginalised estimate's error: resampling cannot see the product of Q's and the ratio's."""
+_CLEAR = 2.5
+"""Standard errors by which two estimates must differ for the one that assumes less to be heard."""
+_MOST_COMPOUNDED = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """One policy's value, or a sum of values with signs."""
+
+    signed: tuple[tuple[int, PolicyValue], ...]
+    headline: Headline
+
+    @property
+    def models(self) -> Nuisances:
+        return self.signed[0][1].policy.models
+
+    @cached_property
+    def estimator(self) -> str:
+        name, sides = self.headline.estimator, [side for _, side in self.signed]
+        if all(side.policy.is_logger for side in sides) and not self.models.steps.cut:
+            return SEQUENTIAL
+        found = all(name in side.estimates or name in side.all_estimates for side in sides)
+        return name if found else FITTED
+
+    @cached_property
+    def row_weights(self) -> Column:
+        """What multiplies each row's residual, or its reward where the sides' models are alike."""
+        weighting = self.headline.weighting
+        return np.sum([sign * s.policy.row_weights(weighting) for sign, s in self.signed], axis=0)
+
+    @cached_property
+    def _plain(self) -> Column:
+        if self.estimator in (SEQUENTIAL, MARGINALISED):
+            return self._sum(lambda side: side.terms(self.estimator))
+        return self._sum(lambda side: side.values.start)
+
+    @cached_property
+    def _lagged(self) -> Column | None:
+        """The terms with the lasting effects of actions added, where the headline asks for them."""
+        lags = self.headline.lags
+        if self.estimator != MARGINALISED or not lags:
+            return None
+        return np.asarray(self._plain + self._sum(lambda side: lagged_effects(side, lags)))
+
+    def terms(self, spread: Spread) -> Terms:
+        terms = Terms.of(self.models.steps, self._plain if self._lagged is None else self._lagged)
+        return terms.matching(spread)
+
+    @cached_property
+    def spread(self) -> Spread:
+        if self.estimator not in (SEQUENTIAL, MARGINALISED):
+            first, *others = (side.all_estimates[self.estimator] for _, side in self.signed)
+            return (first - others[0] if others else first).spread()
+        spread = self._noise(self._plain)
+        if self.estimator == MARGINALISED:
+            spread = self._with_lasting_effects(
+                replace(spread, error=_MODEL_ALLOWANCE * spread.error)
+            )
+        room = max(self._guessed(side) for _, side in self.signed)
+        shifts = [0.0, self._blank_propensities(), *self._narrower_kernels()]
+        return spread.widened(room - min(shifts), room + max(shifts))
+
+    def _sum(self, part: Callable[[PolicyValue], Column]) -> Column:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(np.sum([sign * part(side) for sign, side in self.signed], axis=0))
+
+    def _mean(self, terms: Column) -> Estimate:
+        return self.models.resampler.mean(terms)
+
+    def _noise(self, terms: Column) -> Spread:
+        steps, first = self.models.steps, self.signed[0][1]
+        if all(side.policy.is_logger for _, side in self.signed) and not steps.cut:
+            return self._mean(terms).spread()
+        weights = self.row_weights[steps.known] / len(steps.episodes)
+        # Sampling weights often go by the outcome, so they belong with it.
+        residuals = (first.values.residual * steps.row_weight)[steps.known]
+        return cautious(self._mean(terms), weights, residuals)
+
+    def _with_lasting_effects(self, spread: Spread) -> Spread:
+        lags = self.headline.lags
+        if self._lagged is None:
+            return spread if lags == 0 else self._with_suspected_effects(spread)
+        assert lags is not None
+        lagged = cautious(self._mean(self._lagged))
+        lagged = replace(lagged, error=max(lagged.error, spread.error))
+        if lags == ALL_LAGS:
+            is_clear = self._mean(self._lagged - self._plain).surprise() > _CLEAR
+            return replace(lagged, rival=spread) if is_clear else replace(spread, rival=lagged)
+        few = min(lags, _MOST_COMPOUNDED)
+        excess = self._sum(lambda side: compounded_effects(side, few) - lagged_effects(side, few))
+        if self._mean(excess).surprise() > _CLEAR:
+            return replace(lagged, rival=cautious(self._mean(self._lagged + excess)))
+        return lagged
+
+    def _with_suspected_effects(self, spread: Spread) -> Spread:
+        suspects = [(sign, side.memory) for sign, side in self.signed if side.memory.suspect]
+        if not suspects:
+            return spread
+        rival = replace(
+            spread,
+            value=spread.value + sum(sign * memory.bias for sign, memory in suspects),
+            error=math.hypot(spread.error, *(memory.error for _, memory in suspects)),
+        )
+        return replace(spread, rival=rival)
+
+    def _guessed(self, side: PolicyValue) -> float:
+        """Room for actions that only the model values, for smoothing, and for rounding."""
+        steps, policy = self.models.steps, side.policy
+        if not steps.known.any() or (policy.is_logger and not steps.cut):
+            return 0.0
+        reward, residual = side.values.reward[steps.known], side.values.residual[steps.known]
+        decisions = np.abs(policy.occupancy) @ steps.row_weight / len(steps.episodes)
+        guessed = policy.unlogged + 0.002 * policy.smoothed
+        if not steps.sequential and self.models.by_label(side.outcome) is not None:
+            guessed = 0.0
+        rounding = 1e-9 * np.abs(reward).max() + 1e-6 * steps.sequential * abs(reward.mean())
+        return float(decisions * (guessed * (reward.std() + residual.std()) + rounding))
+
+    def _reweighted(self, change: Callable[[PolicyValue], Column | None]) -> Estimate:
+        """How far the estimate moves if each row's probability ratio changes by this much."""
+
+        def shift(side: PolicyValue) -> Column:
+            by = None if side.policy.is_logger else change(side)
+            rows = (0.0 if by is None else by) * side.policy.occupancy * side.values.residual
+            return self.models.steps.by_episode(rows)
+
+        return self._mean(self._sum(shift))
+
+    def _blank_propensities(self) -> float:
+        """Estimated propensities err on the rows that lack one as they would on those that have."""
+        behaviour = self.models.behaviour
+        if behaviour.fitted is None or behaviour.blank.all():
+            return 0.0
+        fitted, blank = behaviour.fitted, float(behaviour.blank.mean())
+
+        def error(side: PolicyValue) -> Column:
+            assert side.policy.choices is not None
+            return side.policy.weights.ratio - side.policy.ratio(side.policy.choices.chance, fitted)
+
+        found = self._reweighted(error)
+        return found.value * blank / (1 - blank) if found.surprise() > 2 else 0.0
+
+    def _narrower_kernels(self) -> list[float]:
+        """A continuous policy is blurred to be weighted. This is what less blur would change."""
+
+        def sharper(side: PolicyValue, number: int) -> Column | None:
+            policy, propensity = side.policy, self.models.behaviour.propensity
+            if policy.choices is None or not policy.choices.sharper or propensity is None:
+                return None
+            return policy.ratio(policy.choices.sharper[number], propensity) - policy.weights.ratio
+
+        if not any(side.policy.smoothed for _, side in self.signed):
+            return []
+        return [
+            self._reweighted(partial(sharper, number=number)).value
+            for number in range(len(NARROWER))
+        ]
