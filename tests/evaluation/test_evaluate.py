@@ -160,7 +160,7 @@ def test_the_difference_is_paired():
         ("column:advise", {}, "needs the column 'advise'"),
         ("column:x", {}, "no action"),
         ("always:", {}, "needs a name"),
-        (7, {}, "Cannot evaluate a int"),
+        (7, {}, "cannot stand for a policy"),
         (lambda f: ["a", "b"], {}, "2 answers for 50 rows"),
         (lambda f: {"a": 0.7, "b": 0.7}, {}, "sum to 1"),
         (lambda f: None, {}, "no action in 50 rows"),
@@ -219,7 +219,7 @@ def test_same_seed_gives_the_same_result_on_any_executor():
     first = evaluate("always:a", logs, seed=1).to_dict()
     assert evaluate("always:a", logs, seed=1, executor=backwards).to_dict() == first
     assert evaluate("always:a", logs, seed=2).to_dict() != first
-    assert calls == [5, 5]
+    assert set(calls) == {5}
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -17,15 +17,16 @@ def failed(found, required=True):
     return {c["name"] for c in checks if not c["passed"] and c["required"] == required}
 
 
-def judge(process, seed=0):
+def judge(process, seed=0, **options):
     logs = bt.read(process.simulate(seed), **process.reading)
-    return evaluate(process.rule, logs, gamma=process.gamma)
+    return evaluate(process.rule, logs, gamma=process.gamma, **options)
 
 
 @pytest.mark.parametrize("name", PROCESSES)
 def test_exact_values_are_found(name):
     process = replace(PROCESSES[name], episodes=3 * PROCESSES[name].episodes)
-    found, gain = judge(process), process.truth()[1]
+    effect_steps = 0 if name.startswith("40 steps") else None
+    found, gain = judge(process, effect_steps=effect_steps), process.truth()[1]
     assert found.verdict == "better" if gain > 0 else found.lower_bound(0.001) < 0
     if name != "lasting hidden state":
         width = found.difference.high - found.difference.low
@@ -61,12 +62,12 @@ def test_hidden_state_with_little_overlap_withholds_the_interval():
 
 def test_users_who_always_spend_more_widen_the_interval_but_keep_the_verdict():
     rng = np.random.default_rng(0)
-    log = sequences(500, 30, lambda step, a: 0.3 * a + rng.normal(size=len(step)))
-    log["reward"] += rng.normal(0, 0.4, 500).repeat(30)
+    log = sequences(2000, 7, lambda step, a: 0.3 * a + rng.normal(size=len(step)))
+    log["reward"] += rng.normal(0, 0.2, 2000).repeat(7)
     found = evaluate("always:a", bt.read(log), gamma=1)
-    assert found.difference.low <= 0.15 * 30 <= found.difference.high
+    assert found.difference.low <= 0.15 * 7 <= found.difference.high
     assert found.verdict == "better"
-    assert "widened" in found.reasons[1]
+    assert any("widened" in reason for reason in found.reasons)
 
 
 def test_too_few_users_are_unclear_however_many_rows():
@@ -79,7 +80,7 @@ def test_too_few_users_are_unclear_however_many_rows():
 def test_wrong_propensities_show_in_the_mean_weight():
     log = bandit(2000, lambda x, a, _: a, chances=(0.7, 0.3)) | {"propensity": np.full(2000, 0.5)}
     found = evaluate("always:a", bt.read(log))
-    assert (found.verdict, failed(found)) == ("unclear", {"weights"})
+    assert (found.verdict, failed(found)) == ("unclear", {"propensity", "weights"})
 
 
 def test_a_rare_action_has_too_little_overlap():

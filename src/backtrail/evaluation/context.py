@@ -48,7 +48,9 @@ def context_of(steps: Steps, actions: Column, confounding: bool) -> Context:
     if steps.per_decision:
         plain.append(steps.logged.step)
         shapes += [steps.logged.step == step for step in range(4)]
-    encoded = [*_past(steps, actions), *_encodings(steps, actions)] if confounding else []
+    encoded = []
+    if confounding and len(steps.fit_rows):
+        encoded = [*_past(steps, actions), *_encodings(steps, actions)]
     return Context(*(_table(steps, columns) for columns in (plain, shapes, encoded)))
 
 
