@@ -63,7 +63,7 @@ def test_hidden_state_with_little_overlap_withholds_the_interval():
 def test_users_who_always_spend_more_widen_the_interval_but_keep_the_verdict():
     rng = np.random.default_rng(0)
     log = sequences(2000, 7, lambda step, a: 0.3 * a + rng.normal(size=len(step)))
-    log["reward"] += rng.normal(0, 0.2, 2000).repeat(7)
+    log["reward"] += rng.normal(0, 0.3, 2000).repeat(7)
     found = evaluate("always:a", bt.read(log), gamma=1)
     assert found.difference.low <= 0.15 * 7 <= found.difference.high
     assert found.verdict == "better"

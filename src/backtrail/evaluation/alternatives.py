@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.evaluation.choices import Choices
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimating import Reweighting
 from backtrail.evaluation.study import Study
@@ -60,6 +59,4 @@ def _taking(study: Study, name: str, labels: Column) -> Reweighting:
     if (allowed := _allowed(study)) is not None:
         is_open = (chances & allowed).any(axis=1) | ~allowed.any(axis=1)
         chances = np.where(is_open[:, None], chances, allowed)
-    shares = chances / chances.sum(axis=1, keepdims=True, dtype=np.float32)
-    chance = shares[np.arange(len(steps)), steps.episodes.action].astype(float)
-    return Reweighting(study.models, name, Choices(chance, shares))
+    return study.choosing(name, chances / chances.sum(axis=1, keepdims=True, dtype=np.float32))

@@ -108,7 +108,8 @@ def overlap(side: PolicyValue, estimator: str) -> Check:
     size, weights = effective_rows(side, estimator), np.sort(evidence(side, estimator))
     # Easy steps can lift the effective size while another step hangs on a handful of rows.
     if size >= ENOUGH and (share := weights[-5:].sum() / weights.sum()) > 5.01 / ENOUGH:
-        detail = f"Little overlap: five logged decisions carry {share:.0%} of the weight of {side.policy.name}."
+        name = side.policy.name
+        detail = f"Little overlap: five logged decisions carry {share:.0%} of the weight of {name}."
         return Check("overlap", False, detail)
     return _check(
         "overlap",

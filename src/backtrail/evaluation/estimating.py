@@ -1,6 +1,6 @@
 """One policy on one log: its weights, and its value by every estimator for each outcome."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from backtrail.evaluation.choices import Choices
 from backtrail.evaluation.estimators import FITTED, MARGINALISED, SEQUENTIAL, Values, Weights
 from backtrail.evaluation.fitted_q import Backup
 from backtrail.evaluation.intervals import Estimate
-from backtrail.evaluation.markov import Memory, memory_of
+from backtrail.evaluation.markov import Memory
 from backtrail.evaluation.nuisances import Nuisances
 
 LOGGER = "the logging policy"
@@ -27,6 +27,8 @@ class Reweighting:
     name: str
     choices: Choices | None
     """None for the logging policy itself."""
+    _values: dict[str, Values] = field(default_factory=dict)
+    _memories: dict[str, Memory] = field(default_factory=dict)
 
     @property
     def is_logger(self) -> bool:
@@ -101,6 +103,19 @@ class Reweighting:
         return self.models.value_fitter.backup(self.choices.expected)
 
     def values(self, outcome: str) -> Values:
+        if outcome not in self._values:
+            self._values[outcome] = self._fit(outcome)
+        return self._values[outcome]
+
+    def memory(self, outcome: str) -> Memory:
+        if self.is_logger or not self.possible or not self.models.steps.sequential:
+            return Memory()
+        if outcome not in self._memories:
+            test, values = self.models.markov_test, self.values(outcome)
+            self._memories[outcome] = test.memory(values, self.weights.ratio, self.occupancy)
+        return self._memories[outcome]
+
+    def _fit(self, outcome: str) -> Values:
         models, steps = self.models, self.models.steps
         reward = models.outcome(outcome).values
         if self.choices is None:
@@ -133,6 +148,10 @@ class PolicyValue:
     outcome: str
     values: Values
 
+    @classmethod
+    def of(cls, policy: Reweighting, outcome: str) -> "PolicyValue":
+        return cls(policy, outcome, policy.values(outcome))
+
     def terms(self, estimator: str) -> Column:
         """One per episode. Their mean is a doubly robust estimate."""
         corrections = self.policy.row_weights(estimator) * self.values.residual
@@ -160,18 +179,6 @@ class PolicyValue:
         weighted = estimators.weighted_estimates(self.policy.weights, self.values, resampler)
         return self.estimates | weighted
 
-    @cached_property
+    @property
     def memory(self) -> Memory:
-        policy, models = self.policy, self.policy.models
-        if policy.is_logger or not policy.possible or not models.steps.sequential:
-            return Memory()
-        return memory_of(
-            self.values,
-            models.basis,
-            models.ranked.values,
-            models.actions,
-            policy.weights.ratio,
-            policy.occupancy,
-            models.evenness,
-            models.timed,
-        )
+        return self.policy.memory(self.outcome)

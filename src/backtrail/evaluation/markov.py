@@ -42,73 +42,93 @@ class Memory:
         return self.surprise > 2.0 or self.explained > 0.005
 
 
-def memory_of(
-    values: Values,
-    basis: StateBasis,
-    features: Column,
-    actions: Column,
-    ratio: Column,
-    occupancy: Column,
-    weight: Column,
-    timed: bool,
-) -> Memory:
-    """Regress residuals on history, with the state's own part taken out of the history first.
+class MarkovTest:
+    """Regresses residuals on history, with the state's own part taken out of the history first.
 
     Taking it out keeps a slightly wrong Q from looking like hidden state.
     """
-    steps, rows = values.steps, values.steps.fit_rows
-    if np.count_nonzero(steps.episodes.step[rows]) < 30 or _exact(values):
-        return Memory()
-    tamed = np.minimum(ratio, max(np.quantile(ratio[rows], 0.98), 2.0))
-    weight = (weight + tamed * steps.balance * steps.row_weight)[rows] / 2
-    states = basis.values[rows].astype(float)
-    weighted = states.T * weight
-    inverse = np.linalg.inv(weighted @ states + 1e-2 * np.eye(states.shape[1]))
 
-    def unexplained(columns: Column) -> Column:
-        return np.asarray(columns[rows] - states @ (inverse @ (weighted @ columns[rows])))
+    def __init__(
+        self,
+        steps: Steps,
+        basis: StateBasis,
+        features: Column,
+        actions: Column,
+        weight: Column,
+        timed: bool,
+    ) -> None:
+        self.steps, self.rows, self.actions, self.timed = steps, steps.fit_rows, actions, timed
+        self.all_states, self.weight = basis.values[: len(steps)], weight[self.rows]
+        self.states = basis.values[self.rows].astype(float)
+        self.inverse = np.linalg.inv(self.states.T @ self.states + np.eye(self.states.shape[1]))
+        self.features = features[: len(steps), :4]
 
-    pushes = _pushes(steps, basis, actions, tamed)
-    traces = np.hstack(
-        [fading_sums(steps.episodes, pushes, decay)[: len(steps)] for decay in _DECAYS]
-    )
-    past = np.column_stack([values.residual, values.reward, features[: len(steps), :4]])
-    past = (past - past[rows].mean(axis=0)) / np.maximum(past[rows].std(axis=0), 1e-300)
-    others = np.hstack(
-        [fading_sums(steps.episodes, past, decay)[: len(steps)] for decay in (0.0, 0.8)]
-    )
-    history = unexplained(np.hstack([traces, others]))
-    residual = unexplained(values.residual[:, None])
-    scores = history * weight[:, None] * residual
-    # Users differ in lasting ways that no action changes, and so do a model's errors about them.
-    total, step = (
-        fading_sums(steps.episodes, past[:, :1], 1.0)[: len(steps)],
-        steps.episodes.step[:, None],
-    )
-    level = unexplained(total / (step + np.array([0.5, 5])))
-    both, root = np.hstack([residual, history]), np.sqrt(weight)[:, None]
-    both -= level @ np.linalg.lstsq(level * root, both * root)[0]
-    explained = _explained(scores)
-    changing = _explained(both[:, 1:] * weight[:, None] * both[:, :1])
+    def memory(self, values: Values, ratio: Column, occupancy: Column) -> Memory:
+        steps, rows = self.steps, self.rows
+        if np.count_nonzero(steps.episodes.step[rows]) < 30 or _exact(values):
+            return Memory()
+        tamed = np.minimum(ratio, max(np.quantile(ratio[rows], 0.98), 2.0))
+        # Halfway between the log's rows and those that speak for the policy.
+        weight = (self.weight + (tamed * steps.balance * steps.row_weight)[rows]) / 2
+        pushes = self._pushes(tamed)
+        traces = self._fading(pushes, _DECAYS)
+        past = np.column_stack([values.residual, values.reward, self.features])
+        past = (past - past[rows].mean(axis=0)) / np.maximum(past[rows].std(axis=0), 1e-300)
+        # Users differ in lasting ways that no action changes, and so do a model's errors about them.
+        step = steps.episodes.step[rows, None]
+        level = self._fading(past[:, :1], (1.0,)) / (step + np.array([0.5, 5]))
+        columns = [level, values.residual[rows, None], traces, self._fading(past, (0.0, 0.8))]
+        level, both = np.split(self._beyond_state(np.hstack(columns), weight), [2], axis=1)
+        scores = both[:, 1:] * weight[:, None] * both[:, :1]
+        weighted = level.T * weight
+        beyond_level = both - level @ np.linalg.lstsq(weighted @ level, weighted @ both)[0]
+        changing = _explained(beyond_level[:, 1:] * weight[:, None] * beyond_level[:, :1])
 
-    count = traces.shape[1]
-    # A lasting level makes the scores of one episode alike, so they count as one where that is worse.
-    starts = np.flatnonzero(np.diff(steps.episodes.episode_of_row[rows], prepend=-1))
-    terms = (scores[:, :count], np.add.reduceat(scores[:, :count], starts))
-    errors = np.sqrt(np.max([(part**2).sum(axis=0) for part in terms], axis=0)) + 1e-300
-    surprises = scores[:, :count].sum(axis=0) / errors
-    # How far the policy moves each trace, times the share of it that the state does not hold.
-    moved = (occupancy * (ratio - 1))[:, None] * pushes
-    shifts = np.concatenate([_afterlife(steps, occupancy, d, timed) @ moved for d in _DECAYS])
-    whole = weight @ (traces[rows] - traces[rows].mean(axis=0)) ** 2
-    effects = errors * shifts / len(steps.episodes) / np.maximum(whole, 1e-300)
-    # A trace that the state holds, or that the policy does not move, can do no harm.
-    matters = (weight @ history[:, :count] ** 2 > 0.02 * whole) & (whole > 1e-6 * len(rows))
-    sizes = np.abs(surprises) * matters
-    telling = sizes > 2 if sizes.max() > 2 else matters
-    worst = int(np.argmax((sizes + 2) * np.abs(effects) * telling))
-    effect = float(effects[worst] * matters[worst])
-    return Memory(float(sizes.max()), surprises[worst] * effect, abs(effect), explained, changing)
+        count = traces.shape[1]
+        sums, errors = scores[:, :count].sum(axis=0), self._errors(scores[:, :count])
+        # What one standard error of each trace's effect would add to the policy's value.
+        moved = (occupancy * steps.row_weight * (ratio - 1))[:, None] * pushes
+        shifts = [_afterlife(steps, occupancy, decay, self.timed) @ moved for decay in _DECAYS]
+        whole = weight @ (traces - traces.mean(axis=0)) ** 2
+        effects = errors * np.concatenate(shifts) / len(steps.episodes) / np.maximum(whole, 1e-300)
+        # A trace that the state holds, or that the policy does not move, can do no harm.
+        unheld = weight @ both[:, 1 : 1 + count] ** 2
+        matters = (unheld > 0.02 * whole) & (whole > 1e-6 * len(rows))
+        sizes = np.abs(sums / errors) * matters
+        telling = sizes > 2 if sizes.max() > 2 else matters
+        worst = int(np.argmax((sizes + 2) * np.abs(effects) * telling))
+        effect = float(effects[worst] * matters[worst])
+        bias = float(sums[worst] / errors[worst] * effect)
+        return Memory(float(sizes.max()), bias, abs(effect), _explained(scores), changing)
+
+    def _fading(self, values: Column, decays: tuple[float, ...]) -> Column:
+        return np.hstack([fading_sums(self.steps.episodes, values, d)[self.rows] for d in decays])
+
+    def _beyond_state(self, columns: Column, weight: Column) -> Column:
+        """What a weighted regression on the state leaves of each column."""
+        root = np.sqrt(weight)[:, None]
+        scaled = self.states * root
+        gram = scaled.T @ scaled + 1e-2 * np.eye(scaled.shape[1])
+        return np.asarray(
+            columns - self.states @ np.linalg.solve(gram, scaled.T @ (columns * root))
+        )
+
+    def _errors(self, scores: Column) -> Column:
+        """A lasting level makes the scores of one episode alike, so they count as one if that is worse."""
+        starts = np.flatnonzero(np.diff(self.steps.episodes.episode_of_row[self.rows], prepend=-1))
+        by_row, by_episode = ((x**2).sum(axis=0) for x in (scores, np.add.reduceat(scores, starts)))
+        return np.asarray(np.sqrt(np.maximum(by_row, by_episode)) + 1e-300)
+
+    def _pushes(self, ratio: Column) -> Column:
+        """Two measures of how far each logged action leaned the policy's way, by chance alone."""
+        rows, actions = self.rows, self.actions
+        lean = ratio - ratio[rows].mean()
+        chosen = actions[rows] - actions[rows].mean(axis=0, dtype=float)
+        favour = np.linalg.solve(chosen.T @ chosen + np.eye(chosen.shape[1]), chosen.T @ lean[rows])
+        favoured = actions @ favour
+        usual = self.inverse @ (self.states.T @ favoured[rows])
+        favoured -= self.all_states @ usual.astype(np.float32)
+        return np.asarray(np.stack([lean, favoured], axis=1) * self.steps.known[:, None])
 
 
 def step_matters(values: Values) -> bool:
@@ -129,18 +149,6 @@ def _exact(values: Values) -> bool:
     """Whether the residuals are only what penalties and rounding leave, which follows patterns too."""
     reward, residual = (x[values.steps.known] for x in (values.reward, values.residual))
     return bool(residual.std() <= 0.01 * reward.std() + 1e-7 * np.abs(values.v).max())
-
-
-def _pushes(steps: Steps, basis: StateBasis, actions: Column, ratio: Column) -> Column:
-    """Two measures of how far each logged action leaned the policy's way, by chance alone."""
-    rows = steps.fit_rows
-    lean = ratio - ratio[rows].mean()
-    chosen = actions[rows] - actions[rows].mean(axis=0, dtype=float)
-    favour = np.linalg.solve(chosen.T @ chosen + np.eye(chosen.shape[1]), chosen.T @ lean[rows])
-    favoured, states = actions @ favour, basis.values[rows].astype(float)
-    usual = np.linalg.solve(states.T @ states + np.eye(states.shape[1]), states.T @ favoured[rows])
-    favoured -= basis.values[: len(steps)] @ usual.astype(np.float32)
-    return np.asarray(np.stack([lean, favoured], axis=1) * steps.known[:, None])
 
 
 def _afterlife(steps: Steps, occupancy: Column, decay: float, timed: bool) -> Column:

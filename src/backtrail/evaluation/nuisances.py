@@ -20,7 +20,7 @@ from backtrail.evaluation.context import context_of
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.fitted_q import Executor, ValueFitter, one_by_one
 from backtrail.evaluation.intervals import Resampler
-from backtrail.evaluation.markov import step_matters
+from backtrail.evaluation.markov import MarkovTest, step_matters
 from backtrail.evaluation.occupancy import OccupancyFitter
 from backtrail.evaluation.outcome_model import OutcomeModel
 from backtrail.evaluation.steps import Steps
@@ -119,6 +119,11 @@ class Nuisances:
     @cached_property
     def occupancy_fitter(self) -> OccupancyFitter:
         return OccupancyFitter(self.steps, self.basis, self.timed)
+
+    @cached_property
+    def markov_test(self) -> MarkovTest:
+        features = self.ranked.values
+        return MarkovTest(self.steps, self.basis, features, self.actions, self.evenness, self.timed)
 
     @cached_property
     def bandwidth(self) -> Column:

@@ -68,7 +68,6 @@ class Study:
         )
         """Makes this study again, and holds none of its models meanwhile."""
         self._policies: dict[Any, Reweighting] = {None: Reweighting(self.models, LOGGER, None)}
-        self._values: dict[tuple[Reweighting, str], PolicyValue] = {}
 
     @classmethod
     def of(
@@ -162,16 +161,16 @@ class Study:
             return discrete_choices(target, self.steps)
         return continuous_choices(target, self.steps, models.action_basis, models.bandwidth)
 
-    def _value(self, given: Judged, outcome: str) -> PolicyValue:
-        policy = self.reweighting(given)
-        if (policy, outcome) not in self._values:
-            self._values[policy, outcome] = PolicyValue(policy, outcome, policy.values(outcome))
-        return self._values[policy, outcome]
+    def choosing(self, name: str, chances: Column) -> Reweighting:
+        """The policy with these chances, of shape (observations, labels). The study does not keep it."""
+        chance = chances[np.arange(len(self.steps)), self.steps.episodes.action].astype(float)
+        return Reweighting(self.models, name, Choices(chance, chances.astype(np.float32)))
 
     def compare(self, policy: Judged, against: Judged = None, outcome: str = REWARD) -> Comparison:
         """More is better for the reward, even under `--minimise`. Other outcomes are as logged."""
-        sides = (self._value(side, self.outcome_name(outcome)) for side in (policy, against))
-        return Comparison(next(sides), next(sides), self.effect_steps, self.findings)
+        name = self.outcome_name(outcome)
+        ours, theirs = (PolicyValue.of(self.reweighting(side), name) for side in (policy, against))
+        return Comparison(ours, theirs, self.effect_steps, self.findings)
 
     def gains(self, policy: Judged, against: Judged = None, outcome: str = REWARD) -> Terms:
         return self.compare(policy, against, outcome).terms
