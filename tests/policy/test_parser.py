@@ -1,6 +1,7 @@
 """A row means the same as a dict, in a frame and in a file."""
 
 import datetime as dt
+import math
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import backtrail as bt
 from backtrail.coding.raw import RawCoding
 from backtrail.logs.rows import read_rows
 from backtrail.policy import Policy, Regression
@@ -133,3 +135,14 @@ def test_two_parsers(tmp_path, cli):
         ):
             assert set(np.ravel(answer["score_a"])) == {3}
             assert set(np.ravel(answer["score_b"])) == {1}
+
+
+def test_an_odd_cell_is_named_by_its_row_among_all():
+    parser = RowParser(make_coding(), ReadOptions(), LABELS)
+    assert parser.values([{"x": 1}, {"x": "12%"}, {"x": math.nan}]) == [
+        {"x": 1},
+        {"x": 0.12},
+        {"x": None},
+    ]
+    with pytest.raises(bt.BacktrailError, match=r"^Row 4, 'x': 'soon' is not a number"):
+        parser.values([{"x": 1}, {"x": "12%"}, {"x": 2}, {"x": "soon"}])

@@ -44,11 +44,11 @@ def act(
     json: JsonFlag = False,
 ) -> None:
     """Decide an action for every row, and write the rows back with it and its propensity."""
-    from backtrail.logs.writers import escape_note, table_format, write_table
     from backtrail.policy import as_policy
     from backtrail.policy.act_options import ActOptions
     from backtrail.policy.tables import act_on_table, check_output, with_columns
     from backtrail.storage import Location
+    from backtrail.tables.writing import escape_note, table_format, write_table
 
     started, format, storage = time.perf_counter(), table_format(out), options.storage_option
     loaded = as_policy(policy, options).with_rule(sample, explore)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from backtrail.coding import CATEGORIES, NUMBERS, Coding
 from backtrail.episodes import Column, View
 from backtrail.policy.scorer import Arrays, Scorer, namespace, register_scorer, restore, store
+from backtrail.policy.tabulated import Tabulated
 from backtrail.regression import Forest, Model
 from backtrail.spec import ContinuousActions, PolicyError
 
@@ -26,10 +28,14 @@ class Regression(Scorer):
     def constant(cls, values: Sequence[float] | Column, coding: Coding) -> Self:
         return cls(Model.constant(np.asarray(values), len(coding.centre) + len(coding.flagged)))
 
+    @cached_property
+    def _tabulated(self) -> Tabulated:
+        return Tabulated(self.model)
+
     def scores(self, inputs: Arrays) -> Any:
         numbers, categories = inputs[NUMBERS], inputs.get(CATEGORIES)
         if isinstance(numbers, np.ndarray):
-            return self.model(numbers, categories)
+            return self._tabulated(numbers, categories)
         return _exported(self.model, numbers, categories)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Column]]:
