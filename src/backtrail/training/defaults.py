@@ -4,25 +4,28 @@ from typing import Any
 
 from backtrail.algorithms import Algorithm
 from backtrail.spec import Actions, LogSpec, TrainOptions
+from backtrail.training.shape import FEW_DIMENSIONS, dimensions
 from backtrail.training.statistics import LogStatistics
 
 LONG_HORIZON = 10
 """Beyond this many steps, a temporal-difference loss says little about the policy."""
 _LONG_EPISODES = 30
-_FEW_DIMENSIONS = 8
 _HELD_OUT_ROWS = 1000
 
-# Narrow critics misjudge which way a many-jointed action should move.
-_MANY_DIMENSIONS: dict[str, dict[str, Any]] = {}
+# Critics need many updates to learn which way each of many joints should move. Until then the
+# actor must lean on cloning, as it does with the papers' scale of values.
+_MANY_DIMENSIONS: dict[str, dict[str, Any]] = {
+    "td3bc": {"centred": False},
+    "rebrac": {"centred": False, "actor_penalty": 0.05},
+}
 
 
 def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) -> dict[str, Any]:
     """Keys of `--set`, and `hidden` and `updates`, where the usual ones do not suit this log."""
-    dimensions = spec.actions.size + sum(f.size for f in spec.features if f.kind != "category")
     is_large_control = (
         spec.actions.kind == "continuous"
         and spec.actions.size > 1
-        and dimensions > _FEW_DIMENSIONS
+        and dimensions(spec) > FEW_DIMENSIONS
         and log.mean_length >= _LONG_EPISODES
     )
     if not is_large_control:
