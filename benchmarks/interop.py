@@ -1,4 +1,4 @@
-"""Show that Minari and RLlib themselves load what `convert` writes.
+"""Show that Minari and RLlib themselves load, list and play what `convert` writes.
 
     python -m benchmarks.interop [--episodes N]
 
@@ -48,12 +48,14 @@ def source_tables(episodes: int) -> dict[str, dict]:
     }
 
 
-def figures(columns: dict) -> dict[str, float]:
+def figures(columns: dict, library: str) -> dict[str, float]:
     def first_entries(*names: str) -> float:
         values = next(columns[name] for name in names if name in columns)
         return float(values.reshape(len(values), -1)[:, 0].sum(dtype=float))
 
     actions = np.asarray(columns["action"])
+    if actions.dtype.kind == "f" and library == "RLlib":
+        actions = actions / 2  # From -2..2 to -1..1.
     if actions.dtype == object:
         actions = np.unique(actions, return_inverse=True)[1]
     return {
@@ -67,6 +69,17 @@ def figures(columns: dict) -> dict[str, float]:
     }
 
 
+def write_logs_to_clone(folder: Path) -> None:
+    """At the observation 1 the logger gives about 10.5 of 10..50, or the last of three labels."""
+    random = np.random.default_rng(0)
+    seen = random.choice([-1.0, 1.0], 2000)
+    rows = {"x": seen, "reward": np.zeros(len(seen))}
+    doses = np.where(seen > 0, 10.5, 40) + random.uniform(-0.5, 0.5, len(seen))
+    read(rows | {"action": doses}, action_bounds=(10, 50)).write(folder / "dose", to="rllib")
+    labels = np.where(seen > 0, 9, random.choice([1, 5], len(seen)))
+    read(rows | {"action": labels}).write(folder / "label", to="rllib")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=50)
@@ -74,19 +87,24 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name, columns in tables.items():
             for to in ("minari", "rllib"):
-                read(columns).write(Path(scratch) / to / f"{name}-v0", to=to)
-        loaded = run_peer("rllib", "load_converted.py", scratch)
+                bounds = (-2, 2) if name == "continuous" else None
+                read(columns, action_bounds=bounds).write(Path(scratch) / to / f"{name}-v0", to=to)
+        write_logs_to_clone(Path(scratch))
+        peers = run_peer("rllib", "load_converted.py", scratch)
     rows, agree = [], True
     for name, columns in tables.items():
-        expected = figures(columns)
-        rows.append([name, "source", *(f"{value:.6g}" for value in expected.values())])
-        for library, logs in loaded.items():
+        for library, logs in peers["loaded"].items():
+            expected = figures(columns, library)
             found = [logs[f"{name}-v0"][key] for key in expected]
             agree &= np.allclose(found, list(expected.values()), atol=1e-3)
+            rows.append([name, f"due in {library}", *(f"{x:.6g}" for x in expected.values())])
             rows.append([name, library, *(f"{value:.6g}" for value in found)])
     print_table(["Log", "Read by", *expected], rows)
-    if not agree:
-        raise SystemExit("A library read something other than the source.")
+    dose, label = peers["played"]["dose"], peers["played"]["label"]
+    print(f"Minari lists: {', '.join(peers['listed'])}.")
+    print(f"RLlib's clones play {dose:.2f} for a logged 10.5, and {label:g} for the third label.")
+    if not (agree and len(peers["listed"]) == len(tables) and abs(dose - 10.5) < 2 and label == 2):
+        raise SystemExit("A library found something other than the source.")
 
 
 if __name__ == "__main__":
