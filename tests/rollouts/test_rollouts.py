@@ -213,6 +213,23 @@ def test_correlated_noise_drifts_but_covers_the_same_range():
     assert drifting.propensity is None
 
 
+def test_plain_rules_act_in_the_command_and_in_python(cli):
+    def played(rule, env, **options):
+        return rollout(rule, env, episodes=3, **options).logs().load()
+
+    assert played("uniform", COUNT).action.tolist() == played("random", COUNT).action.tolist()
+    assert played("always:-1.5", "Pendulum-v1").action == pytest.approx(-1.5)
+    # The label 5 is forbidden at every third step, where the others share its chance.
+    masked = played("always:5", COUNT, env_options={"masked": "info"})
+    assert ((masked.action == 0) == (masked.step % 3 != 0)).all()
+    assert masked.propensity == pytest.approx(np.where(masked.action == 0, 1, 0.5))
+
+    left = cli("rollout", "always:0", "--env", "CartPole-v1", "--json").json
+    assert left["mean_return"] == rollout(lambda observation: 0, "CartPole-v1").mean_return
+    assert "no action '2'" in cli("rollout", "always:2", "--env", "CartPole-v1").err
+    assert "environment has none" in cli("rollout", "column:a", "--env", "CartPole-v1").err
+
+
 def test_a_function_must_answer_with_an_action():
     with pytest.raises(LogError, match="9 is not in the action space"):
         rollout(lambda observation: 9, COUNT)

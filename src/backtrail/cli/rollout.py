@@ -20,7 +20,10 @@ def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> A
 
 def rollout(
     policy: Annotated[
-        str, typer.Argument(help="A policy's folder, or 'random'.", metavar="POLICY")
+        str,
+        typer.Argument(
+            help="A policy's folder, 'uniform' (or 'random'), or 'always:ACTION'.", metavar="POLICY"
+        ),
     ],
     env: Annotated[
         str, typer.Option(metavar="ID", help="A Gymnasium or PettingZoo id, or module:Id.")

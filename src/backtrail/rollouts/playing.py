@@ -8,22 +8,28 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 from backtrail.episodes import Episodes
+from backtrail.policy import Policy, as_policy
 from backtrail.rollouts.blocks import declared_spec, joint_spec
-from backtrail.rollouts.choosers import AtRandom, ByFunction, ByPolicy, Chooser
+from backtrail.rollouts.controllers import (
+    Controller,
+    FunctionController,
+    PolicyController,
+    UniformController,
+)
 from backtrail.rollouts.copies import SINGLE_AGENT, EnvironmentCopies, SeparateCopies, VectorCopies
 from backtrail.rollouts.environments import Spaces, is_environment, make_environment, spaces_of
 from backtrail.rollouts.recorder import Recorder
 from backtrail.rollouts.runner import AgentGroup, EpisodeReturn, Runner
 from backtrail.rollouts.video import Video
-from backtrail.spec import OptionError, suggest
+from backtrail.spec import DiscreteActions, LogSpec, OptionError, spell, suggest
 
-RANDOM = "random"
+UNIFORM = ("uniform", "random")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutRequest:
     actor: Any
-    """A policy, a function or `RANDOM`; or a dict of those by agent."""
+    """A policy, a function or the name of a plain rule; or a dict of those by agent."""
     environment: Any
     options: Mapping[str, Any]
     episodes: range
@@ -31,6 +37,8 @@ class RolloutRequest:
     seed: int
     copies: int
     rescale: bool
+    sample: bool | None
+    explore: float | None
     correlation: float
     recorded: bool
     file_rows: int
@@ -93,7 +101,7 @@ def _groups(request: RolloutRequest, spaces: Mapping[Any, Spaces]) -> dict[Any, 
     for agent, own in spaces.items():
         actor = _actor_for(request.actor, agent)
         if (id(actor), own) not in groups:
-            groups[id(actor), own] = AgentGroup(own, _chooser(actor, own, request.rescale, shared))
+            groups[id(actor), own] = AgentGroup(own, _controller(actor, own, request, shared))
         by_agent[agent] = groups[id(actor), own]
     return by_agent
 
@@ -109,9 +117,25 @@ def _actor_for(actor: Any, agent: Any) -> Any:
     return actor
 
 
-def _chooser(actor: Any, spaces: Spaces, rescale: bool, shared: bool) -> Chooser:
+def _controller(actor: Any, spaces: Spaces, request: RolloutRequest, shared: bool) -> Controller:
+    if callable(actor):
+        return FunctionController(actor, spaces)
+    if actor in UNIFORM:
+        return UniformController(spaces)
     if isinstance(actor, str):
-        return AtRandom(spaces)
-    return (
-        ByFunction(actor, spaces) if callable(actor) else ByPolicy(actor, spaces, rescale, shared)
-    )
+        actor = _fixed_rule(actor, spaces).decider_for()
+    decider = actor.with_rule(request.sample, request.explore)
+    return PolicyController(decider, spaces, request.rescale, shared)
+
+
+def _fixed_rule(name: str, spaces: Spaces) -> Policy:
+    actions, label = declared_spec(spaces).actions, name.removeprefix("always:")
+    if label == name:
+        raise OptionError(f"{name} reads a log's column, and an environment has none.")
+    if isinstance(actions, DiscreteActions) and label not in (
+        known := [*map(spell, actions.labels)]
+    ):
+        raise OptionError(
+            f"The environment has no action {label!r}. {suggest(label, known, 'actions')}"
+        )
+    return as_policy(name, LogSpec(features=(), actions=actions))

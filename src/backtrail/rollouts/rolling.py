@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from backtrail.episodes import Episodes
+from backtrail.policy import as_policy, is_baseline
 from backtrail.rollouts.environments import is_environment
-from backtrail.rollouts.playing import RANDOM, RolloutRequest, play, play_apart
+from backtrail.rollouts.playing import RolloutRequest, play, play_apart
 from backtrail.rollouts.progress import progress_of
 from backtrail.rollouts.recorder import FILE_ROWS
 from backtrail.rollouts.recording import open_recording
@@ -50,10 +51,10 @@ def rollout(
 ) -> Rollout:
     """Play whole `episodes` (10 by default), or exactly `steps` steps of the environment.
 
-    `policy` is a `Policy` or its path, "random", a function from an observation to an action, or
-    a dict of those by agent. `env` is an id, `module:Id`, a function that makes an environment,
-    or a Gymnasium or PettingZoo environment itself. Episode i starts from `reset(seed=seed + i)`,
-    and is the same for any number of `copies` and `workers`.
+    `policy` is a `Policy` or its path, "uniform" (or "random"), "always:ACTION", a function from
+    an observation to an action, or a dict of those by agent. `env` is an id, `module:Id`, a function
+    that makes an environment, or a Gymnasium or PettingZoo environment itself. Episode i starts from
+    `reset(seed=seed + i)`, and is the same for any number of `copies` and `workers`.
 
     `noise_correlation` makes each random choice resemble the agent's last one. Steps are written
     to the folder `record`, or else with `keep` held for `Rollout.logs`. `executor` is a parallel
@@ -80,6 +81,8 @@ def rollout(
         seed=seed,
         copies=min(copies, steps or count),
         rescale=rescale,
+        sample=sample,
+        explore=explore,
         correlation=noise_correlation,
         recorded=keep or record is not None,
         file_rows=file_rows,
@@ -130,19 +133,14 @@ def _actor(policy: Any, sample: bool | None, explore: float | None) -> Any:
         distinct = {id(one): one for one in policy.values()}
         ready = {key: _actor(one, sample, explore) for key, one in distinct.items()}
         return {agent: ready[id(one)] for agent, one in policy.items()}
-    if isinstance(policy, str) and policy == RANDOM:
-        return RANDOM
-    if isinstance(policy, str | os.PathLike):
-        from backtrail.policy import load
-
-        policy = load(policy)
-    if hasattr(policy, "with_rule"):
-        return policy.with_rule(sample, explore)
-    if not callable(policy):
-        raise OptionError(f"{policy!r} is not a policy, a path, 'random' or a function.")
-    if sample or explore:
-        raise OptionError("sample and explore change a policy's acting rule; a function has none.")
-    return policy
+    if callable(policy):
+        if sample or explore:
+            raise OptionError(
+                "sample and explore change a policy's acting rule; a function has none."
+            )
+        return policy
+    # A plain rule waits for the environment's actions.
+    return policy if is_baseline(policy) else as_policy(policy)
 
 
 def _waves(request: RolloutRequest, workers: int) -> Iterator[list[RolloutRequest]]:

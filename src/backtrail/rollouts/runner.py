@@ -1,4 +1,4 @@
-"""The loop of a rollout: turns to choosers, actions to environments, steps to a recorder."""
+"""The loop of a rollout: turns to controllers, actions to environments, steps to a recorder."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.policy.live import NEW
 from backtrail.rollouts.chance import drift, stream_of, uniform
-from backtrail.rollouts.choosers import Chooser, Situation
+from backtrail.rollouts.controllers import Controller, Waiting
 from backtrail.rollouts.copies import EnvironmentCopies, Turn
 from backtrail.rollouts.environments import Spaces
 from backtrail.rollouts.recorder import Recorder
@@ -28,10 +28,10 @@ class EpisodeReturn(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class AgentGroup:
-    """Agents with equal spaces and one chooser, which decide in one batch."""
+    """Agents with equal spaces and one controller, which decide in one batch."""
 
     spaces: Spaces
-    chooser: Chooser
+    controller: Controller
 
 
 @dataclass(slots=True, eq=False)
@@ -50,7 +50,7 @@ class _LiveAgent:
 
 
 class _Event(NamedTuple):
-    seat: _LiveAgent
+    live: _LiveAgent
     turn: Turn
     parts: list[Column]
 
@@ -72,7 +72,7 @@ class Runner:
     def __post_init__(self) -> None:
         self._numbers = {agent: number for number, agent in enumerate(self.groups)}
         self._episode_of: dict[int, int] = {}
-        self._seats: dict[int, dict[Any, _LiveAgent]] = {}
+        self._agents: dict[int, dict[Any, _LiveAgent]] = {}
         self._events: dict[AgentGroup, list[_Event]] = {}
 
     def run(self, episodes: Iterable[int], steps: int | None, report: Callable[[], None]) -> None:
@@ -80,17 +80,17 @@ class Runner:
         upcoming = iter(episodes)
         for copy, episode in zip(range(self.environments.copies), upcoming, strict=False):
             self._begin(copy, episode)
-        while self._seats and self.steps != steps:
-            playing = list(self._seats)
-            acting = [copy for copy in playing if self._seats[copy]]
+        while self._agents and self.steps != steps:
+            playing = list(self._agents)
+            acting = [copy for copy in playing if self._agents[copy]]
             if steps is not None and self.steps + len(acting) > steps:
                 playing = acting[: steps - self.steps]
             actions = self._decide(playing)
             self.steps += sum(map(bool, actions.values()))
             for copy, turns in self.environments.step(actions).items():
                 self._note(copy, turns)
-                if not self._seats[copy]:
-                    del self._seats[copy]
+                if not self._agents[copy]:
+                    del self._agents[copy]
                     self.episodes += 1
                     if self.steps != steps and (episode := next(upcoming, -1)) >= 0:
                         self._begin(copy, episode)
@@ -98,20 +98,20 @@ class Runner:
         self._stop()
 
     def _begin(self, copy: int, episode: int) -> None:
-        self._episode_of[copy], self._seats[copy] = episode, {}
+        self._episode_of[copy], self._agents[copy] = episode, {}
         self._note(copy, self.environments.reset(copy, self.seed + episode))
 
     def _note(self, copy: int, turns: Sequence[Turn]) -> None:
-        seats, episode = self._seats[copy], self._episode_of[copy]
+        agents, episode = self._agents[copy], self._episode_of[copy]
         for turn in turns:
             agent, done = turn.agent, turn.terminated or turn.truncated
-            if agent not in seats:
+            if agent not in agents:
                 if done:  # It never got to act.
                     continue
                 stream = stream_of(self.seed + episode, self._numbers[agent])
-                seats[agent] = _LiveAgent(copy, episode, agent, stream)
-            seat, group = seats.pop(agent) if done else seats[agent], self.groups[agent]
-            event = _Event(seat, turn, group.spaces.observations.parts(turn.observation))
+                agents[agent] = _LiveAgent(copy, episode, agent, stream)
+            live, group = agents.pop(agent) if done else agents[agent], self.groups[agent]
+            event = _Event(live, turn, group.spaces.observations.parts(turn.observation))
             self._events.setdefault(group, []).append(event)
         if self.watch:
             self.watch(episode)
@@ -121,93 +121,93 @@ class Runner:
         actions: dict[int, dict[Any, Any]] = {copy: {} for copy in copies}
         events, self._events = self._events, {}
         for group, own in events.items():
-            later = [e for e in own if e.seat.copy not in actions and not _is_last(e.turn)]
+            later = [e for e in own if e.live.copy not in actions and not _is_last(e.turn)]
             if later:
                 self._events[group] = later
-                own = [e for e in own if e.seat.copy in actions or _is_last(e.turn)]
+                own = [e for e in own if e.live.copy in actions or _is_last(e.turn)]
             if own and (waiting := self._take_in(group, own)):
-                for seat, action in self._answer(group, *waiting):
-                    actions[seat.copy][seat.agent] = action
+                for live, action in self._answer(group, *waiting):
+                    actions[live.copy][live.agent] = action
         return actions
 
     def _take_in(
         self, group: AgentGroup, events: list[_Event]
-    ) -> tuple[list[_LiveAgent], Situation] | None:
+    ) -> tuple[list[_LiveAgent], Waiting] | None:
         """Complete the steps that led to these turns. Gives the agents that go on, if any do."""
-        seats, turns, parts = zip(*events, strict=True)
+        agents, turns, parts = zip(*events, strict=True)
         columns = group.spaces.observations.columns(parts)
         masks = group.spaces.actions.masks([turn.mask for turn in turns])
         rewards = np.array([turn.reward for turn in turns], float).reshape(len(turns))
         if not np.isfinite(rewards).all():
             wrong = int(np.isfinite(rewards).argmin())
-            raise LogError(f"Episode {seats[wrong].episode} gave the reward {rewards[wrong]}.")
-        for seat, reward in zip(seats, rewards.tolist(), strict=True):
-            seat.total += reward
+            raise LogError(f"Episode {agents[wrong].episode} gave the reward {rewards[wrong]}.")
+        for live, reward in zip(agents, rewards.tolist(), strict=True):
+            live.total += reward
         if self.recorder:
-            handles = np.array([seat.recorded for seat in seats])
-            keys = [self.seed + seat.episode for seat in seats]
+            handles = np.array([live.recorded for live in agents])
+            keys = [self.seed + live.episode for live in agents]
             handles = self.recorder.see(handles, keys, turns, columns, masks, rewards)
-            for seat, handle in zip(seats, handles.tolist(), strict=True):
-                seat.recorded = handle
+            for live, handle in zip(agents, handles.tolist(), strict=True):
+                live.recorded = handle
         going = [row for row, turn in enumerate(turns) if not _is_last(turn)]
         if len(going) < len(turns):
-            self._retire(group, [e.seat for e in events if _is_last(e.turn)], finished=True)
+            self._retire(group, [e.live for e in events if _is_last(e.turn)], finished=True)
         if not going:
             return None
-        waiting = [seats[row] for row in going]
+        going_on = [agents[row] for row in going]
         rows = slice(None) if len(going) == len(turns) else going
-        return waiting, Situation(
+        return going_on, Waiting(
             [turns[row] for row in going],
             {name: column[rows] for name, column in columns.items()},
             None if masks is None else masks[rows],
             rewards[rows],
-            np.array([seat.handle for seat in waiting]),
-            self._chance(waiting, group.chooser.chances),
+            np.array([live.handle for live in going_on]),
+            self._chance(going_on, group.controller.draws),
         )
 
-    def _chance(self, seats: list[_LiveAgent], count: int) -> Column:
-        chance = uniform([seat.stream for seat in seats], [seat.steps for seat in seats], count)
+    def _chance(self, agents: list[_LiveAgent], count: int) -> Column:
+        chance = uniform([live.stream for live in agents], [live.steps for live in agents], count)
         if self.correlation:
             start = np.full(count, np.nan)
-            before = np.array([start if seat.chance is None else seat.chance for seat in seats])
+            before = np.array([start if live.chance is None else live.chance for live in agents])
             chance = drift(chance, before, self.correlation)
-            for seat, own in zip(seats, chance, strict=True):
-                seat.chance = own
+            for live, own in zip(agents, chance, strict=True):
+                live.chance = own
         return chance
 
     def _answer(
-        self, group: AgentGroup, seats: list[_LiveAgent], situation: Situation
+        self, group: AgentGroup, agents: list[_LiveAgent], waiting: Waiting
     ) -> Iterable[tuple[_LiveAgent, Any]]:
-        entries, propensity, handles = group.chooser.choose(situation)
-        for seat, handle in zip(seats, handles.tolist(), strict=True):
-            seat.handle = handle
-            seat.steps += 1
+        entries, propensity, handles = group.controller.choose(waiting)
+        for live, handle in zip(agents, handles.tolist(), strict=True):
+            live.handle = handle
+            live.steps += 1
         if self.recorder:
             # With correlated noise, an action's chance depends on noise that no log holds.
-            known = np.full(len(seats), np.nan) if self.correlation else propensity
-            self.recorder.act([seat.recorded for seat in seats], entries, known)
-        return zip(seats, group.spaces.actions.to_environment(entries), strict=True)
+            known = np.full(len(agents), np.nan) if self.correlation else propensity
+            self.recorder.act([live.recorded for live in agents], entries, known)
+        return zip(agents, group.spaces.actions.to_environment(entries), strict=True)
 
-    def _retire(self, group: AgentGroup, seats: Sequence[_LiveAgent], finished: bool) -> None:
-        group.chooser.forget([seat.handle for seat in seats])
+    def _retire(self, group: AgentGroup, agents: Sequence[_LiveAgent], finished: bool) -> None:
+        group.controller.forget([live.handle for live in agents])
         self.outcomes += [
-            EpisodeReturn(seat.episode, seat.agent, seat.total, seat.steps, finished)
-            for seat in seats
-            if seat.steps
+            EpisodeReturn(live.episode, live.agent, live.total, live.steps, finished)
+            for live in agents
+            if live.steps
         ]
 
     def _stop(self) -> None:
         """Complete the last steps, and leave open the episodes that are still running."""
-        noted = {event.seat for own in self._events.values() for event in own}
-        for copy, seats in self._seats.items():
-            if idle := [agent for agent, seat in seats.items() if seat not in noted]:
+        noted = {event.live for own in self._events.values() for event in own}
+        for copy, agents in self._agents.items():
+            if idle := [agent for agent, live in agents.items() if live not in noted]:
                 self._note(copy, [self.environments.interrupt(copy, agent) for agent in idle])
         for group, own in self._events.items():
             if waiting := self._take_in(group, own):
                 self._retire(group, waiting[0], finished=False)
                 if self.recorder:
-                    self.recorder.leave([seat.recorded for seat in waiting[0]])
-        self._events, self._seats = {}, {}
+                    self.recorder.leave([live.recorded for live in waiting[0]])
+        self._events, self._agents = {}, {}
 
 
 def _is_last(turn: Turn) -> bool:

@@ -26,7 +26,7 @@ _LAYERS = Layers(hidden=(64, 64), activation="silu")
 _UPDATES, _BATCH, _LEARNING_RATE = 15_000, 256, 5e-3
 _NOISE = 0.02
 """Added to the states that it learns from, so that it returns to them, and errors do not add up."""
-_EPISODES = 256
+_EPISODES, _MARGIN = 256, 0.25
 _STEPS_WITHOUT_A_LIMIT, _MOST_STEPS = 500, 1000
 
 
@@ -41,7 +41,9 @@ class Dynamics:
     """Of the change and the reward."""
     low: Column
     high: Column
-    """Of the logged numbers and the reward."""
+    """Numbers beyond these are far from the log's. Nothing is known there, so the worst is assumed."""
+    rewards: tuple[float, float]
+    """The least and the greatest of a step, with 0 among them if episodes end."""
     starts: Column
     steps: int
 
@@ -52,7 +54,6 @@ class Dynamics:
         rows = np.flatnonzero(has_known_target(episodes))
         following = episodes.following[rows]
         after = np.where(following[:, None] < 0, numbers[rows], numbers[following])
-        reached = np.column_stack([after, episodes.reward[rows]])
         outcomes = np.column_stack([after - numbers[rows], episodes.reward[rows]])
         centre, scale = outcomes.mean(axis=0), outcomes.std(axis=0) + 1e-6
         scale[:-1] += _NOISE
@@ -64,29 +65,38 @@ class Dynamics:
         with jax.enable_x64(False):
             first = Trained.of(config.build(seed=seed))
             network = _fit(first, data, scale[:-1], jax.random.key(seed))
-        longest = int(episodes.lengths.max())
-        steps = max(longest, _STEPS_WITHOUT_A_LIMIT) if episodes.terminated.any() else longest
+        ends, longest = episodes.terminated.any(), int(episodes.lengths.max())
+        rewards = np.append(episodes.reward, [0] if ends else [])
         starts = np.resize(np.random.default_rng(seed).permutation(episodes.first_rows), _EPISODES)
-        low, high = reached.min(axis=0), reached.max(axis=0)
+        margin = _MARGIN * np.ptp(numbers, axis=0) + _MARGIN
         return cls(
-            coding, network, centre, scale, low, high, numbers[starts], min(steps, _MOST_STEPS)
+            coding,
+            network,
+            centre,
+            scale,
+            low=numbers.min(axis=0) - margin,
+            high=numbers.max(axis=0) + margin,
+            rewards=(rewards.min(), rewards.max()),
+            starts=numbers[starts],
+            steps=min(max(longest, _STEPS_WITHOUT_A_LIMIT if ends else 0), _MOST_STEPS),
         )
 
     def returns(self, decider: Decider) -> Column:
         """One for each of some logged start states. The decider has this coding and no memory."""
         numbers, rng = self.starts, np.random.default_rng(0)
         totals, running = np.zeros(len(numbers)), np.ones(len(numbers), bool)
-        for _ in range(self.steps):
+        for steps_left in reversed(range(self.steps)):
             action, _ = decider.distribution({NUMBERS: numbers}, {})[0].draw(rng)
             predicted = np.asarray(_predict(self.network, _inputs(self.coding, numbers, action)))
-            reached = self.centre + self.scale * predicted[:, :-1]
-            reached[:, :-1] += numbers
-            reached = np.clip(reached, self.low, self.high)
-            totals += running * reached[:, -1]
+            outcome = self.centre + self.scale * predicted[:, :-1]
+            numbers = (numbers + running[:, None] * outcome[:, :-1]).astype(np.float32)
+            totals += running * np.clip(outcome[:, -1], *self.rewards)
             running &= predicted[:, -1] < 0
+            lost = running & ((numbers < self.low) | (numbers > self.high)).any(axis=1)
+            totals += lost * steps_left * self.rewards[0]
+            running &= ~lost
             if not running.any():
                 break
-            numbers = reached[:, :-1].astype(np.float32)
         return totals
 
 

@@ -1,21 +1,21 @@
-"""The three things that can act in a rollout: chance, a function, and a policy."""
+"""What acts in a rollout: a policy, a function, or a uniform policy for each entry of the action."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from backtrail.coding import NUMBERS
 from backtrail.episodes import Column
+from backtrail.policy import Decider, as_policy
 from backtrail.policy.live import NEW, Player
 from backtrail.rollouts.copies import Turn
 from backtrail.rollouts.environments import Spaces
 from backtrail.rollouts.matching import ActionMatch, match_features
-from backtrail.spec import LogError, PolicyError
-
-if TYPE_CHECKING:
-    from backtrail.policy import Decider
+from backtrail.spec import DiscreteActions, LogError, LogSpec, PolicyError
 
 
 class Decision(NamedTuple):
@@ -26,7 +26,7 @@ class Decision(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Situation:
+class Waiting:
     """The agents of one group that have to act, with a row each."""
 
     turns: Sequence[Turn]
@@ -34,53 +34,56 @@ class Situation:
     masks: Column | None
     rewards: Column
     handles: Column
-    """From the chooser's last answer for each agent, or `NEW`."""
+    """From the controller's last answer for each agent, or `NEW`."""
     chance: Column
-    """Uniform numbers in 0..1, as many per row as the chooser asks for."""
+    """Uniform numbers in 0..1, as many per row as the controller asks for."""
 
 
-class Chooser(Protocol):
-    @property
-    def chances(self) -> int:
-        """The random numbers that one decision uses up."""
+class Controller:
+    draws = 0
+    """The random numbers that one decision uses up."""
 
-    def choose(self, situation: Situation) -> tuple[Column, Column, Column]:
+    def choose(self, waiting: Waiting) -> tuple[Column, Column, Column]:
         """The entries of each action, its propensity (NaN if unknown), and the agents' handles."""
-
-    def forget(self, handles: Sequence[int]) -> None: ...
-
-
-class AtRandom:
-    """Uniform among the allowed actions, or between the bounds; see `_unbounded` for no bounds."""
-
-    def __init__(self, spaces: Spaces) -> None:
-        self._layout = spaces.actions
-        self.chances = spaces.actions.size
-
-    def choose(self, situation: Situation) -> tuple[Column, Column, Column]:
-        layout, chance = self._layout, situation.chance
-        entries, propensity = np.empty(chance.shape), np.ones(len(chance))
-        for place, (low, high) in enumerate(zip(layout.low, layout.high, strict=True)):
-            share = chance[:, place]
-            if layout.discrete[place] and situation.masks is not None:
-                start = layout.mask_starts[place]
-                ranks = situation.masks[:, start : start + layout.counts[place]].cumsum(axis=1)
-                if not ranks[:, -1].all():
-                    raise LogError("The environment asks for an action, but its mask allows none.")
-                entries[:, place] = low + (ranks > (share * ranks[:, -1])[:, None]).argmax(axis=1)
-                propensity /= ranks[:, -1]
-            elif layout.bounded[place]:
-                width = high - low + layout.whole[place]
-                values = low + share * width
-                entries[:, place] = np.floor(values) if layout.whole[place] else values
-                propensity /= width or 1
-            else:
-                entries[:, place], density = _unbounded(share, low, high)
-                propensity *= density
-        return entries, propensity, situation.handles
+        raise NotImplementedError
 
     def forget(self, handles: Sequence[int]) -> None:
-        """There is no history to drop."""
+        """Drop the history of agents that are done."""
+
+
+class UniformController(Controller):
+    """Entry by entry, since a space may have no bounds, or too many combinations to be labels."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._layout, self.draws = spaces.actions, spaces.actions.size
+
+    def choose(self, waiting: Waiting) -> tuple[Column, Column, Column]:
+        places = range(self._layout.size)
+        entries, chances = zip(*(self._entry(place, waiting) for place in places), strict=True)
+        return np.column_stack(entries), np.prod(chances, axis=0), waiting.handles
+
+    def _entry(self, place: int, waiting: Waiting) -> tuple[Column, Column]:
+        layout, share = self._layout, waiting.chance[:, place]
+        low, high, count = layout.low[place], layout.high[place], layout.counts[place]
+        if layout.discrete[place] and waiting.masks is not None:
+            allowed = waiting.masks[:, layout.mask_starts[place] :][:, :count]
+            if not allowed.any(axis=1).all():
+                raise LogError("The environment asks for an action, but its mask allows none.")
+            inputs = {NUMBERS: np.zeros((len(share), 0), np.float32)}
+            distribution, _ = _uniform(count).distribution(inputs, {}, allowed)
+            label, chance = distribution.draw(_RowDraws(share[:, None]))  # type: ignore[arg-type]
+            return low + label, chance
+        if not layout.bounded[place]:
+            return _unbounded(share, low, high)
+        width = high - low + layout.whole[place]
+        values = np.floor(low + share * width) if layout.whole[place] else low + share * width
+        return values, np.full(len(share), 1 / (width or 1))
+
+
+@cache
+def _uniform(labels: int) -> Decider:
+    spec = LogSpec(features=(), actions=DiscreteActions(labels=tuple(range(labels))))
+    return as_policy("uniform", spec).decider_for()
 
 
 def _unbounded(share: Column, low: float, high: float) -> tuple[Column, Column]:
@@ -90,10 +93,8 @@ def _unbounded(share: Column, low: float, high: float) -> tuple[Column, Column]:
     return (low - np.log(share) if np.isinf(high) else high + np.log(share)), share
 
 
-class ByFunction:
+class FunctionController(Controller):
     """`function(observation)`, with the keywords `agent` and `mask` too if it names them."""
-
-    chances = 0
 
     def __init__(self, function: Callable[..., Any], spaces: Spaces) -> None:
         self._function, self._layout = function, spaces.actions
@@ -103,42 +104,39 @@ class ByFunction:
             parameters = set()
         self._keywords = parameters & {"agent", "mask"}
 
-    def choose(self, situation: Situation) -> tuple[Column, Column, Column]:
+    def choose(self, waiting: Waiting) -> tuple[Column, Column, Column]:
         entries, propensities = [], []
-        for turn in situation.turns:
+        for turn in waiting.turns:
             keywords = {name: getattr(turn, name) for name in self._keywords}
             answer = self._function(turn.observation, **keywords)
             action, propensity = answer if isinstance(answer, Decision) else (answer, np.nan)
             entries.append(self._layout.from_environment(action))
             propensities.append(propensity)
-        return np.array(entries), np.array(propensities, float), situation.handles
-
-    def forget(self, handles: Sequence[int]) -> None:
-        """The function keeps its own history, if any."""
+        return np.array(entries), np.array(propensities, float), waiting.handles
 
 
-class ByPolicy:
-    def __init__(self, decider: "Decider", spaces: Spaces, rescale: bool, shared: bool) -> None:
+class PolicyController(Controller):
+    def __init__(self, decider: Decider, spaces: Spaces, rescale: bool, shared: bool) -> None:
         self._coding, self._layout = decider.coding, spaces.actions
         self._features = match_features(decider.coding.features, spaces.observations, shared)
         self._actions = ActionMatch(decider.coding.actions, spaces.actions, rescale, shared)
         self._player = Player(decider)
         # One number picks a mixture's component, and one each entry of the action.
         discrete = self._actions.table is not None
-        self.chances = 1 if discrete else 1 + decider.coding.actions.size
+        self.draws = 1 if discrete else 1 + decider.coding.actions.size
 
-    def choose(self, situation: Situation) -> tuple[Column, Column, Column]:
-        handles = situation.handles
+    def choose(self, waiting: Waiting) -> tuple[Column, Column, Column]:
+        handles = waiting.handles
         if (known := handles != NEW).any():
-            self._player.reward(handles[known], situation.rewards[known])
-        coded = self._coding.encode(self._features(situation.columns), len(handles))
-        allowed = self._actions.allowed(situation.masks, len(handles))
+            self._player.reward(handles[known], waiting.rewards[known])
+        coded = self._coding.encode(self._features(waiting.columns), len(handles))
+        allowed = self._actions.allowed(waiting.masks, len(handles))
         if allowed is not None and not allowed.any(axis=1).all():
             raise PolicyError(
                 "The environment's mask allows none of the actions that the policy knows. "
                 "Declare them all with --actions when training."
             )
-        move = self._player.decide(coded, allowed, handles, _Dealer(situation.chance))
+        move = self._player.decide(coded, allowed, handles, _RowDraws(waiting.chance))
         propensity = move.propensity * self._actions.density_factor
         return self._actions.entries(move.action), propensity, move.handles
 
@@ -146,7 +144,7 @@ class ByPolicy:
         self._player.forget([handle for handle in handles if handle != NEW])
 
 
-class _Dealer:
+class _RowDraws:
     """Stands in for a random generator, and deals each row's own numbers in turn."""
 
     def __init__(self, chance: Column) -> None:
