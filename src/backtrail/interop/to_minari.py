@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
+from backtrail.interop.minari import LABELS_VERSION
 from backtrail.interop.writing import (
     Tally,
     WritableLogs,
@@ -43,8 +44,6 @@ class _Array(NamedTuple):
 
 def write(source: WritableLogs, folder: Path, name: str) -> list[str]:
     import h5py
-
-    from backtrail.interop.minari import LABELS_VERSION
 
     tally = Tally()
     (folder / "data").mkdir()

@@ -112,7 +112,11 @@ class LogFile:
                 if self.member is None and not compression.is_compressed(stream.read(16)):
                     return self.stored()
             scratch = _TemporaryFile(self._safe_suffix())
-            with self.open() as source, scratch.path.open("wb") as target:
+            with (
+                storage_errors(self.name, "unpack"),
+                self.open() as source,
+                scratch.path.open("wb") as target,
+            ):
                 shutil.copyfileobj(source, target, 2**20)
             self._cache["plain"] = scratch
         return Path(self._cache["plain"].path)

@@ -2,6 +2,5 @@
 
 from backtrail.interop.databases.embedded import dialect_of
 from backtrail.interop.databases.query import Query, is_database
-from backtrail.storage import without_password
 
-__all__ = ["Query", "dialect_of", "is_database", "without_password"]
+__all__ = ["Query", "dialect_of", "is_database"]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from backtrail.spec import BacktrailError, LogError
+from backtrail.spec import BacktrailError, LogError, RunError
 
 # A damaged file can put a value of any type anywhere, and each library fails in its own way.
 _SYMPTOMS = (
@@ -27,7 +27,7 @@ def parsing(where: str, what: str) -> Iterator[None]:
     """Report failures in the block as faults of `where`, which should have held `what`."""
     try:
         yield
-    except BacktrailError:
+    except (BacktrailError, RunError):
         raise
     except Unreadable as error:
         raise LogError(f"{where}: {error}") from None

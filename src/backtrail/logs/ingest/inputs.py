@@ -72,9 +72,6 @@ class InputBatch:
     """How many rows of that input came before it."""
 
 
-Batch = InputBatch  # Until its users have moved.
-
-
 @dataclass
 class Listing:
     inputs: list[Input]

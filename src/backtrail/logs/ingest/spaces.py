@@ -8,8 +8,6 @@ import numpy as np
 from backtrail.interop.spaces import Leaf, space_leaves
 from backtrail.spec import CompositeActions, ContinuousActions, DiscreteActions
 
-__all__ = ["Declared", "entries_of", "match_leaves", "space_leaves"]
-
 
 @dataclass(frozen=True)
 class Declared:

@@ -33,7 +33,7 @@ def to_arrow(episodes: Episodes, options: ReadOptions | None = None) -> pa.Table
     return _table(episodes, options or ReadOptions.parse({}), tally_block(episodes), 0)
 
 
-def tables(source: WritableLogs, tally: Tally) -> Iterator[pa.Table]:
+def flat_tables(source: WritableLogs, tally: Tally) -> Iterator[pa.Table]:
     """A table per block, all with the same columns."""
     before = 0
     for episodes in blocks(source):
@@ -41,7 +41,7 @@ def tables(source: WritableLogs, tally: Tally) -> Iterator[pa.Table]:
         before += len(episodes)
 
 
-def losses(source: WritableLogs, tally: Tally, format: str) -> list[str]:
+def flat_losses(source: WritableLogs, tally: Tally, format: str) -> list[str]:
     notes = dropped(tally, "a flat table", _KEPT)
     actions = source.spec.actions
     if any(space.declared for space in getattr(actions, "spaces", [actions])):

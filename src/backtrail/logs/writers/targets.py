@@ -4,7 +4,7 @@ import re
 
 from backtrail.interop import to_minari, to_rllib
 from backtrail.interop.writing import WritableLogs, tally_logs
-from backtrail.logs.writers import flat
+from backtrail.logs.writers.flat import flat_losses, flat_tables
 from backtrail.spec import LogError, OptionError, suggest
 from backtrail.storage import AnyPath, Location
 from backtrail.tables.writing import TABLE_FORMATS, escape_note, write_table
@@ -33,8 +33,8 @@ def write_logs(
         raise LogError(f"There are no rows to write to {out}.")
     if target in TABLE_FORMATS:
         tally = tally_logs(source)
-        escaped = write_table(flat.tables(source, tally), out, escape, format=target)
-        notes = flat.losses(source, tally, target)
+        escaped = write_table(flat_tables(source, tally), out, escape, format=target)
+        notes = flat_losses(source, tally, target)
         return [*notes, escape_note(escaped, out)] if escaped else notes
     writer = to_minari if target == "minari" else to_rllib
     present = out.entries()
