@@ -1,6 +1,8 @@
 """Windows of n + 1 timesteps, laid out as TF-Agents' trajectories are."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -33,17 +35,12 @@ def windows(episodes: Episodes, n: int) -> dict[str, Any]:
     last = rows[:, -1]
     observed = np.column_stack([rows[:, :-1], following[last]])
 
+    own_rows = np.column_stack([rows[:, :-1], last + joined[last]])
+
     def with_next(name: str, values: Column, later: Column | None = None) -> Column:
-        own = np.asarray(values[np.column_stack([rows[:, :-1], last + joined[last]])])
+        own = np.asarray(values[own_rows])
         if (later := episodes.extras.get(NEXT_STEP + name, later)) is not None:
-            final = later[last]
-            # The closing row of a table of timesteps may have left its action empty.
-            absent = (
-                (final < 0 if final.dtype.kind == "i" else np.isnan(final))
-                if name == "action"
-                else False
-            )
-            own[:, -1] = np.where(absent, own[:, -1], final)
+            own[:, -1] = later[last]
         return own
 
     ended = np.zeros(episodes.rows, bool)
@@ -56,7 +53,7 @@ def windows(episodes: Episodes, n: int) -> dict[str, Any]:
     info = {k: with_next(k, v) for k, v in episodes.extras.items() if k.split(".")[0] == _INFO}
     return {
         "observation": _observations(episodes, observed),
-        "action": _as_logged(episodes, with_next("action", episodes.action)),
+        "action": _actions(episodes, own_rows, last),
         "step_type": with_next(STEP_TYPE, types, next_types).astype(np.int32),
         "next_step_type": next_types[rows].astype(np.int32),
         "reward": episodes.reward[rows],
@@ -85,12 +82,32 @@ def _decoded(feature: Feature, values: Column) -> Column:
     return np.array([*feature.categories, None], object)[values] if is_text else values
 
 
-def _as_logged(episodes: Episodes, action: Column) -> Column:
-    space = episodes.spec.actions
+def _actions(episodes: Episodes, rows: Column, last: Column) -> Column:
+    """As logged. The closing row of a table of timesteps may have its own action, or none."""
+    space, action = episodes.spec.actions, episodes.action[rows]
+    closing = episodes.extras.get(NEXT_STEP + "action", episodes.action[:0])
+    closing = closing[last] if len(closing) else action[:, -1]
     if not isinstance(space, DiscreteActions):
+        action[:, -1] = np.where(np.isnan(closing), action[:, -1], closing)
         return action.reshape(*action.shape[:2], *getattr(space, "shape", (space.size,)))
-    mixed = len({type(label) for label in space.labels} - {int, float}) > 1
-    return np.asarray(np.array([*map(spell, space.labels)] if mixed else space.labels)[action])
+    labels = {spell(label): label for label in space.labels}
+    if closing.dtype.kind != "i":  # Stores of version 1 hold positions, and later ones text.
+        for text in sorted(set(closing) - {None}, key=spell):
+            labels.setdefault(spell(text), _like(space.labels[0], spell(text)))
+        place_of = {text: place for place, text in enumerate(labels)}
+        closing = np.array([-1 if x is None else place_of[spell(x)] for x in closing], int)
+    action[:, -1] = np.where(closing < 0, action[:, -1], closing)
+    is_mixed = len({type(label) for label in labels.values()} - {int, float}) > 1
+    return np.asarray(np.array([*labels] if is_mixed else [*labels.values()])[action])
+
+
+def _like(label: Any, text: str) -> Any:
+    """What a text spells, in the type of a known label."""
+    if isinstance(label, tuple):
+        return tuple(map(_like, label, text.split("|")))
+    with suppress(ValueError):
+        return text if isinstance(label, str) else json.loads(text)
+    return text
 
 
 def _nested(columns: Mapping[str, Column]) -> dict[str, Any]:

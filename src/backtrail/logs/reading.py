@@ -24,7 +24,7 @@ from backtrail.logs.ingest import Facts, Input, Listing, Request, Survey
 from backtrail.logs.ingest.inputs import is_location
 from backtrail.logs.ingest.roles import alternative, check_columns, flag
 from backtrail.logs.ingest.spill import Partitions, Spool
-from backtrail.logs.ingest.times import as_moment
+from backtrail.logs.ingest.time_units import as_moment
 from backtrail.logs.log import Logs
 from backtrail.logs.memory import memory_budget
 from backtrail.logs.store import Header, Store, write_part
@@ -78,9 +78,8 @@ def make_request(now: datetime | np.datetime64 | None = None, **arguments: Any) 
 def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
     budget = memory_budget(memory)
     parts = source if isinstance(source, list | tuple) else [source]
-    if parts and all(isinstance(part, Episodes | Logs) for part in parts):
-        every = [x if isinstance(x, Logs) else Logs.from_episodes(x) for x in parts]
-        return _read_logs(every, request, budget)
+    if parts and all(map(_holds_episodes, parts)):
+        return _read_logs([*map(_as_logs, parts)], request, budget)
     listing = ingest.list_inputs(source, request, budget)
     if {input.format for input in listing.inputs} != {"store"}:
         return _announced(_read_rows(listing, request, budget))
@@ -89,6 +88,17 @@ def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
     if store.is_one and changes is None:
         return _announced(open_store(store, budget, listing.warnings))
     return _read_again(listing, changes, store.header, budget)
+
+
+def _holds_episodes(source: Any) -> bool:
+    """Rollouts and collected batches have a method that gives their logs."""
+    return isinstance(source, Episodes | Logs) or callable(getattr(type(source), "logs", None))
+
+
+def _as_logs(source: Any) -> Logs:
+    if isinstance(source, Episodes):
+        return Logs.from_episodes(source)
+    return source if isinstance(source, Logs) else source.logs()
 
 
 def _read_logs(every: list[Logs], request: Request, budget: int) -> Logs:

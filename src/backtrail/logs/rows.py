@@ -19,11 +19,10 @@ from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.inputs import joined_batches, with_partitions
 from backtrail.logs.ingest.names import ColumnNames, fold, match
-from backtrail.logs.ingest.numbers import quick_cast
 from backtrail.logs.ingest.ordering import order_rows
 from backtrail.logs.ingest.profile import BY_POLICY
 from backtrail.logs.ingest.survey import time_numbers
-from backtrail.logs.ingest.times import in_ticks, seconds_per_tick
+from backtrail.logs.ingest.time_units import in_ticks, seconds_per_tick
 from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOptions, warn
 from backtrail.tables.arrays import (
     is_untyped,
@@ -35,6 +34,7 @@ from backtrail.tables.arrays import (
     whole,
 )
 from backtrail.tables.format import Content
+from backtrail.tables.numbers import quick_cast
 from backtrail.tables.parquet import DETAILS
 
 
@@ -98,6 +98,11 @@ def read_rows(
     profile, batches = _scan(source, request, originals)
     if not profile.rows and (empty := _header_only(originals, profile, request, spec)):
         return empty
+    if profile.rows != sum(table.num_rows for table in originals):
+        raise LogError(
+            f"{profile.where} has a row for each episode. Make it a row for each step first, with "
+            "`backtrail convert --to parquet`."
+        )
     plan = ingest.make_plan(request, profile, only_features=True)
     table = pa.concat_tables(
         _typed(Cells(batch, profile, plan.settings), plan) for batch in batches

@@ -14,8 +14,14 @@ from backtrail.episodes.hashing import Hashes, hash_bytes
 from backtrail.spec import LogError, spell
 from backtrail.spec.limits import MAX_NESTING
 
+Leaf = tuple[pa.Field, pa.Array]
+
 UNTYPED = {b"backtrail.untyped": b"true"}
 """Field metadata of text whose writer had no types to choose from, so that it may hold numbers."""
+SEMICOLONS = UNTYPED | {b"backtrail.delimiter": b";"}
+"""Of text from a file with semicolons, which go with decimal commas."""
+FROM_OBJECTS = {b"backtrail.objects": b"true"}
+"""Of lists that hold one field of a list of objects."""
 
 
 def untyped_field(name: str) -> pa.Field:
@@ -115,7 +121,17 @@ def spelled(column: pa.Array) -> pa.Array:
                 [spell(x) if x == x else None for x in numbers.to_pylist()], pa.string()
             ),
         )
-    return column.cast(pa.string())
+    return printable(column).cast(pa.string())
+
+
+def printable(column: pa.Array) -> pa.Array:
+    """Arrow prints times by the system's time-zone database. Without one, they are put in UTC."""
+    if pa.types.is_timestamp(column.type):
+        try:
+            pa.array([0], column.type).cast(pa.string())
+        except pa.ArrowInvalid:
+            return column.cast(pa.timestamp(column.type.unit, "+00:00"))
+    return column
 
 
 def from_values(name: str, values: Sequence[Any], depth: int = 0) -> Iterator[tuple[pa.Field, Any]]:

@@ -1,11 +1,13 @@
-"""Which encoding a text file has."""
+"""Files as text."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from math import inf
 
 from charset_normalizer import from_bytes
 
 from backtrail.spec import LogError
+from backtrail.spec.limits import MAX_ROW_BYTES
 from backtrail.storage import LogFile
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
@@ -18,6 +20,21 @@ def head_text(file: LogFile) -> str:
     return head.decode(_encoding_of(head) or "ascii", "replace").lstrip("\ufeff")
 
 
+def text_blocks(file: LogFile, encoding: str, longest: int = MAX_ROW_BYTES) -> Iterator[str]:
+    """Whole lines, a few megabytes at a time."""
+    try:
+        with file.local().open(encoding=encoding, newline="") as stream:
+            while text := stream.read(2**21):
+                if len(rest := stream.readline(longest)) == longest:
+                    raise LogError(
+                        f"{file.name}: a line is longer than the limit of {longest:,} bytes. "
+                        "Rows this large belong in Parquet."
+                    )
+                yield text.lstrip("\ufeff") + rest
+    except UnicodeError:
+        raise _undecodable(file, encoding) from None
+
+
 def find_encoding(file: LogFile, warnings: list[str]) -> str:
     """By the first stretch that is not plain ASCII, which may be the file's last line."""
     sample = _whole_characters(file.head(), 0)
@@ -26,7 +43,7 @@ def find_encoding(file: LogFile, warnings: list[str]) -> str:
         if sample.isascii() and (block := next((x for x in blocks if not x.isascii()), None)):
             sample += _whole_characters(block + stream.read(_SAMPLE_BYTES), len(block))
     if (encoding := _encoding_of(sample)) is None:
-        raise undecodable(file, "UTF-8, UTF-16 or Windows-1252")
+        raise _undecodable(file, "UTF-8, UTF-16 or Windows-1252")
     if encoding == "cp1252":
         warnings.append(
             f"{file.name} is not UTF-8, so it was read as Windows-1252. "
@@ -50,7 +67,7 @@ def _encoding_of(sample: bytes) -> str | None:
     return min(lined, key=lambda encoding: "\0" in texts[encoding], default=None)
 
 
-def undecodable(file: LogFile, encoding: str) -> LogError:
+def _undecodable(file: LogFile, encoding: str) -> LogError:
     return LogError(
         f"{file.name}: this is not valid {encoding.replace('_', '-')} text. The file is damaged, or "
         "has another encoding: give --read-option encoding=NAME, such as cp1251 or shift_jis."

@@ -6,19 +6,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.spec import LogError
-from backtrail.tables.arrays import by_distinct, text_bytes, untyped_field
+from backtrail.tables.arrays import UNTYPED, by_distinct, text_bytes, untyped_field
 from backtrail.tables.escaping import unescape
 from backtrail.tables.options import TableOptions
+from backtrail.tables.totals import total_rows
 
 _PADDING = " \u00a0\u202f\ufeff\0"
-_TOTALS = {"total", "totals", "grand total", "sum"}
+_REPORT_BYTES = 2**25
+"""Totals are looked for in tables up to this size, which are held whole for it."""
 
 
-def find_header(rows: Sequence[Sequence[str]], options: TableOptions) -> int:
+def find_header(
+    name: str, rows: Sequence[Sequence[str]], options: TableOptions, warnings: list[str]
+) -> int:
     """The first row that is about as full as any: titles and notes above it have few cells."""
     if options.skip_rows is not None:
         return options.skip_rows
@@ -27,19 +32,17 @@ def find_header(rows: Sequence[Sequence[str]], options: TableOptions) -> int:
     named = [n + (n > 1 and not row[0].strip()) for n, row in zip(filled, rows, strict=False)]
     usual = Counter(len(row) for row, n in zip(rows, filled, strict=False) if n > 1).most_common(1)
     fullest = min(max(filled, default=0), usual[0][0] if usual else 1)
-    return next((i for i, n in enumerate(named) if n and n >= 0.75 * fullest), len(rows))
-
-
-def note_titles(name: str, above: Iterable[Sequence[str]], warnings: list[str]) -> None:
-    if titles := [cell for row in above for cell in row if cell.strip()]:
+    at = next((i for i, n in enumerate(named) if n and n >= 0.75 * fullest), len(rows))
+    if titles := [cell for row in rows[:at] for cell in row if cell.strip()]:
         warnings.append(
             f"{name}: passed over the text above the header ({titles[0][:40]!r}). "
             "If that is wrong, give --read-option skip_rows=N."
         )
+    return at
 
 
 def column_names(name: str, header: Sequence[str]) -> list[str]:
-    cells = _tidy(pa.array([cell.strip() for cell in header], pa.string()), ()).to_pylist()
+    cells = _tidy(pa.array([cell.strip() for cell in header], pa.string())).to_pylist()
     names = [cell or f"Unnamed: {place}" for place, cell in enumerate(cells)]
     for repeated, count in Counter(names).most_common(1):
         if count > 1:
@@ -50,36 +53,41 @@ def column_names(name: str, header: Sequence[str]) -> list[str]:
     return names
 
 
-def header_only(name: str, header: Sequence[Sequence[str]]) -> Iterator[pa.RecordBatch]:
-    """A batch without rows. A file's only line may be no header at all, which is no error here."""
+def header_only(name: str, header: Sequence[Sequence[str]]) -> Iterator[pa.Table]:
+    """A table without rows. A file's only line may be no header at all, which is no error here."""
     for row in header:
         with suppress(LogError):
             names = column_names(name, row)
-            yield pa.RecordBatch.from_pylist([], pa.schema(map(untyped_field, names)))
+            yield pa.schema(map(untyped_field, names)).empty_table()
 
 
 def tidy_rows(
-    name: str, batches: Iterable[pa.RecordBatch], options: TableOptions, warnings: list[str]
+    name: str,
+    batches: Iterable[pa.RecordBatch],
+    options: TableOptions,
+    warnings: list[str],
+    metadata: dict[bytes, bytes] = UNTYPED,
 ) -> Iterator[pa.Table]:
-    """Trim cells, and leave out blank rows, repeats of the header and a closing row of totals."""
-    held = None
+    """Trim cells, and leave out blank rows, repeats of the header and rows of totals."""
+    held, size = list[pa.Table](), 0
     for batch in batches:
-        schema = pa.schema(map(untyped_field, batch.schema.names))
-        columns = [_tidy(column, options.missing) for column in batch.columns]
-        table = _data_rows(pa.Table.from_arrays(columns, schema=schema))
-        if not table.num_rows:
-            yield table
-            continue
-        if held is not None:
-            yield held
-        held = table
-    if held is None:
+        schema = pa.schema(field.with_metadata(metadata) for field in batch.schema)
+        table = _data_rows(pa.Table.from_arrays([*map(_tidy, batch.columns)], schema=schema))
+        if (size := size + table.nbytes) > _REPORT_BYTES and table.num_rows:
+            yield from held
+            held = []
+        held.append(table)
+    if not held:
         return
-    last = [column[-1].as_py() for column in held.columns]
-    if None in last and next(filter(None, last)).lower().rstrip(":") in _TOTALS:
-        warnings.append(f"{name}: left out the last row, which holds totals.")
-        held = held.slice(0, held.num_rows - 1)
-    yield held
+    table = pa.concat_tables(held)
+    if not options.keep_totals and (totals := total_rows(table, is_whole=size <= _REPORT_BYTES)):
+        label = next(filter(None, table.slice(totals[0], 1).to_pylist()[0].values()))
+        warnings.append(
+            f"{name}: left out {len(totals):,} row{'s' * (len(totals) > 1)} of totals, such as "
+            f"{label[:40]!r}. If that is wrong, give --read-option keep_totals=true."
+        )
+        table = table.take(np.delete(np.arange(table.num_rows), totals))
+    yield table
 
 
 def _data_rows(table: pa.Table) -> pa.Table:
@@ -95,16 +103,15 @@ def _data_rows(table: pa.Table) -> pa.Table:
     return table if header is None or table.num_columns < 2 else table.filter(pc.invert(header))
 
 
-def _tidy(text: pa.Array, missing: Sequence[str]) -> pa.Array:
+def _tidy(text: pa.Array) -> pa.Array:
     data, _ = text_bytes(text)
     if data.max(initial=0) >= 0x80:
         text = pc.utf8_trim(by_distinct(text, _composed), _PADDING)
     elif data.min(initial=0xFF) <= ord("'"):
         text = pc.ascii_trim(text, " \0")
-    elif not missing:
+    else:
         return text
-    blank = pc.is_in(text, pa.array(["", *missing]))
-    return unescape(pc.if_else(blank, None, text))
+    return unescape(pc.if_else(pc.equal(text, ""), None, text))
 
 
 def _composed(distinct: pa.Array) -> pa.Array:

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from backtrail.spec import LogError, ReadOptions
-from backtrail.spec.limits import MAX_NESTING, MAX_ROW_BYTES
+from backtrail.spec.limits import MAX_NESTING
 from backtrail.storage import LogFile
 from backtrail.tables.arrays import from_records
-from backtrail.tables.encodings import find_encoding, head_text, undecodable
+from backtrail.tables.encodings import find_encoding, head_text, text_blocks
 from backtrail.tables.format import Content, Format
 from backtrail.tables.options import TableOptions
 
@@ -21,7 +21,6 @@ _GAP = r"(?:[\s,]|(?:```|#|//)[^\n]*+)*+"
 """Between objects there may be comments, and the fence of a block of code."""
 _START = re.compile(_GAP + r'(\[\s*)?\{\s*["}]')
 _STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"')
-_BLOCK = 2**22
 
 
 def parse_objects(text: bytes) -> pa.Table | None:
@@ -67,23 +66,14 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
 
 def _batches(file: LogFile, encoding: str) -> Iterator[pa.Table]:
     line = 1
-    try:
-        with file.local().open(encoding=encoding) as stream:
-            if head_text(file).lstrip().startswith("["):
-                yield _parse_slowly(file, stream.read().lstrip("\ufeff"), line)
-                return
-            while text := stream.read(_BLOCK):
-                text = text.lstrip("\ufeff") + (rest := stream.readline(MAX_ROW_BYTES))
-                if len(rest) == MAX_ROW_BYTES:
-                    raise LogError(
-                        f"{file.name}: a line is longer than the limit of {MAX_ROW_BYTES:,} bytes."
-                    )
-                text = unicodedata.normalize("NFC", text)
-                table = parse_objects(text.encode())
-                yield _parse_slowly(file, text, line) if table is None else table
-                line += text.count("\n")
-    except UnicodeError:
-        raise undecodable(file, encoding) from None
+    if head_text(file).lstrip().startswith("["):
+        yield _parse_slowly(file, "".join(text_blocks(file, encoding, longest=-1)), line)
+        return
+    for block in text_blocks(file, encoding):
+        text = unicodedata.normalize("NFC", block)
+        table = parse_objects(text.encode())
+        yield _parse_slowly(file, text, line) if table is None else table
+        line += text.count("\n")
 
 
 def _parse_slowly(file: LogFile, text: str, line: int) -> pa.Table:

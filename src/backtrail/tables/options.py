@@ -7,8 +7,9 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt
 
-from backtrail.spec import Frozen, OptionError, ReadOptions
+from backtrail.spec import Frozen, OptionError, ReadOptions, spell
 from backtrail.spec.option_types import Names
+from backtrail.spec.units import split_commas
 
 _CHARACTERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "point": "."}
 
@@ -37,6 +38,10 @@ def _zone(name: str) -> str:
         raise OptionError(f"{name!r} is not a time zone. Write it like Europe/Paris.") from None
 
 
+def _texts(values: Any) -> list[str]:
+    return [spell(value) for value in split_commas(values)]
+
+
 Character = Annotated[str, BeforeValidator(_character)]
 
 
@@ -50,8 +55,13 @@ class TableOptions(Frozen):
     sheet: str | int | None = None
     columns: Names = ()
     batch_size: PositiveInt | None = None
-    missing: Names = ()
+    missing: Annotated[Names, BeforeValidator(_texts)] = ()
     decimal: Annotated[Literal[".", ","], BeforeValidator(_character)] | None = None
+    decimal_commas_seen: bool = False
+    """In the logs that a policy learned from, so that 1.250 by itself is ambiguous."""
+    units: Names | None = None
+    """Marks such as `kr` that numbers may have. Default: any that a whole column shares."""
+    keep_totals: bool = False
     day_first: bool | None = None
     date_format: str | None = None
     timezone: Annotated[str, AfterValidator(_zone)] = "UTC"

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from backtrail.tables.arrays import printable
+
 _TEXT = pa.large_string()
 
 
@@ -25,7 +27,7 @@ def simplified(column: pa.Array) -> pa.Array:
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
         cells = column.to_pylist()
         return pa.array([None if c is None else base64.b64encode(c).decode() for c in cells], _TEXT)
-    return column
+    return printable(column)
 
 
 def json_text(column: pa.Array) -> pa.Array:

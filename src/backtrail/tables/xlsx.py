@@ -1,8 +1,9 @@
 """Excel workbooks. Cells become text, so that they mean what they would in a CSV file."""
 
+import re
 import warnings as python_warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date
 from itertools import chain, islice
 from typing import Any
@@ -13,13 +14,7 @@ from backtrail.spec import BacktrailError, LogError, ReadOptions, spell, suggest
 from backtrail.spec.limits import check_expansion
 from backtrail.storage import LogFile
 from backtrail.tables.format import Content, Format
-from backtrail.tables.grid import (
-    column_names,
-    find_header,
-    header_only,
-    note_titles,
-    tidy_rows,
-)
+from backtrail.tables.grid import column_names, find_header, header_only, tidy_rows
 from backtrail.tables.options import TableOptions
 
 
@@ -32,33 +27,54 @@ def _detect(file: LogFile) -> bool:
 
 
 def _read(file: LogFile, options: ReadOptions) -> Content:
-    settings = TableOptions.of(options)
-    warnings: list[str] = []
-    batches = _batches(file.name, _rows(file, settings, warnings), settings, warnings)
-    return Content(batches=tidy_rows(file.name, batches, settings, warnings), warnings=warnings)
+    settings, warnings = TableOptions.of(options), list[str]()
+    rows = _rows(file, settings.sheet, options.action or ("action",), warnings)
+    return Content(batches=_tables(file.name, rows, settings, warnings), warnings=warnings)
 
 
-def _rows(file: LogFile, settings: TableOptions, warnings: list[str]) -> Iterator[list[str]]:
+def _rows(
+    file: LogFile, wanted: str | int | None, action: Sequence[str], warnings: list[str]
+) -> Iterator[list[str]]:
     import openpyxl
 
     try:
-        with zipfile.ZipFile(file.local()) as archive:
+        with zipfile.ZipFile(file.local()) as archive, file.local().open("rb") as stream:
             unpacked = sum(member.file_size for member in archive.infolist())
-        check_expansion(file.name, unpacked, file.local().stat().st_size)
-        with file.local().open("rb") as stream:
+            check_expansion(file.name, unpacked, file.local().stat().st_size)
             with python_warnings.catch_warnings(action="ignore"):  # About styles, which we ignore.
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            sheet = _sheet(file.name, book, settings.sheet, warnings)
+            sheet = _sheet(file.name, book, wanted, action, warnings)
             sheet.reset_dimensions()
-            for row in sheet.iter_rows():
-                yield [_text(cell) for cell in row]
+            rows = ([_text(cell) for cell in row] for row in sheet.iter_rows())
+            yield from _unmerged(rows, archive.read(sheet._worksheet_path))
     except BacktrailError:
         raise
     except Exception as error:  # openpyxl lets through whatever its parsers raise.
         raise LogError(f"{file.name} is not a readable workbook: {error}") from None
 
 
-def _sheet(name: str, book: Any, wanted: str | int | None, warnings: list[str]) -> Any:
+def _unmerged(rows: Iterator[list[str]], xml: bytes) -> Iterator[list[str]]:
+    """A cell that is merged with those below it stands for each of them."""
+    from openpyxl.utils import range_boundaries
+
+    starts: dict[int, list[tuple[int, int]]] = {}
+    for cells in re.findall(rb'mergeCell ref="(\w+:\w+)"', xml):
+        left, top, _, bottom = range_boundaries(cells.decode())
+        starts.setdefault(top, []).append((left - 1, bottom))
+    del xml
+    merged: dict[int, tuple[str, int]] = {}
+    for number, row in enumerate(rows, 1):
+        merged |= {x: (row[x], end) for x, end in starts.get(number, ()) if x < len(row)}
+        for place, (text, end) in merged.items():
+            if number <= end:
+                row += [""] * (place + 1 - len(row))
+                row[place] = text
+        yield row
+
+
+def _sheet(
+    name: str, book: Any, wanted: str | int | None, action: Sequence[str], warnings: list[str]
+) -> Any:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if wanted is not None:
         by_number = {str(number): sheet for number, sheet in enumerate(sheets.values(), 1)}
@@ -67,7 +83,8 @@ def _sheet(name: str, book: Any, wanted: str | int | None, warnings: list[str]) 
             raise LogError(f"{name} has no sheet {wanted!r}. {hint}")
         return (by_number | sheets)[str(wanted)]
     visible = [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"]
-    tables = [sheet for sheet in visible if _holds_table(sheet)] or visible
+    fit = {sheet: _likeness_to_a_log(sheet, action[0]) for sheet in visible}
+    tables = sorted(filter(fit.get, visible), key=fit.__getitem__, reverse=True) or visible
     if len(tables) > 1:
         warnings.append(
             f"{name}: read only the sheet {tables[0].title!r}, not "
@@ -77,10 +94,17 @@ def _sheet(name: str, book: Any, wanted: str | int | None, warnings: list[str]) 
     return tables[0]
 
 
-def _holds_table(sheet: Any) -> bool:
+def _likeness_to_a_log(sheet: Any, action: str) -> int:
+    """0 without a table. A log has numbers, which notes seldom do, and a column for the action."""
     sheet.reset_dimensions()
-    rows = sheet.iter_rows(max_row=100, values_only=True)
-    return sum(sum(cell is not None for cell in row) > 1 for row in rows) > 1
+    cells = (
+        [x for x in row if x is not None] for row in sheet.iter_rows(max_row=100, values_only=True)
+    )
+    if len(rows := [row for row in cells if len(row) > 1]) < 2:
+        return 0
+    header = {str(cell).strip().casefold() for cell in max(rows, key=len)}
+    has_numbers = any(isinstance(cell, int | float) for row in rows for cell in row)
+    return 1 + has_numbers + 2 * (action.casefold() in header)
 
 
 def _text(cell: Any) -> str:
@@ -97,21 +121,21 @@ def _text(cell: Any) -> str:
     return "" if value is None else spell(value)
 
 
-def _batches(
+def _tables(
     name: str, rows: Iterator[list[str]], settings: TableOptions, warnings: list[str]
-) -> Iterator[pa.RecordBatch]:
+) -> Iterator[pa.Table]:
     first = list(islice(rows, 100 + (settings.skip_rows or 0)))
     width = max((i + 1 for row in first for i, cell in enumerate(row) if cell), default=0)
     first = [(row + [""] * width)[:width] for row in first]
-    at = find_header(first, settings)
-    if at >= len(first):
-        return
-    if settings.skip_rows is None:
-        note_titles(name, first[:at], warnings)
-    names = column_names(name, first[at])
+    at = find_header(name, first, settings, warnings)
     if not first[at + 1 :]:
-        yield from header_only(name, [names])
-    rows = chain(first[at + 1 :], rows)
+        return header_only(name, first[at:])
+    batches = _batches(name, chain(first[at + 1 :], rows), column_names(name, first[at]))
+    return tidy_rows(name, batches, settings, warnings)
+
+
+def _batches(name: str, rows: Iterator[list[str]], names: list[str]) -> Iterator[pa.RecordBatch]:
+    width = len(names)
     while block := list(islice(rows, 20_000)):
         if stray := next((cell for row in block for cell in row[width:] if cell), None):
             raise LogError(

@@ -14,7 +14,7 @@ from backtrail.episodes import Column
 from backtrail.logs.ingest.action_plan import typed_label
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.spaces import Declared
-from backtrail.logs.ingest.survey import EntrySurvey, Survey
+from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS, EntrySurvey, Survey
 from backtrail.logs.ingest.typed import ACTION
 from backtrail.spec import (
     Actions,
@@ -31,6 +31,7 @@ from backtrail.tables.arrays import is_number, list_lengths, spelled, to_numpy, 
 
 Origins = Callable[[Any], Column]
 """From a mask over the decisions to where they stand in their files."""
+_ROWS_PER_LEVEL = 5
 
 
 def action_space(plan: Plan, survey: Survey, warnings: list[str]) -> Actions:
@@ -42,7 +43,9 @@ def action_space(plan: Plan, survey: Survey, warnings: list[str]) -> Actions:
     for part in wanted.parts:
         entries, seen = wanted.entries[start : start + part.size], found[start : start + part.size]
         start += part.size
-        if any(entry.values is None for entry in seen):
+        if not all(entry.is_discrete for entry in seen):
+            if entries[0].discrete is None and not part.shape:
+                warnings += _doubts_on_kind(part.column, seen[0], survey.decisions)
             spaces.append(_continuous(entries, seen, part.shape, wanted.outside, warnings))
             names.append(part.column)
             continue
@@ -74,6 +77,21 @@ def action_space(plan: Plan, survey: Survey, warnings: list[str]) -> Actions:
         declared=all(space.declared for space in numbers),
     )
     return _with_allowed(joined, plan, survey)
+
+
+def _doubts_on_kind(column: str, seen: EntrySurvey, decisions: int) -> list[str]:
+    """Numbers that are read as continuous, and may well be the ids or levels to choose among."""
+    if seen.is_whole:
+        holds = f"more than {MAX_WHOLE_NUMBERS} different whole numbers"
+    elif seen.values and _ROWS_PER_LEVEL * len(seen.values) <= decisions:
+        holds = f"only {len(seen.values)} different numbers"
+    else:
+        return []
+    return [
+        f"The action {column!r} holds {holds}, and is read as continuous: a policy may answer with any "
+        "number in between. If they are ids or fixed levels, give --action-kind discrete; to "
+        "confirm, --action-kind continuous."
+    ]
 
 
 def _ordered(labels: Any) -> tuple[Any, ...]:
@@ -179,10 +197,7 @@ def _as_logged(label: Any, plan: Plan) -> str:
 
 def label_places(entries: Sequence[pa.Array], labels: Sequence[Any]) -> Column:
     """Each action's position among the labels, or -1."""
-    action = entries[0]
-    if len(entries) > 1:
-        action = pc.binary_join_element_wise(*map(spelled, entries), "|")
-    encoded = action.dictionary_encode()
+    encoded = (entries[0] if len(entries) == 1 else _joined(entries)).dictionary_encode()
     place_of = {spell(label): place for place, label in enumerate(labels)}
     values = encoded.dictionary.to_pylist()
     if not any(isinstance(label, str | tuple) for label in labels):
@@ -191,23 +206,29 @@ def label_places(entries: Sequence[pa.Array], labels: Sequence[Any]) -> Column:
     return np.asarray(np.array([*places, -1], np.int32)[to_numpy(encoded.indices, -1)])
 
 
+def _joined(entries: Sequence[pa.Array]) -> pa.Array:
+    return pc.binary_join_element_wise(*map(spelled, entries), "|")
+
+
+def _entries(table: pa.Table) -> list[pa.Array]:
+    return [whole(table[name]) for name in table.column_names if name.startswith(ACTION)]
+
+
+def spelled_actions(table: pa.Table) -> Column:
+    """Every row's action as text, be it among the labels or not. None where it is missing."""
+    return to_numpy(_joined(_entries(table)))
+
+
 def action_values(table: pa.Table, space: Actions) -> Column:
     """Every row's action under `space`: -1 or NaN where it is missing or unknown."""
-    entries = [whole(table[name]) for name in table.column_names if name.startswith(ACTION)]
+    entries = _entries(table)
     if isinstance(space, DiscreteActions):
         return label_places(entries, space.labels)
     if isinstance(space, ContinuousActions):
-        return np.stack(
-            [
-                to_numpy(
-                    entry
-                    if pa.types.is_floating(entry.type)
-                    else entry.cast(pa.float64(), safe=False)
-                )
-                for entry in entries
-            ],
-            axis=1,
+        floats = (
+            x if pa.types.is_floating(x.type) else x.cast(pa.float64(), safe=False) for x in entries
         )
+        return np.stack([to_numpy(entry) for entry in floats], axis=1)
     action = np.full((table.num_rows, space.size), np.nan)
     for part, where in zip(space.spaces, space.slices, strict=True):
         if isinstance(part, DiscreteActions):

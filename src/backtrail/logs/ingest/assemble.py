@@ -13,7 +13,13 @@ import pyarrow.compute as pc
 from backtrail.episodes import Column, Episodes
 from backtrail.episodes.hashing import mix
 from backtrail.episodes.windows import NEXT_STEP, STEP_TYPE
-from backtrail.logs.ingest.actions import Origins, action_values, allowed_mask, checked_actions
+from backtrail.logs.ingest.actions import (
+    Origins,
+    action_values,
+    allowed_mask,
+    checked_actions,
+    spelled_actions,
+)
 from backtrail.logs.ingest.cutting import Cut, cut_episodes, mark_rows
 from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.ordering import in_file_order, order_rows
@@ -85,7 +91,11 @@ def _without_features(
     carried = {name: values[rows] for name, values in extras.items()}
     if "step_type" in names:
         later = {name: values for name, values in extras.items() if name.startswith("policy_info")}
-        later |= {STEP_TYPE: to_numpy(table["step_type"]), "action": every_action}
+        # A closing row's action need not be among the labels, so it is kept as it is spelled.
+        later["action"] = (
+            spelled_actions(table) if spec.actions.kind == "discrete" else every_action
+        )
+        later[STEP_TYPE] = to_numpy(table["step_type"])
         carried[STEP_TYPE] = column("step_type")
         carried |= {NEXT_STEP + name: values[paid] for name, values in later.items()}
     return Episodes(

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from backtrail.episodes import Column
 from backtrail.logs.ingest.inputs import InputBatch
 from backtrail.logs.ingest.names import fold
-from backtrail.logs.ingest.numbers import is_marker, parse_flags, parse_numbers
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.times import TIME, in_utc, parse_times
 from backtrail.spec import LogError
@@ -22,6 +21,7 @@ from backtrail.tables.arrays import (
     whole,
     with_lengths,
 )
+from backtrail.tables.numbers import is_marker, parse_flags, parse_numbers
 from backtrail.tables.options import TableOptions
 
 LARGEST = 1e38
@@ -56,8 +56,9 @@ class Cells:
         row = int(bad.argmax())
         if self._find(name) is None:
             raise LogError(f"{self.profile.sources[self.batch.source]} has no column {name!r}.")
-        value = self.raw(name)[row]
-        shown = "an empty cell" if not value.is_valid else repr(_plain(value))
+        cell = self.raw(name).slice(row, 1)
+        [value] = (spelled(cell) if pa.types.is_timestamp(cell.type) else cell).to_pylist()
+        shown = "an empty cell" if value is None else repr(value)
         shown = shown if len(shown) < 70 else f"{shown[:60]}..."
         count = int(bad.sum())
         more = f" ({count - 1:,} more rows like it)" if count > 1 else ""
@@ -89,28 +90,29 @@ class Cells:
 
     def numbers(self, name: str, kind: pa.DataType = pa.float64(), fix: str = "") -> pa.Array:  # noqa: B008
         array = self.single(name)
-        if pa.types.is_timestamp(array.type) or self._holds_dates(name, array):
+        is_text = array.type == pa.string()
+        if pa.types.is_timestamp(array.type) or (
+            is_text and self.profile.columns[name].kind == "time"
+        ):
             array = pc.divide(self.times(name).view(pa.int64()).cast(pa.float64(), safe=False), 1e6)
-        elif array.type == pa.string():
+        elif is_text:
             if pa.types.is_integer(kind):
                 return array.cast(kind)
-            numbers = parse_numbers(array, self._decimal(name))
-            if numbers.null_count > array.null_count:
-                flags = self.profile.columns[name].seen["word"] and not fix
-                numbers = (
-                    pc.coalesce(numbers, parse_flags(array).cast(pa.float64()))
-                    if flags
-                    else numbers
-                )
-                self._check_parsed(name, array, numbers, "is not a number", fix)
+            column = self.profile.columns[name]
+            is_known = self.settings.units is None or column.unit in self.settings.units
+            numbers = parse_numbers(array, self._decimal(name), column.unit if is_known else "")
+            if column.seen["word"] and not fix:
+                numbers = pc.coalesce(numbers, parse_flags(array).cast(pa.float64()))
+            if len(column.units) > 1:
+                fix = "A unit counts only if all the column's numbers have the same one."
+            elif column.unit and not is_known:
+                fix = f"If {column.unit!r} is its unit, give --read-option units={column.unit}."
+            self._check_parsed(name, array, numbers, "is not a number", fix)
             array = numbers
         elif not (is_number(array.type) or array.type in (pa.bool_(), pa.null())):
             self.check(name, array.is_valid(), "is not a number", fix)
             return pa.nulls(self.rows, kind)
         return array.cast(kind, safe=False)
-
-    def _holds_dates(self, name: str, array: pa.Array) -> bool:
-        return bool(array.type == pa.string() and self.profile.columns[name].kind == "time")
 
     def _check_parsed(
         self, name: str, text: pa.Array, parsed: pa.Array, problem: str, fix: str
@@ -123,16 +125,19 @@ class Cells:
         if self.settings.decimal:
             return self.settings.decimal
         source, column = self.batch.source, self.profile.columns[name]
-        numeric = [found for found in self.profile.columns.values() if found.kind == "number"]
-        marks = column.decimals.get(source) or set().union(
-            *(x.decimals.get(source, ()) for x in numeric)
+        marks = column.decimals.get(source) or self.profile.decimals.get(source, set())
+        if len(marks) == 1 or source not in column.unsure:
+            return "," if marks == {","} else "."
+        commas_elsewhere = self.settings.decimal_commas_seen or any(
+            "," in marks for marks in self.profile.decimals.values()
         )
-        if len(marks) != 1 and source in column.unsure:
+        if column.seen["unsure_comma"] or column.may_group_by_points or commas_elsewhere:
+            mark = "comma" if column.seen["unsure_comma"] else "point"
             raise LogError(
-                f"{column.unsure[source]} could have a decimal comma or a thousands comma. "
+                f"{column.unsure[source]} could have a decimal {mark} or a thousands {mark}. "
                 "Give --read-option decimal=comma or --read-option decimal=point."
             )
-        return "," if marks == {","} else "."
+        return "."
 
     def finite(
         self, name: str, values: Column, needed: Column | bool = False, if_empty: str = ""
@@ -250,8 +255,3 @@ class Cells:
         elif not is_image:
             self.finite(name, matrix)
         return matrix.astype(dtype, copy=False)
-
-
-def _plain(value: pa.Scalar) -> Any:
-    is_time = pa.types.is_timestamp(value.type)
-    return value.cast(pa.string()).as_py() if is_time else value.as_py()

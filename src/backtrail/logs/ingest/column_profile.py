@@ -10,9 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import Column
-from backtrail.logs.ingest.numbers import both_readings, is_marker, quick_cast
 from backtrail.logs.ingest.times import TIME, date_orders, is_date
-from backtrail.tables.arrays import is_list, list_lengths, text_bytes, to_numpy
+from backtrail.tables.arrays import (
+    FROM_OBJECTS,
+    SEMICOLONS,
+    is_list,
+    is_untyped,
+    list_lengths,
+    text_bytes,
+    to_numpy,
+)
+from backtrail.tables.numbers import is_marker, quick_cast, read_numbers
 
 Kind = Literal["empty", "number", "boolean", "time", "text", "list", "other"]
 Locate = Callable[[int], str]
@@ -20,6 +28,8 @@ Locate = Callable[[int], str]
 
 _NUMBERS_LISTED = r"^(\[+ *-?[\d.]+([eE][-+]?\d+)?)([\[\], ]+-?[\d.]+([eE][-+]?\d+)?)* *\]+$"
 _SURE_POINT = r"\.(\d\d?|\d{4,})([eE]|$)|^-?(0|\d{4,})\."
+_AMOUNT = r"\p{Nd} \P{Nd}+$|\d[^\x00-\x7f]+$|[.,]\d(\d|\D+$)"
+"""How amounts look beside a unit, and names such as `v2`, `4G` or `Arm 1` do not."""
 
 
 @dataclass
@@ -36,7 +46,11 @@ class ColumnProfile:
     decimals: dict[int, set[str]] = field(default_factory=dict)
     """By file: the decimal marks that some cell proves."""
     unsure: dict[int, str] = field(default_factory=dict)
-    """By file: a cell such as 1,250."""
+    """By file: a cell such as 1,250 or 1.250."""
+    marks: set[str] = field(default_factory=set)
+    """Signs of currencies, and of percent."""
+    units: set[str] = field(default_factory=set)
+    """Other marks beside numbers, and "" for numbers that have none."""
 
     def merge(self, other: "ColumnProfile") -> None:
         self.present += other.present
@@ -47,6 +61,13 @@ class ColumnProfile:
         self.examples = other.examples | self.examples
         self.decimals |= other.decimals
         self.unsure |= other.unsure
+        self.marks |= other.marks
+        self.units |= other.units
+
+    @property
+    def unit(self) -> str:
+        """The one that all numbers share, if any."""
+        return min(self.units) if len(self.units) == 1 else ""
 
     @property
     def kind(self) -> Kind:
@@ -70,7 +91,8 @@ class ColumnProfile:
         ):
             return "boolean"
         is_code = (seen["padded"] or seen["long"]) and not seen["fraction"]
-        return "number" if seen["number"] == values and not is_code else "text"
+        numbers = seen["number"] + (seen["amount"] if self.unit else 0)
+        return "number" if numbers == values and not is_code else "text"
 
     @property
     def is_integer(self) -> bool:
@@ -84,19 +106,21 @@ class ColumnProfile:
             self.types <= {"whole", "byte", "text"} and plain and loose and not seen["huge"]
         )
 
-    def add(self, array: pa.Array, source: int, untyped: bool, locate: Locate) -> None:
+    def add(self, array: pa.Array, source: int, column: pa.Field, locate: Locate) -> None:
         self.files.add(source)
         if array.null_count == len(array):
             return
         self.present += len(array) - array.null_count
         if is_list(array.type):
+            self.seen["objects"] += column.metadata == FROM_OBJECTS
             self._add_lists(array)
             return
         self.types.add(_type_name(array.type))
         if array.type == pa.uint64():
             self.seen["huge"] += pc.max(array).as_py() >= 2**63
         elif array.type == pa.string():
-            self.seen["untyped"] += untyped
+            self.seen["untyped"] += is_untyped(column)
+            self.seen["semicolons"] += column.metadata == SEMICOLONS
             self._add_text(array, source, locate)
 
     def _add_lists(self, lists: pa.Array) -> None:
@@ -125,15 +149,31 @@ class ColumnProfile:
             seen["prose"] += count
         elif (numbers := quick_cast(text, pa.float64())) is not None:
             seen["number"] += count
+            self.units.add("")
             self._add_numbers(text, to_numpy(numbers), np.ones(len(text), np.int64))
             if seen["not_digits"] and "." not in self.decimals.get(source, ()):
                 parts = (text[:64], text)
                 if any(pc.any(pc.match_substring_regex(x, _SURE_POINT)).as_py() for x in parts):
                     self.decimals.setdefault(source, set()).add(".")
+                elif (row := pc.index(pc.match_substring(text, "."), True).as_py()) >= 0:
+                    self.unsure.setdefault(source, f"{locate(row)}: {text[row].as_py()!r}")
+                    self._add_points(text)
         elif any(quick_cast(text, kind) is not None for kind in (TIME, pa.timestamp("us", "UTC"))):
             seen["date"] += count
         else:
             self._add_distinct(text, source, locate)
+
+    def _add_points(self, text: pa.Array) -> None:
+        """No program that writes 980 for a whole number writes 1.250 for one and a quarter."""
+        for habit, pattern in (("no_point", r"^[^.]*$"), ("last_zero", r"\.\d\d0$")):
+            self.seen[habit] += bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+    @property
+    def may_group_by_points(self) -> bool:
+        """Whether 1.250 may well be a thousand and more. Money has no third decimal."""
+        seen = self.seen
+        is_amount = self.unit or self.marks - {"%"}
+        return bool(is_amount or seen["semicolons"] or (seen["no_point"] and seen["last_zero"]))
 
     def _add_numbers(self, text: pa.Array, values: Column, counts: Column) -> None:
         seen = self.seen
@@ -162,21 +202,8 @@ class ColumnProfile:
         words = yes_no | to_numpy(pc.is_in(lowered, pa.array(["true", "false"])))
         classes = {"marker": to_numpy(is_marker(distinct)), "word": words, "yes_no": yes_no}
         if pc.any(pc.match_substring_regex(distinct, r"\pN")).as_py():
-            point, comma = map(to_numpy, both_readings(distinct))
-            classes["number"] = numeric = ~(np.isnan(point) & np.isnan(comma))
-            classes["date"] = to_numpy(is_date(distinct)) & ~numeric
-            cells = distinct.filter(numeric)
-            self._add_numbers(
-                cells, np.where(np.isnan(point), comma, point)[numeric], counts[numeric]
-            )
-            seen["decorated"] += bool(
-                pc.any(pc.match_substring_regex(cells, r"[^-\d.,eE+]|-$")).as_py()
-            )
-            for mark, other in ((".", comma), (",", point)):
-                if (numeric & np.isnan(other)).any():
-                    self.decimals.setdefault(source, set()).add(mark)
-            if (unsure := np.abs(point) > np.abs(comma)).any():
-                self.unsure.setdefault(source, example(unsure))
+            classes |= self._add_spelled_numbers(distinct, counts, source, example)
+            classes["date"] = to_numpy(is_date(distinct)) & ~classes["number"]
             if classes["date"].any():
                 orders = zip(
                     ("day_first", "month_first", "either"), date_orders(distinct), strict=True
@@ -193,6 +220,39 @@ class ColumnProfile:
         seen["distinct"] = max(seen["distinct"], len(distinct))
         if (odd := ~(classes["marker"] | classes.get("number", False))).any():
             self.examples.setdefault("no_number", example(odd))
+
+    def _add_spelled_numbers(
+        self, cells: pa.Array, counts: Column, source: int, example: Callable[[Column], str]
+    ) -> dict[str, Column]:
+        """Returns which cells are numbers, and which are amounts in one unit."""
+        found = read_numbers(cells)
+        values = found.read(".")
+        parsed, has_unit = ~np.isnan(values), found.is_in(found.units())
+        is_number, is_amount = parsed & ~has_unit, parsed & has_unit
+        self.marks |= set(found.marks[is_number]) - {""}
+        self.units |= set(np.where(has_unit, found.marks, "")[parsed & (values != 0)])
+        looks = to_numpy(pc.match_substring_regex(cells, _AMOUNT))
+        if not self.unit or 2 * (looks & is_amount).sum() < is_amount.sum():
+            self.seen["spaced"] += int(
+                counts[is_amount & to_numpy(pc.match_substring(cells, " "))].sum()
+            )
+            is_amount[:] = False
+        if (kept := is_number | is_amount).any():
+            numbers = cells.filter(kept)
+            self._add_numbers(numbers, values[kept], counts[kept])
+            decorated = pc.match_substring_regex(numbers, r"[^-\d.,eE+]|-$")
+            self.seen["decorated"] += bool(pc.any(decorated).as_py())
+        shown = parsed if self.unit else is_number
+        for mark, other in ((".", found.comma), (",", found.point)):
+            if (shown & np.isnan(other)).any():
+                self.decimals.setdefault(source, set()).add(mark)
+        if (with_comma := np.abs(found.point) > np.abs(found.comma)).any():
+            self.unsure[source] = example(with_comma)
+            self.seen["unsure_comma"] += 1
+        elif (with_point := np.abs(found.point) < np.abs(found.comma)).any():
+            self.unsure.setdefault(source, example(with_point))
+            self._add_points(cells.filter(parsed))
+        return {"number": is_number, "amount": is_amount}
 
 
 def _type_name(kind: pa.DataType) -> str:

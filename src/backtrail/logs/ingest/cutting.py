@@ -53,7 +53,12 @@ def mark_rows(table: pa.Table, order: Order, is_bandit: bool, keyed: bool) -> Ma
         found = name in table.column_names
         return to_numpy(table[name])[order.rows] if found else np.zeros(len(order.rows), bool)
 
-    marks = Marks(order.first | is_bandit, flags("terminated"), flags("truncated"), flags("only"))
+    marks = Marks(
+        order.first | is_bandit | flags("first"),
+        flags("terminated"),
+        flags("truncated"),
+        flags("only"),
+    )
     if "identity" in table.column_names and not keyed:
         marks.first |= to_numpy(table["identity"].is_valid())[order.rows]
     if "step_type" in table.column_names:
@@ -88,6 +93,10 @@ def cut_episodes(
     closed_by_row = is_decision & _later(marks.only & ~marks.first, False)
     tally["lone"] += int((marks.only & ~pending & ~_earlier(closed_by_row, False)).sum())
     is_last = is_decision & (marks.closes | closed_by_row)
+    if facts.plan.step_flags and "reward" in table.column_names:
+        tally["paid_last"] += np.count_nonzero(
+            to_numpy(table["reward"])[order.rows[marks.only & ~pending]]
+        )
     limit = facts.plan.options.time_limit
     clocked = np.zeros(len(is_last), bool)
     if limit and not facts.plan.keyed:

@@ -12,7 +12,7 @@ from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.reward_table import RewardTable, read_reward_table
 from backtrail.logs.ingest.roles import flag
 from backtrail.logs.ingest.survey import Survey
-from backtrail.logs.ingest.times import in_ticks, seconds_per_tick
+from backtrail.logs.ingest.time_units import doubts_on_numbers, in_ticks, seconds_per_tick
 from backtrail.spec import Actions, DiscreteActions, Feature, LogError, LogSpec, OptionError
 from backtrail.storage import natural_order
 
@@ -26,6 +26,10 @@ _NOTES = {
         "after it: steps are missing from the log. Targets use the logged next observation."
     ),
     "lone": "{:,} rows hold an observation with no decision before it, and are left out.",
+    "paid_last": (
+        "{:,} rows that are marked is_last have a reward, which is not counted: in RLDS such a row "
+        "holds only the final observation. If they are decisions, give --truncated is_last."
+    ),
     "pending": "{:,} decisions are left out, since their reward window is still open.",
     "uncredited": "{:,} outcomes belong to no decision, or fall outside its window, and are not counted.",
     "clipped": "{:,} actions lay beyond their bounds, and were clipped to them.",
@@ -84,6 +88,12 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
             f"{survey.without_propensity:,} of {survey.decisions:,} rows have no {propensity!r}. "
             "It is estimated for those, and the other rows keep theirs."
         )
+    if (time := plan.column("time")) and not plan.has_clock:
+        where = f"{plan.profile.where}: column {time!r}"
+        measures = bool(options.idle or options.reward_window or options.gamma_per)
+        warnings += doubts_on_numbers(
+            where, survey.earliest, survey.latest, measures, plan.settings
+        )
     tick = seconds_per_tick(survey.latest, plan.has_clock, plan.settings)
     idle, window, gamma_per = (
         in_ticks(value, flag(name), tick, plan.has_clock)
@@ -94,6 +104,11 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
     now = max(survey.latest, rewards.latest) if rewards else survey.latest
     if plan.now is not None and tick is not None:
         now = plan.now if plan.has_clock else plan.now * 1e-6 / tick
+    if plan.is_bandit and survey.has_next and options.ends == "auto":
+        warnings.append(
+            "The rows have next observations, but no key, end flag or discount, so each is read as "
+            "an episode that ends there. If what follows counts, give --ends truncated or --terminated."
+        )
     can_continue = bool(plan.column("terminated") or survey.has_next or idle) and not plan.is_bandit
     return Facts(
         plan=plan,

@@ -16,6 +16,8 @@ from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.ingest.spaces import match_leaves
 from backtrail.spec import Feature, LogError, OptionError, ReadOptions, suggest
 
+_SMALLEST_IMAGE = 16
+
 
 @dataclass(frozen=True)
 class FeaturePlan:
@@ -133,6 +135,8 @@ def _unusable(found: ColumnProfile, named: bool) -> str | None:
         return "it holds times. Name it in --time, --features or --ignore"
     if found.kind == "list" and found.types & {"text", "time"} and not found.seen["text"]:
         return "it holds lists of text"
+    if found.seen["objects"] and len(found.widths) > 1:
+        return "its lists differ in length"
     return "it holds neither numbers nor text" if found.kind == "other" else None
 
 
@@ -142,6 +146,11 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
         shape = profile.shapes.get(column, ())
         shape = shape if shape and math.prod(shape) == max(found.widths) else (max(found.widths),)
         is_image = found.types == {"byte"} and len(shape) in (2, 3)
+        if not is_image and len(shape) in (2, 3) and sorted(shape)[-2] >= _SMALLEST_IMAGE:
+            warnings.append(
+                f"The feature {column!r}, of shape {shape}, is read as a plain vector. If it is an "
+                "image, store it as uint8 in 0..255."
+            )
         return Feature(name=column, kind="image" if is_image else "vector", shape=shape)
     if found.kind == "boolean":
         return Feature(name=column, kind="boolean")
@@ -178,6 +187,11 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
             f"The feature {column!r} holds whole numbers stored as text, which are read as "
             f"categories. Say which they are with --numbers {shlex.quote(column)} "
             f"or --categories {shlex.quote(column)}."
+        )
+    elif 2 * (seen["spaced"] + seen["amount"]) > found.present and seen["distinct"] > 20:
+        warnings.append(
+            f"The feature {column!r} is read as categories. If it holds amounts in one unit, give "
+            f"--numbers {shlex.quote(column)}."
         )
     return Feature(name=column, kind="category")
 

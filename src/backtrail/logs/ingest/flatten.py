@@ -3,51 +3,72 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.logs.ingest.numbers import is_marker
 from backtrail.spec import LogError
 from backtrail.spec.limits import MAX_NESTING
 from backtrail.tables.arrays import (
+    FROM_OBJECTS,
+    Leaf,
     by_distinct,
     is_list,
+    is_number,
     is_untyped,
     list_lengths,
     table_of,
     text_bytes,
-    untyped_field,
     whole,
     with_lengths,
 )
 from backtrail.tables.jsonl import parse_objects
+from backtrail.tables.numbers import is_marker, parse_numbers
+from backtrail.tables.spark import SPARSE_TEXT, dense_text, with_dense_vectors
 
+Leaves = list[Leaf]
 Shapes = dict[str, tuple[int, ...]]
 
+_DATABASE_ARRAY = re.compile(r"\{[-+{},.\deNUL]*\}")
 _BETWEEN_NUMBERS = re.compile(r"(?<=[\d.\]])\s+(?=[-+\d.\[])")
 
 
-def flatten(batch: pa.Table, shapes: Shapes) -> pa.Table:
-    """Nested names get dots, and nested lists become flat ones, with their shape put in `shapes`."""
+def leaves_of(batch: pa.Table, shapes: Shapes, missing: Sequence[str] = ()) -> Leaves:
+    """Nested names get dots. Cells that spell one of `missing` become empty."""
     leaves = []
     for field, column in zip(batch.schema, batch.columns, strict=True):
-        array = whole(column)
+        array = _emptied(whole(column), missing)
         if is_untyped(field) and (array := _parsed(array)).type == pa.string():
-            leaves.append((untyped_field(field.name), array))
+            leaves.append((field, array))
         else:
-            found = _leaves(field.name, array, shapes, 0)
-            leaves += [(pa.field(name, leaf.type), leaf) for name, leaf in found]
-    return table_of(leaves)
+            leaves += [
+                (x, _emptied(leaf, missing)) for x, leaf in _leaves(field.name, array, shapes, 0)
+            ]
+    return with_dense_vectors(leaves)
 
 
-def _leaves(
-    name: str, array: pa.Array, shapes: Shapes, depth: int
-) -> Iterator[tuple[str, pa.Array]]:
+def flat_table(leaves: Leaves, shapes: Shapes) -> pa.Table:
+    """Nested lists become flat ones, with their shape put in `shapes`."""
+    flat = [(field, _flat_lists(field.name, array, shapes)) for field, array in leaves]
+    return table_of([(field.with_type(array.type), array) for field, array in flat])
+
+
+def _emptied(array: pa.Array, missing: Sequence[str]) -> pa.Array:
+    if not missing or not (array.type == pa.string() or is_number(array.type)):
+        return array
+    marks = pa.array(missing)
+    if is_number(array.type):
+        marks = parse_numbers(marks, ".").cast(
+            array.type if array.type == pa.float32() else pa.float64()
+        )
+    return pc.if_else(pc.is_in(array.cast(marks.type, safe=False), marks), None, array)
+
+
+def _leaves(name: str, array: pa.Array, shapes: Shapes, depth: int) -> Iterator[Leaf]:
     if depth > MAX_NESTING:
-        raise _too_deep(name)
+        raise LogError(f"Column {name[:60]!r} is nested more than {MAX_NESTING} levels deep.")
     if isinstance(array.type, pa.FixedShapeTensorType):
         shapes.setdefault(name, tuple(array.type.shape))
     array = _plain(array)
@@ -58,8 +79,21 @@ def _leaves(
         for key in sorted(array.keys.unique().to_pylist()):
             part = pc.map_lookup(array, pa.scalar(key, array.type.key_type), "first")
             yield from _leaves(f"{name}.{key}", part, shapes, depth + 1)
+    elif is_list(array.type):
+        # A list of objects becomes one list for each of their fields.
+        for field, entries in _leaves(name, array.flatten(), shapes, depth + 1):
+            is_same = entries.type == array.type.value_type
+            lists = (
+                array if is_same else with_lengths(entries, list_lengths(array), array.is_null())
+            )
+            yield (
+                pa.field(
+                    field.name, lists.type, metadata=None if field.name == name else FROM_OBJECTS
+                ),
+                lists,
+            )
     else:
-        yield name, _flat_lists(name, array, shapes) if is_list(array.type) else array
+        yield pa.field(name, array.type), array
 
 
 def _plain(array: pa.Array) -> pa.Array:
@@ -97,32 +131,34 @@ def _plain(array: pa.Array) -> pa.Array:
 
 
 def _flat_lists(name: str, lists: pa.Array, shapes: Shapes) -> pa.Array:
-    if (
-        not is_list((entries := _plain(lists.flatten())).type)
-        and entries.type == lists.type.value_type
-    ):
+    if not (is_list(lists.type) and is_list(lists.type.value_type)):
         return lists
+    entries = lists.flatten()
     lengths = list_lengths(lists)
     shape, regular = [int(lengths.max(initial=0))], True
     while is_list(entries.type):
-        if len(shape) > MAX_NESTING:
-            raise _too_deep(name)
         inner = list_lengths(entries)
         shape.append(int(inner.max(initial=0)))
         regular &= bool((inner == shape[-1]).all())
         totals = np.concatenate([[0], inner.cumsum()])
         lengths = np.diff(totals[lengths.cumsum()], prepend=0)
-        entries = _plain(entries.flatten())
+        entries = entries.flatten()
     if regular and len(shape) > 1 and all(shape):
         shapes.setdefault(name, tuple(shape))
     return with_lengths(entries, lengths, lists.is_null())
 
 
 def _parsed(text: pa.Array) -> pa.Array:
-    """Cells such as `[1, 2]` and `{"a": 1}` as lists and dicts, if all of them are."""
+    """Cells such as `[1, 2]`, `{1.5,2}` and `{"a": 1}` as lists and dicts, if all of them are."""
     head = text.drop_null().slice(0, 16).to_pylist()
-    if (first := next((cell for cell in head if cell[:1] in ("[", "{")), None)) is None:
+    if (
+        first := next(
+            (cell for cell in head if cell[:1] in ("[", "{") or SPARSE_TEXT.match(cell)), None
+        )
+    ) is None:
         return text
+    if _DATABASE_ARRAY.fullmatch(first) and "." not in "".join(head):
+        return text  # Whole numbers in curly brackets may be a set.
     present = pc.if_else(is_marker(text), None, text)
     parsed = _from_json(present)
     if parsed is None and _from_json(pa.array([_as_json(first)])) is not None:
@@ -140,6 +176,10 @@ def _from_json(text: pa.Array) -> pa.Array | None:
 
 def _as_json(cell: str) -> str:
     """A list or dict as Python prints it, or an array as NumPy does."""
+    if SPARSE_TEXT.match(cell):
+        return dense_text(cell)
+    if _DATABASE_ARRAY.fullmatch(cell):
+        return cell.translate(str.maketrans("{}", "[]")).lower()
     if cell.count("[") + cell.count("{") > 10**4 or "..." in cell:
         return cell
     spelling = cell if "," in cell else _BETWEEN_NUMBERS.sub(",", cell)
@@ -148,7 +188,3 @@ def _as_json(cell: str) -> str:
         return json.dumps(ast.literal_eval(spelling))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
-
-
-def _too_deep(name: str) -> LogError:
-    return LogError(f"Column {name[:60]!r} is nested more than {MAX_NESTING} levels deep.")

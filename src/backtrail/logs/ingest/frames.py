@@ -31,7 +31,7 @@ def frame_batches(source: Any) -> Iterator[pa.Table | pa.RecordBatch]:
         yield source.toArrow()
     elif hasattr(source, "to_batches"):
         yield from source.to_batches()
-    elif isinstance(source, list | tuple) and all(map(_is_record, source)):
+    elif isinstance(source, list | tuple) and all(isinstance(x, Mapping) for x in source):
         yield from_records(source)
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes | np.ndarray):
         for part in source:
@@ -41,10 +41,6 @@ def frame_batches(source: Any) -> Iterator[pa.Table | pa.RecordBatch]:
             f"Cannot read logs from a {type(source).__name__}. Give paths, a pandas or Polars "
             "frame, an Arrow table or stream, or a dict of arrays."
         )
-
-
-def _is_record(value: Any) -> bool:
-    return isinstance(value, Mapping)
 
 
 def _from_pandas(frame: Any) -> pa.Table:
@@ -89,7 +85,7 @@ def _columns(name: str, values: Any) -> Iterator[tuple[pa.Field, Any]]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         array = values
     elif type(values).__module__.startswith("pandas"):
-        array = pa.array(values)
+        array = pa.array(values.sparse.to_dense() if hasattr(values, "sparse") else values)
     elif hasattr(values, "__arrow_c_stream__"):
         array = pa.chunked_array(values)
     else:

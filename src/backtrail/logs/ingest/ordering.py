@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from backtrail.episodes import Column
 from backtrail.logs.ingest.database import connect
+from backtrail.logs.ingest.episode_rows import STEP
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.survey import Survey, time_numbers
@@ -28,7 +29,8 @@ def goes_by_time(plan: Plan, survey: Survey) -> bool:
     """Without a key, numbers that start again and again count steps, and must not be sorted by."""
     if not plan.column("time") or plan.is_bandit:
         return False
-    return plan.keyed or plan.has_clock or survey.at_earliest == 1
+    is_one_sequence = STEP not in plan.profile.columns
+    return plan.keyed or (is_one_sequence and (plan.has_clock or survey.at_earliest == 1))
 
 
 def in_file_order(table: pa.Table, tally: Counter[str]) -> pa.Table:
@@ -112,5 +114,6 @@ def _without_repeats(table: pa.Table, order: Order, times: Column, tally: Counte
     tally["repeated_rows"] += int((~kept).sum())
     # A closing observation may well bear the time of the decision before it.
     closing = to_numpy(table["only"])[order.rows] if "only" in names else False
-    tally["tied_rows"] += int((kept & ~new & ~np.asarray(closing)).sum())
+    if "first" not in names:
+        tally["tied_rows"] += int((kept & ~new & ~np.asarray(closing)).sum())
     return Order(order.rows[kept], order.first[kept])

@@ -1,11 +1,13 @@
 """Every decision about how to read a log, made once from its profile."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
 from backtrail.episodes import Column
 from backtrail.logs.ingest.action_plan import ActionPlan, plan_actions
+from backtrail.logs.ingest.episode_rows import STEP
 from backtrail.logs.ingest.feature_plan import FeaturePlan, plan_features
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
 from backtrail.logs.ingest.names import fold
@@ -18,6 +20,7 @@ from backtrail.logs.ingest.roles import (
     names_in,
     resolve_roles,
     stated_options,
+    step_flags,
 )
 from backtrail.spec import Label, LogError, OptionError, ReadOptions
 from backtrail.tables.format import IDENTITY, OBSERVATION_ONLY
@@ -33,6 +36,8 @@ class Plan:
     options: ReadOptions
     stated: dict[str, Any]
     """The options that are true of this log alone: stated chances, and `propensity_of`."""
+    step_flags: list[str]
+    """RLDS's `is_first` and `is_last`, where the last step holds only the final observation."""
     settings: TableOptions
     profile: Profile
     features: tuple[FeaturePlan, ...]
@@ -88,8 +93,14 @@ class Plan:
     @property
     def is_bandit(self) -> bool:
         roles = ("episode", "terminated", "truncated", "step_type")
-        marks = {OBSERVATION_ONLY, IDENTITY} & self.profile.columns.keys()
-        return not (marks or any(map(self.columns, roles)))
+        marks = {OBSERVATION_ONLY, IDENTITY, STEP} & self.profile.columns.keys()
+        return not (marks or any(map(self.columns, roles)) or self.ends_by_discount)
+
+    @property
+    def ends_by_discount(self) -> bool:
+        """Rows of whole transitions need no end flag, since a discount of 0 says the same."""
+        has_flag = self.column("terminated") or self.column("step_type")
+        return bool(self.column("discount") and self.column("next_features") and not has_flag)
 
     @property
     def has_clock(self) -> bool:
@@ -137,11 +148,20 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
         warnings.append(f"Skipped as empty: {', '.join(profile.empty[:5])}{more}.")
     options = resolve_roles(request, profile, warnings, only_features)
     features = plan_features(request, options, profile, warnings)
+    settings = TableOptions.of(options, strict=False)
+    if only_features:
+        # A few rows cannot show that all cells share a mark, so only the known ones count.
+        settings = settings.replace(units=settings.units or ())
+    else:
+        options = _with_habits(options, features, profile)
+        settings = settings.replace(units=None)
+        warnings += _mixed_marks(options, profile)
     has_action = profile.names.leaves(*options.action)
     plan = Plan(
         options=options,
         stated=stated_options(request.options, profile),
-        settings=TableOptions.of(options, strict=False),
+        step_flags=[] if request.options.truncated else step_flags(profile.names),
+        settings=settings,
         profile=profile,
         features=features,
         actions=plan_actions(request, options, profile) if has_action else ActionPlan((), ()),
@@ -152,6 +172,28 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
     if not only_features:
         _check_needs(plan)
     return plan
+
+
+def _with_habits(
+    options: ReadOptions, features: Sequence[FeaturePlan], profile: Profile
+) -> ReadOptions:
+    """Add what a policy must know of this log's spelling, to read single rows as it was read."""
+    numbers = [x.column for x in features if x.feature.kind == "number"] + [options.reward or ""]
+    habits: dict[str, Any] = {}
+    if units := {profile.columns[x].unit for x in numbers if x in profile.columns} - {""}:
+        habits["units"] = sorted(units)
+    if any("," in marks for marks in profile.decimals.values()):
+        habits["decimal_commas_seen"] = True
+    return options.replace(read_option=options.read_option | habits) if habits else options
+
+
+def _mixed_marks(options: ReadOptions, profile: Profile) -> list[str]:
+    names = profile.names.leaves(*options.features, *options.outcomes, options.reward or "")
+    return [
+        f"The column {name!r} mixes {' and '.join(sorted(marks))}, which are read as one currency."
+        for name in names
+        if len(marks := profile.columns[name].marks - {"%"}) > 1
+    ]
 
 
 def _check_needs(plan: Plan) -> None:

@@ -9,8 +9,10 @@ from os.path import dirname
 from typing import Any
 
 from backtrail.logs.ingest.column_profile import ColumnProfile
-from backtrail.logs.ingest.flatten import Shapes, flatten
+from backtrail.logs.ingest.episode_rows import StepLists
+from backtrail.logs.ingest.flatten import Shapes, flat_table, leaves_of
 from backtrail.logs.ingest.inputs import (
+    PLAIN_FORMATS,
     Input,
     InputBatch,
     Request,
@@ -19,9 +21,10 @@ from backtrail.logs.ingest.inputs import (
     with_partitions,
 )
 from backtrail.logs.ingest.names import ColumnNames, fold
-from backtrail.spec import LogError
-from backtrail.tables.arrays import is_untyped, whole
+from backtrail.spec import LogError, ReadOptions
+from backtrail.tables.arrays import whole
 from backtrail.tables.format import Content
+from backtrail.tables.options import TableOptions
 
 BY_POLICY = "by_policy"
 """Among a format's roles: its propensities are the chances of the actions taken, for certain."""
@@ -59,6 +62,15 @@ class Profile:
     def names(self) -> ColumnNames:
         return ColumnNames(self.columns)
 
+    @cached_property
+    def decimals(self) -> dict[int, set[str]]:
+        """For each input, the decimal marks that some cell of its numeric columns proves."""
+        found: dict[int, set[str]] = {}
+        for column in self.columns.values():
+            for source, marks in column.decimals.items() if column.kind == "number" else ():
+                found.setdefault(source, set()).update(marks)
+        return found
+
     def source_of_input(self) -> dict[int, str]:
         """Each input's file or, where files are many or make up partitions, its folder."""
         if "table" in self.formats:
@@ -89,7 +101,7 @@ class Profile:
             start = 0
             with named_errors(input.name):
                 content = input.read(request.stated)
-            for batch in read_batches(input, content, self.shapes):
+            for batch in read_batches(input, content, self.shapes, request):
                 self.sources[input.number] = input.name
                 self._add(batch)
                 start += batch.table.num_rows
@@ -105,7 +117,8 @@ class Profile:
 
     def _columns(self, names: Collection[str]) -> list[ColumnProfile]:
         """One file's columns. `Age` is another file's `age`, unless its own file has both."""
-        self.__dict__.pop("names", None)
+        for outdated in ("names", "decimals"):
+            self.__dict__.pop(outdated, None)
         own = set(names)
         others = {fold(known): known for known in self.columns if known not in own}
         spelled = [x if x in self.columns else others.get(fold(x), x) for x in names]
@@ -125,7 +138,7 @@ class Profile:
             def locate(row: int, name: str = column.name) -> str:
                 return self.locate(batch.source, batch.start + row, name)
 
-            profile.add(whole(values), batch.source, is_untyped(column), locate)
+            profile.add(whole(values), batch.source, column, locate)
 
     def _take_details(self, other: "Content | Profile") -> None:
         self.roles = {**other.roles, **self.roles}
@@ -138,12 +151,25 @@ class Profile:
                 setattr(self, space, getattr(other, space))
 
 
-def read_batches(input: Input, content: Content, shapes: Shapes) -> Iterator[InputBatch]:
+def read_batches(
+    input: Input, content: Content, shapes: Shapes, request: Request | None = None
+) -> Iterator[InputBatch]:
     """One input's rows, flat. The shapes of nested lists are put in `shapes`."""
-    start = 0
+    request = request or Request(options=ReadOptions())
+    is_table = input.format in PLAIN_FORMATS
+    missing = (
+        TableOptions.of(request.stated, strict=False).missing if input.format != "store" else ()
+    )
+    start, rows_before, step_lists = 0, 0, None
     with named_errors(input.name):
         for table in joined_batches(content.batches):
-            flat = flatten(with_partitions(table, input), shapes)
+            leaves = leaves_of(with_partitions(table, input), shapes, missing)
+            if is_table and not rows_before:
+                step_lists = StepLists.find(leaves, request)
+            if step_lists:
+                leaves = step_lists.as_steps(leaves, input.name, rows_before)
+            rows_before += table.num_rows
+            flat = flat_table(leaves, shapes)
             if flat.num_rows:
                 yield InputBatch(flat, input.number, start)
             start += flat.num_rows

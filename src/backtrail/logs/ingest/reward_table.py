@@ -19,7 +19,6 @@ from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.typed import OUTCOME, key_column, result_values, time_column
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
 from backtrail.tables.arrays import to_numpy, whole
-from backtrail.tables.options import TableOptions
 
 _BY_ID = """
 SELECT o.position, d.position FROM outcomes o JOIN decisions d USING (link)
@@ -96,7 +95,7 @@ def read_reward_table(request: Request, plan: Plan) -> RewardTable | None:
 
     tables = []
     for batch in batches:
-        cells = Cells(batch, profile, TableOptions.of(options, strict=False))
+        cells = Cells(batch, profile, plan.settings)
         columns = {"link": key_column(cells, links, as_number=False, needed=False)}
         for role, name in amounts.items():
             columns[role] = pa.array(result_values(cells, name, options.missing_reward, True))

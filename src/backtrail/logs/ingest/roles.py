@@ -20,8 +20,16 @@ _DEFAULT_NAMES = {
     "time": ("time", "t", "timestamp"),
     "action": ("action", "actions"),
     "reward": ("reward", "rewards"),
-    "terminated": ("terminated", "terminateds", "dones", "done", "terminal", "terminals"),
-    "truncated": ("truncated", "truncateds", "timeouts"),
+    "terminated": (
+        "terminated",
+        "terminateds",
+        "terminations",
+        "dones",
+        "done",
+        "terminal",
+        "terminals",
+    ),
+    "truncated": ("truncated", "truncateds", "truncations", "timeouts"),
     "propensity": ("propensity", "action_prob"),
     "log_propensity": ("log_propensity", "action_logp"),
     "allowed": ("allowed", "action_mask"),
@@ -91,6 +99,12 @@ def stated_options(options: ReadOptions, profile: Profile) -> dict[str, Any]:
     return stated
 
 
+def step_flags(names: ColumnNames) -> list[str]:
+    """The columns `is_first` and `is_last`, if the table holds steps as RLDS lays them out."""
+    first, last, terminal = map(names.find, ("is_first", "is_last", "is_terminal"))
+    return [first, last] if first and last and (terminal or names.find("observation")) else []
+
+
 def resolve_roles(
     request: Request, profile: Profile, warnings: list[str], only_features: bool = False
 ) -> ReadOptions:
@@ -100,6 +114,8 @@ def resolve_roles(
     for first, second in _ALTERNATIVES:
         if first in given and second in given:
             raise OptionError(f"Give either {flag(first)} or {flag(second)}, not both.")
+    if "read_option" in given:
+        given["read_option"] = request.stated.read_option
     of_one_log = {"query", *stated_options(request.options, profile)}
     roles.take({k: v for k, v in given.items() if k not in of_one_log}, required=True)
     remembered = _remembered(request, profile)
@@ -199,17 +215,32 @@ class _Roles:
         return {x for role in roles for x in self.names.leaves(*names_in(self.chosen.get(role)))}
 
     def take_by_name(self) -> None:
+        if flags := step_flags(self.names):
+            self.take({"terminated": "is_terminal", "truncated": "is_last"}, required=False)
+            self.chosen["ignore"] = (*dict.fromkeys([*self.chosen.get("ignore", ()), flags[0]]),)
         for role, names in _DEFAULT_NAMES.items():
             for name in names:
                 if self._means(name, role):
                     self.take({role: name}, required=False)
         if self.chosen.get("rewards") and not self.chosen.get("reward_window"):
             self.take({"decision_id": "id"}, required=False)
-        if self.chosen.get("step_type"):
+        # Between an observation and the next one, a discount of 0 is what says that nothing follows.
+        is_transitions = self._has_next_columns() and "terminated" not in self.chosen
+        is_steps = flags or self.chosen.get("step_type") or is_transitions
+        if is_steps and not self.names.find("next_discount"):
             self.take({"discount": "discount"}, required=False)
         info = self.names.find("policy_info")
         if info and self._used().isdisjoint(self.names.leaves(info)):
             self.chosen["extras"] = (*self.chosen.get("extras", ()), info)
+
+    def _has_next_columns(self) -> bool:
+        """Whether every column without a role is an observation or a next one, or they are named."""
+        if "next_features" in self.chosen or any(map(self.names.find, _NEXT)):
+            return True
+        free = {fold(x) for x in self.columns.keys() - self._used()} - {"discount"}
+        return bool(free) and all(
+            f"next_{x}" in free or (x.startswith("next_") and x[5:] in free) for x in free
+        )
 
     def _means(self, name: str, role: str) -> bool:
         """Whether a column of this name plays the role. Short and everyday words need more."""

@@ -26,7 +26,13 @@ class EntrySurvey:
     low: float = np.inf
     high: float = -np.inf
     values: set[Any] | None = field(default_factory=set)
-    """None once it is clear that the entry is continuous."""
+    """None once it is clear that there are too many for labels."""
+    is_whole: bool = True
+    """False if the entry's kind was open, and a fraction has made it continuous."""
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.values is not None and self.is_whole
 
 
 @dataclass
@@ -94,11 +100,14 @@ class Survey:
                 values = to_numpy(column)
                 found.low, found.high = float(values.min()), float(values.max())
                 if entry.discrete is None:
-                    may_be_discrete = not part.shape and bool((values == np.floor(values)).all())
+                    found.is_whole = bool((values == np.floor(values)).all())
+                    may_be_discrete = (
+                        not part.shape and len(np.unique(values[:1000])) <= MAX_WHOLE_NUMBERS
+                    )
             found.values = _distinct(column) if may_be_discrete else None
             self.entries[place] = found
         self.combinations = None
-        if len(self.entries) > 1 and all(x.values is not None for x in self.entries.values()):
+        if len(self.entries) > 1 and all(x.is_discrete for x in self.entries.values()):
             names = [f"{ACTION}{place}" for place in self.entries]
             taken = table.select(names).drop_null().group_by(names, use_threads=False).aggregate([])
             if taken.num_rows <= MAX_COMBINATIONS:
@@ -112,6 +121,7 @@ class Survey:
         for place, theirs in other.entries.items():
             ours = self.entries.setdefault(place, EntrySurvey())
             ours.low, ours.high = min(ours.low, theirs.low), max(ours.high, theirs.high)
+            ours.is_whole &= theirs.is_whole
             ours.values = _union(ours.values, theirs.values)
         self.combinations = _union(self.combinations, other.combinations)
         self.allowed |= other.allowed

@@ -1,15 +1,14 @@
 """Dates and times in their many spellings, as microseconds in UTC."""
 
-from datetime import UTC, datetime
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.logs.ingest.database import connect
-from backtrail.logs.ingest.numbers import quick_cast
-from backtrail.spec import OptionError, parse_duration
+from backtrail.spec import OptionError
 from backtrail.tables.arrays import by_distinct, whole
+from backtrail.tables.numbers import parse_numbers, quick_cast
 from backtrail.tables.options import TableOptions
 
 TIME = pa.timestamp("us")
@@ -19,9 +18,10 @@ _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _CLOCK = (
     r"(?:(?:t|,? +(?:at )?)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
-    r" ?(?P<half>am|pm)?)? ?(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?|[a-z]+/[a-z_/-]+)?"
+    r" ?(?P<half>am|pm)?)? ?(?P<zone>z|utc|gmt|[a-z]+/[a-z_/-]+)?"
+    r"(?:(?P<sign>[+-])(?P<hours>\d\d??):?(?P<minutes>\d\d)?)?"
 )
-_YEAR_FIRST = r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)"
+_YEAR_FIRST = r"(?P<year>\d{4})[-/.\p{Lo}] ?(?P<month>\d\d?)[-/.\p{Lo}] ?(?P<day>\d\d?)[.\p{Lo}]?"
 _YEAR = r"(?P<year>\d{4}|\d\d)"
 _NAMED = (
     rf"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[- ](?P<month>{_MONTH})[-, ]+{_YEAR}",
@@ -30,25 +30,33 @@ _NAMED = (
 )
 _EITHER = rf"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/]{_YEAR}"
 _OTHER_WAY = rf"(?P<month>\d\d?)[-/](?P<day>\d\d?)[-/]{_YEAR}"
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86_400.0}
 
-_BUILD = """
-SELECT timezone('UTC', try(
-    CASE WHEN regexp_matches(zone, '\\d') THEN
-        timezone('UTC', clock - to_minutes(if(contains(zone, '-'), -1, 1) * (
-            60 * regexp_extract(zone, '[+-](\\d\\d??):?(\\d\\d)?$', 1)::INT
-            + coalesce(try_cast(regexp_extract(zone, '[+-](\\d\\d??):?(\\d\\d)?$', 2) AS INT), 0))))
-    ELSE timezone(CASE zone WHEN '' THEN $zone WHEN 'z' THEN 'UTC' ELSE zone END, clock) END))
+_EXCEL_DAYS_BEFORE_1970 = 25_569
+
+# When clocks go back, a time comes twice: the first counts. DuckDB brings its own time zones.
+_FROM_ZONE = """timezone('UTC', coalesce(
+    CASE WHEN timezone({zone}, timezone({zone}, clock) - INTERVAL 1 HOUR) = clock
+    THEN timezone({zone}, clock) - INTERVAL 1 HOUR END, timezone({zone}, clock)))"""
+_BUILD = f"""
+SELECT try(CASE WHEN hours = '' THEN {_FROM_ZONE.format(zone="zone")} ELSE
+    clock - to_minutes((sign || '1')::INT * (60 * hours::INT + ('0' || minutes)::INT)) END)
 FROM (
-    SELECT zone, try(make_timestamp(
+    SELECT sign, hours, minutes, CASE zone WHEN '' THEN $zone WHEN 'z' THEN 'UTC' ELSE zone END AS zone,
+    try(make_timestamp(
         year::INT + CASE WHEN len(year) = 4 THEN 0 WHEN year::INT < 70 THEN 2000 ELSE 1900 END,
         coalesce(try_cast(month AS INT), list_position($months, month[:3])),
         day::INT,
         CASE half WHEN '' THEN ('0' || hour)::INT ELSE hour::INT % 12 + if(half = 'pm', 12, 0) END,
         ('0' || minute)::INT,
         ('0' || replace(second, ',', '.'))::DOUBLE)) AS clock
-    FROM parts)
+    FROM cells)
 """
+
+
+def _select(query: str, cells: pa.Table, **parameters: Any) -> pa.Array:
+    with connect() as database:
+        database.register("cells", cells)
+        return whole(database.sql(query, params=parameters).to_arrow_table().column(0)).cast(TIME)
 
 
 def _pattern(date: str) -> str:
@@ -80,12 +88,17 @@ def in_utc(times: pa.Array, zone: str) -> pa.Array:
     """Times without a zone of their own are taken to be in `zone`."""
     times = times.cast(pa.timestamp("us", times.type.tz), safe=False)
     if times.type.tz is None and zone != "UTC":
-        times = pc.assume_timezone(times, zone, ambiguous="earliest", nonexistent="latest")
+        query = f"SELECT {_FROM_ZONE.format(zone='$zone')} FROM cells"
+        return _select(query, pa.table({"clock": times}), zone=zone)
     return times.view(TIME)
 
 
 def parse_times(text: pa.Array, settings: TableOptions, day_first: bool) -> pa.Array:
     """Null where a cell is no time."""
+    if settings.date_format == "excel":
+        days = pc.subtract(parse_numbers(text, settings.decimal or "."), _EXCEL_DAYS_BEFORE_1970)
+        milliseconds = pc.round(pc.multiply(days, 86_400_000)).cast(pa.int64(), safe=False)
+        return in_utc(milliseconds.cast(pa.timestamp("ms")), settings.timezone)
     if settings.date_format is None:
         for kind in (TIME, pa.timestamp("us", "UTC")):
             if (times := quick_cast(text, kind)) is not None:
@@ -97,53 +110,17 @@ def _parse_slowly(text: pa.Array, settings: TableOptions, day_first: bool) -> pa
     import duckdb
 
     times, lowered = pa.nulls(len(text), TIME), _lower(text)
-    with connect() as database:
-        if spelling := settings.date_format:
-            zone = "UTC" if "%z" in spelling.lower() else settings.timezone
-            database.register("cells", pa.table({"text": text}))
-            try:
-                found = database.sql(
-                    "SELECT try_strptime(text, ?)::TIMESTAMP FROM cells", params=[spelling]
-                )
-            except duckdb.Error as error:
-                raise OptionError(f"--read-option date_format: {error}") from None
-            times = in_utc(whole(found.to_arrow_table().column(0)), zone)
-        for date in (_YEAR_FIRST, *_NAMED, _EITHER if day_first else _OTHER_WAY):
-            parts = pc.extract_regex(lowered, _pattern(date))
-            if times.null_count and parts.null_count < len(parts):
-                names = [field.name for field in parts.type]
-                database.register("parts", pa.table(parts.flatten(), names))
-                found = database.sql(_BUILD, params={"zone": settings.timezone, "months": _MONTHS})
-                times = pc.coalesce(times, whole(found.to_arrow_table().column(0)).cast(TIME))
+    if spelling := settings.date_format:
+        query = "SELECT try_strptime(text, $spelling)::TIMESTAMP FROM cells"
+        try:
+            times = _select(query, pa.table({"text": text}), spelling=spelling)
+        except duckdb.Error as error:
+            raise OptionError(f"--read-option date_format: {error}") from None
+        times = in_utc(times, "UTC" if "%z" in spelling.lower() else settings.timezone)
+    for date in (_YEAR_FIRST, *_NAMED, _EITHER if day_first else _OTHER_WAY):
+        parts = pc.extract_regex(lowered, _pattern(date))
+        if times.null_count and parts.null_count < len(parts):
+            cells = pa.table(parts.flatten(), [field.name for field in parts.type])
+            found = _select(_BUILD, cells, zone=settings.timezone, months=_MONTHS)
+            times = pc.coalesce(times, found)
     return times
-
-
-def seconds_per_tick(latest: float | None, is_clock: bool, settings: TableOptions) -> float | None:
-    """How long one unit of the time column lasts, if that is known."""
-    if is_clock:
-        return 1e-6
-    if settings.time_unit:
-        return _SECONDS[settings.time_unit]
-    # Only time since 1970 is this large, and its unit shows in its size.
-    units = (_SECONDS[unit] for unit in ("s", "ms", "us", "ns"))
-    return next((unit for unit in units if 5e8 < (latest or 0) * unit < 4e9), None)
-
-
-def in_ticks(duration: str, option: str, tick: float | None, is_clock: bool) -> float:
-    """A duration in the time column's own units. A bare number is in those already."""
-    amount = parse_duration(duration)
-    if not duration.strip()[-1].isalpha():
-        return amount * 1e6 if is_clock else amount
-    if tick is None:
-        raise OptionError(
-            f"{option} {duration} needs clock times, but the time column holds plain numbers. Give "
-            "a bare number in the column's own units, or --read-option time_unit=s (or ms, m, h, d)."
-        )
-    return float(round(amount / tick, 3))
-
-
-def as_moment(moment: datetime | np.datetime64) -> int:
-    """Microseconds since 1970. A time without a zone is in UTC."""
-    if isinstance(moment, datetime) and moment.tzinfo is not None:
-        moment = moment.astimezone(UTC).replace(tzinfo=None)
-    return int(np.array(moment, "datetime64[us]").astype(np.int64))

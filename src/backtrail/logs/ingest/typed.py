@@ -11,6 +11,7 @@ from backtrail.episodes import Column
 from backtrail.episodes.hashing import Hashes, mix
 from backtrail.logs.ingest.action_plan import Part
 from backtrail.logs.ingest.cells import Cells
+from backtrail.logs.ingest.episode_rows import IS_LAST, STEP
 from backtrail.logs.ingest.feature_plan import FeaturePlan
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.inputs import InputBatch, named_errors
@@ -71,8 +72,9 @@ def content_hashes(table: pa.Table, plan: Plan) -> Hashes:
 def typed_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
     columns = place_columns(cells, plan)
     is_decision = np.ones(cells.rows, bool)
-    if OBSERVATION_ONLY in plan.profile.columns:
-        columns["only"] = cells.flags(OBSERVATION_ONLY).fill_null(False)
+    closing = plan.step_flags[1] if plan.step_flags else OBSERVATION_ONLY
+    if closing in plan.profile.columns:
+        columns["only"] = cells.flags(closing).fill_null(False)
         is_decision = ~to_numpy(columns["only"])
     is_paid = is_decision
     if name := plan.column("step_type"):
@@ -116,7 +118,17 @@ def place_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
         columns["time"] = time_column(cells, name, plan.has_clock)
     for role in ("terminated", "truncated"):
         if name := plan.column(role):
-            columns[role] = cells.flags(name).fill_null(False)
+            # A flag of a whole episode has been repeated on each of its steps.
+            is_last = cells.raw(IS_LAST).cast(pa.bool_()).fill_null(True)
+            columns[role] = pc.and_(cells.flags(name).fill_null(False), is_last)
+    if plan.ends_by_discount:
+        columns["terminated"] = pc.equal(cells.numbers(plan.columns("discount")[0]), 0).fill_null(
+            False
+        )
+    if plan.step_flags:
+        columns["first"] = cells.flags(plan.step_flags[0]).fill_null(False)
+    elif STEP in plan.profile.columns:
+        columns["first"] = pc.equal(cells.numbers(STEP), 0).fill_null(False)
     return columns
 
 
@@ -301,7 +313,11 @@ def allowed_column(cells: Cells, plan: Plan, role: str) -> pa.Array:
         return with_lengths(labels.take(np.nonzero(mask)[1]), mask.sum(axis=1))
     lists = cells.raw(names[0])
     if not is_list(lists.type):
-        lists = pc.split_pattern_regex(cells.text(names[0]), r"\s*[,;|]\s*")
+        text = cells.text(names[0])
+        # A set, as PostgreSQL and Python print one: {a,"b c"}.
+        inner = pc.replace_substring_regex(text, r"""^\{["']?|["']?\}$|["']?(,)\s*["']?""", r"\1")
+        text = pc.if_else(pc.starts_with(text, "{"), inner, text)
+        lists = pc.split_pattern_regex(text, r"\s*[,;|]\s*")
     entries = lists.flatten()
     entries = entries.cast(pa.bool_()).fill_null(False) if plan.is_mask(role) else spelled(entries)
     return with_lengths(entries, list_lengths(lists), lists.is_null())
@@ -355,7 +371,8 @@ def _hash_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
         return pa.array(hash_rows(pa.table(plain), plain, exact=True))
 
     columns = {}
-    if plan.keyed and plan.column("time") and (rest := plan.unused + plan.columns("decision_id")):
+    rest = [*plan.unused, *plan.columns("decision_id"), *plan.profile.names.leaves(STEP)]
+    if plan.keyed and plan.column("time") and rest:
         columns["rest"] = hashed(rest)
     if (once := plan.profile.once_per) and plan.profile.columns.keys() >= set(once):
         columns["once"] = hashed(once)
