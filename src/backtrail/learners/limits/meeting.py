@@ -1,0 +1,170 @@
+"""From a learning problem and its limits to the priced policy, or to the nearest limits that can be met."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from backtrail.episodes import Column
+from backtrail.evaluation.limits import Limit
+from backtrail.evaluation.study import Study, one_thread, steps_of
+from backtrail.learners.limits.plans import Market, Predicted, RuleMarket, as_decider, combined
+from backtrail.learners.limits.pricing import Pricing
+from backtrail.learners.limits.spending import Meter, Spending
+from backtrail.learners.problem import Problem
+from backtrail.learners.rules.fitting import corrected
+from backtrail.learners.rules.growing import Grower
+from backtrail.learners.stack import Stack
+from backtrail.policy import Decider
+from backtrail.regression import fit_ridge
+from backtrail.spec import OptionError, ReadOptions, TrainOptions
+
+_REPLANS = 2
+_TIE_BREAK = 0.01
+"""Of what is at stake."""
+
+
+def limits_of(options: TrainOptions) -> list[Limit]:
+    """From `--limit`, if the other options let prices keep them."""
+    if options.limit and options.sample:
+        raise OptionError("--limit prices a greedy choice. Use --explore in place of --sample.")
+    if options.limit and options.policy_of:
+        raise OptionError("--limit needs one policy for all agents. Leave out --policy-of.")
+    return [Limit.parse(text) for text in options.limit]
+
+
+def meet_limits(
+    problem: Problem,
+    stack: Stack,
+    limits: Sequence[Limit],
+    *,
+    explore: float = 0.0,
+    depth: int | None = None,
+    reading: ReadOptions | None = None,
+    strict: bool = True,
+) -> Decider:
+    """The best policy that stays inside the limits by their expected errors. `stack` fits the reward.
+
+    With `depth` it is rules. If no policy can meet the limits, that is an error when `strict`; a
+    stage, which has fewer users to tell by, takes the policy that comes nearest.
+    """
+    rows = problem.rows
+    with one_thread():
+        steps = steps_of(rows.episodes, None, problem.gamma, None, rows.seed)
+        meter = Meter(rows, Study(steps, options=reading), limits, explore)
+        costs = [_predicted_cost(problem, meter, limit) for limit in limits]
+        values = _without_ties(problem, Predicted.of(rows, stack))
+        pricing = Pricing(Market(rows, values, costs, Predicted.of(rows, problem.untried)), meter)
+        spending = pricing.solve()
+        if strict:
+            _check_feasible(pricing)
+        for _ in range(_REPLANS if problem.looks_ahead else 0):
+            if not (prices := _prices_of(spending)).any():
+                break
+            pricing = Pricing(_replanned(problem, pricing.market, meter, prices), meter)
+            spending = pricing.solve()
+            if np.allclose(_prices_of(spending), prices, rtol=0.1, atol=0):
+                break
+        if depth is not None:
+            spending = _as_rules(problem, stack, pricing.market, meter, depth)
+    return as_decider(spending.plan, rows, explore)
+
+
+def _prices_of(spending: Spending) -> Column:
+    return np.asarray(sum(share * greedy.prices for share, greedy in spending.plan))
+
+
+def _logged_cost(problem: Problem, meter: Meter, limit: Limit) -> Column:
+    """For each row, what it used up of the limit."""
+    episodes = problem.rows.episodes
+    if (table := meter.by_label(limit)) is not None:
+        # Each decision adds to what a share allows.
+        allowance = limit.bound if limit.label is not None and not limit.relative else 0
+        return np.asarray(limit.sign * (table[episodes.action] - allowance))
+    meter.study.models.outcome(meter.study.outcome_name(limit.name))  # Refuses an unknown name.
+    return np.asarray(
+        limit.sign * episodes.outcomes.get(limit.name, episodes.sign * problem.reward)
+    )
+
+
+def _predicted_cost(problem: Problem, meter: Meter, limit: Limit) -> Predicted:
+    rows = problem.rows
+    if (table := meter.by_label(limit)) is not None:
+        return Predicted.of(rows, rows.constant(limit.sign * table))
+    savings = problem.fit(-_logged_cost(problem, meter, limit))
+    return combined([(-1, Predicted.of(rows, savings))])
+
+
+def _without_ties(problem: Problem, values: Predicted) -> Predicted:
+    """With a trace of a linear model, so that rows of equal value are ranked, and not drawn at random."""
+    rows = problem.rows
+    if not problem.kinds or not rows.x.shape[1] or len(problem.personalised) < rows.options:
+        return values
+    x, reward = rows.x[: len(rows)], np.nan_to_num(problem.reward)
+    taken = (rows.action[:, None] == np.arange(rows.options)) / np.maximum(rows.counts, 1)
+    left = reward - fit_ridge(x, reward, rows.weight).predict(x)[:, 0]
+    effects = fit_ridge(x, taken * left[:, None], rows.weight, penalty=float(len(rows)))
+    trace = Predicted.of(rows, effects.reading(rows.lookups))
+    size = trace.at.std(axis=0).max()
+    stake = np.ptp(values.at, axis=1).mean()
+    return combined([(1, values), (_TIE_BREAK * stake / size if size else 0, trace)])
+
+
+def _replanned(problem: Problem, market: Market, meter: Meter, prices: Column) -> Market:
+    """With values of a future in which these prices are paid. The present step's are added back."""
+    charges = zip(prices, meter.limits, strict=True)
+    priced = problem.reward - sum(p * _logged_cost(problem, meter, x) for p, x in charges if p)
+    values = _without_ties(problem, Predicted.of(problem.rows, problem.fit(priced)))
+    return replace(market, values=combined([(1, values), *zip(prices, market.costs, strict=True)]))
+
+
+def _as_rules(problem: Problem, stack: Stack, market: Market, meter: Meter, depth: int) -> Spending:
+    """One tree that fits the limits, or else the best tree near them with a rule drawn at random."""
+    rows, stake = problem.rows, np.ptp(market.values.at, axis=1).max()
+    values = (market.values.at - 2 * stake * market.untried.at)[: len(rows)]
+    parts = rows, market.values, market.costs, market.untried, Grower(rows, depth)
+    trees = RuleMarket(*parts, *corrected(problem, stack, values))
+    pricing = Pricing(trees, meter)
+    if (found := pricing.search()) is not None:
+        return found
+    mixture = pricing.mixture()
+    if (found := pricing.nearly_as_good(mixture)) is not None:
+        return found
+    mixed = [pricing.tried[place].plan[0][1] for place in np.flatnonzero(mixture.shares)]
+    solved = [Pricing(trees.on_leaves(greedy.values), meter) for greedy in mixed]
+    results = [(each, each.solve()) for each in solved]
+    return max(results, key=lambda pair: (pair[0].is_inside(pair[1]), pair[1].worth))[1]
+
+
+def _check_feasible(pricing: Pricing) -> None:
+    """Refuse limits that are beyond every policy by more than the log's noise."""
+    excess, error = (
+        np.array([getattr(x, name) for x in pricing.tried]) for name in ("excess", "error")
+    )
+    meter = pricing.meter
+    is_noisy = [not meter.is_linear or meter.by_label(limit) is None for limit in meter.limits]
+    if not pricing.mixture(excess - 2 * error * is_noisy).shortfall.any():
+        return
+    shortfalls = pricing.mixture(excess).shortfall
+    asked = " and ".join(repr(limit.text) for limit in meter.limits)
+    nearest = " ".join(
+        f"--limit {shlex.quote(_loosened(limit, shortfall))}"
+        for limit, shortfall in zip(meter.limits, shortfalls, strict=True)
+    )
+    raise OptionError(
+        f"No policy can meet {asked}{' together' * (len(meter.limits) > 1)}"
+        + (f" with --explore {meter.explore:g}, which counts too" if meter.explore else "")
+        + f". The nearest that can be met is {nearest}."
+    )
+
+
+def _loosened(limit: Limit, by: float) -> str:
+    if not by:
+        return limit.text
+    outward = limit.sign * limit.bound + by
+    unit = 10.0 ** (math.floor(math.log10(max(abs(outward), 1e-3 * by))) - 2)
+    bound = limit.sign * math.ceil(outward / unit - 1e-3) * unit + 0.0
+    level = f"logged{bound:+.6g}" if limit.relative else f"{bound:.6g}"
+    return f"{limit.name}{'<=' if limit.sign > 0 else '>='}{level}"

@@ -1,0 +1,156 @@
+"""The policies among which prices choose: each row takes argmax of value - sum of price * cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from backtrail.episodes import Column
+from backtrail.learners.rows import CodedRows
+from backtrail.learners.rules.growing import Grower
+from backtrail.learners.stack import Stack
+from backtrail.policy import Component, Decider, Grid, Regression
+from backtrail.policy.rule import best_labels
+from backtrail.regression import Model, weighted_sum
+from backtrail.spec import ContinuousActions
+
+_SAMPLE_CELLS, _MOST_PRICES = 200_000, 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Predicted:
+    """A value or a cost of every option."""
+
+    model: Model
+    at: Column
+    """The model's outputs at each observation."""
+    held_out: Column
+    """Likewise, but for the rows from fits that did not see their users."""
+
+    @classmethod
+    def of(cls, rows: CodedRows, fitted: Model | Stack) -> "Predicted":
+        model = fitted.model if isinstance(fitted, Stack) else fitted
+        at = rows.predict(model)
+        if not isinstance(fitted, Stack) or not fitted.held_out:
+            return cls(model, at, at)
+        return cls(model, at, np.vstack([fitted.predictions, at[len(rows) :]]))
+
+
+def combined(terms: Sequence[tuple[float, Predicted]]) -> Predicted:
+    return Predicted(
+        weighted_sum((weight, each.model) for weight, each in terms),
+        np.asarray(sum(weight * each.at for weight, each in terms)),
+        np.asarray(sum(weight * each.held_out for weight, each in terms)),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Greedy:
+    """The policy that takes the highest of values plus offsets."""
+
+    values: Model
+    offsets: Model
+    prices: Column
+    taken: Column
+    """At each observation."""
+    held_out: Column
+    """What it would take there, had it not learned from that user."""
+    worth: float
+    """The mean predicted value of what it takes."""
+
+
+Plan = tuple[tuple[float, Greedy], ...]
+"""Greedy policies, and the share of decisions for which each is drawn."""
+
+
+def as_decider(plan: Plan, rows: CodedRows, explore: float) -> Decider:
+    if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
+        priced = [(share, weighted_sum([(1, g.values), (1, g.offsets)])) for share, g in plan]
+        parts = [Component(Grid.over(Regression(m), rows.grid, actions), s) for s, m in priced]
+    else:
+        # Components that share their values share one scorer, which is then run and stored once.
+        scorers = {id(greedy.values): Regression(greedy.values) for _, greedy in plan}
+        parts = [
+            Component(scorers[id(greedy.values)], share, offsets=Regression(greedy.offsets))
+            for share, greedy in plan
+        ]
+    return Decider(rows.coding, tuple(parts), explore)
+
+
+@dataclass(frozen=True, eq=False)
+class Market:
+    """Values and costs, from which any prices make a policy. More of a cost is nearer its limit."""
+
+    rows: CodedRows
+    values: Predicted
+    costs: Sequence[Predicted]
+    untried: Predicted
+    """1 where the log never tried an option. No price may lead there."""
+
+    def at(self, prices: Column) -> Greedy:
+        charges = combined([(-price, cost) for price, cost in zip(prices, self.costs, strict=True)])
+        spread = np.ptp(self.values.at + charges.at, axis=1).max()
+        offsets = combined([(1, charges), (-2 * spread * self.untried.at.any(), self.untried)])
+        taken = self.best(self.values.at + offsets.at)
+        held_out = self.best(self.values.held_out + offsets.held_out)
+        return Greedy(self.values.model, offsets.model, prices, taken, held_out, self.worth(taken))
+
+    def best(self, scores: Column) -> Column:
+        return best_labels(scores, self.rows.allowed)
+
+    def worth(self, taken: Column) -> float:
+        rows = np.arange(len(self.rows))
+        return float(np.average(self.values.at[rows, taken[rows]], weights=self.rows.weight))
+
+    @cached_property
+    def stake(self) -> float:
+        """How far the best option is usually ahead of the worst."""
+        return float(np.ptp(self.values.at, axis=1).mean()) or 1.0
+
+    def price_list(self, limit: int, prices: Column) -> Column:
+        """Prices for one limit, from 0 to one at which all rows take their cheapest option.
+
+        They lie between the prices at which rows change their choice, so none of them makes a tie.
+        """
+        some = slice(None, None, 1 + self.values.at.size // _SAMPLE_CELLS)
+        others = [
+            (p, each)
+            for j, (p, each) in enumerate(zip(prices, self.costs, strict=True))
+            if j != limit
+        ]
+        values = self.values.at[some] - sum(price * each.at[some] for price, each in others)
+        costs, rows = self.costs[limit].at[some], np.arange(len(values))
+        turns = []
+        for anchor in (values.argmax(axis=1), costs.argmin(axis=1)):
+            gain, extra = (x - x[rows, anchor][:, None] for x in (values, costs))
+            turns.append(gain[gain * extra > 0] / extra[gain * extra > 0])
+        edges = np.unique(np.concatenate(turns).astype(np.float32)).astype(float)
+        between = (edges[1:] + edges[:-1]) / 2
+        highest = 2 * edges[-1] if len(edges) else self.stake / (np.ptp(costs) or 1)
+        return np.concatenate([[0], between[:: 1 + len(between) // _MOST_PRICES], [highest]])
+
+
+@dataclass(frozen=True, eq=False)
+class RuleMarket(Market):
+    """Prices make a tree: the one with the highest sum of priced scores."""
+
+    grower: Grower
+    scores: Column
+    penalty: float
+
+    def at(self, prices: Column) -> Greedy:
+        charges = combined([(-price, cost) for price, cost in zip(prices, self.costs, strict=True)])
+        tree = self.grower.grow(self.scores + charges.at[: len(self.rows)], self.penalty)
+        greedy = self.on_leaves(tree).at(prices)
+        return replace(greedy, worth=self.worth(greedy.taken))
+
+    def on_leaves(self, tree: Model) -> Market:
+        """The market in which rows of one leaf are alike."""
+        rows = self.rows
+
+        def by_leaf(scores: Column) -> Predicted:
+            return Predicted.of(rows, self.grower.filled(tree, scores[: len(rows)]))
+
+        costs = [by_leaf(cost.at) for cost in self.costs]
+        return Market(rows, by_leaf(self.scores), costs, by_leaf(self.untried.at))
