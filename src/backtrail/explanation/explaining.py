@@ -1,0 +1,147 @@
+"""Explaining one policy on logs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from backtrail.episodes import Episodes
+from backtrail.evaluation.evaluating import DEFAULT_GAMMA
+from backtrail.evaluation.limits import Limit
+from backtrail.evaluation.study import Study, one_thread
+from backtrail.explanation.analysis import Analysis
+from backtrail.explanation.imitation import can_imitate
+from backtrail.explanation.result import Explanation
+from backtrail.learners.rules.fitting import checked_depth
+from backtrail.logs import Logs, read, read_for
+from backtrail.policy import (
+    Policy,
+    PolicyLike,
+    as_policy,
+    check_writable,
+    column_of,
+    is_baseline,
+    name_of,
+)
+from backtrail.spec import Frozen, OptionError, ReadOptions
+from backtrail.spec.option_types import Names, Size
+from backtrail.storage import AnyPath, Location
+
+
+class _Options(Frozen):
+    by: Names
+    horizon: PositiveInt | None
+    gamma: float | None = Field(ge=0, le=1)
+    effect_steps: NonNegativeInt | None
+    seed: int = Field(ge=0, lt=2**32)
+    memory: Size | None
+
+
+def explain(
+    policy: PolicyLike,
+    logs: Any,
+    *,
+    by: str | Sequence[str] = (),
+    depth: int | None = None,
+    out: AnyPath | None = None,
+    report: AnyPath | None = None,
+    limit: str | Sequence[str] | None = None,
+    horizon: int | None = None,
+    gamma: float | None = None,
+    effect_steps: int | None = None,
+    seed: int = 0,
+    memory: str | None = None,
+    **reading: Any,
+) -> Explanation:
+    """Rules that imitate a policy, its gain by segment, and the features that drive its choice.
+
+    `by` names the columns of the segments, which are otherwise searched for. `out` saves the rules
+    as a policy, and `report` writes a page. `limit` defaults to the limits that the policy was
+    trained for. The rest is as for `evaluate`, and further keywords are those of `read`.
+    """
+    given = {"by": by, "horizon": horizon, "gamma": gamma, "effect_steps": effect_steps}
+    options = _Options.parse(given | {"seed": seed, "memory": memory})
+    depth = None if depth is None else checked_depth(depth, "--depth")
+    read_options = ReadOptions.parse(reading)
+    folder, page = (
+        None if path is None else Location(path, read_options.storage_option or None)
+        for path in (out, report)
+    )
+    trained = None if is_baseline(policy) else as_policy(policy, read_options)
+    limits = _limits(limit, trained)
+    _check_outputs(policy, trained, folder, page)
+    if not isinstance(logs, Logs | Episodes):
+        columns = [*options.by, *filter(None, [column_of(policy)])]
+        logs = _read(logs, trained, read_options, columns, options.memory)
+    elif read_options.given().keys() - {"storage_option"}:
+        raise OptionError("These logs have been read already. Give reading options to `read`.")
+    if (gamma := options.gamma) is None:
+        gamma = trained.gamma if trained else DEFAULT_GAMMA
+    with one_thread():
+        study = Study.of(
+            logs,
+            [trained] if trained else [],
+            gamma=gamma,
+            horizon=options.horizon,
+            effect_steps=options.effect_steps,
+            seed=options.seed,
+            memory=options.memory,
+        )
+        if trained is None:
+            trained = as_policy(policy, study.episodes)
+            trained = trained.replace(read_options=study.options, gamma=gamma)
+        target = study.target(trained, name_of(policy))
+        explanation = Explanation(Analysis(study, target, None, options.by, depth), limits)
+    if folder is not None:
+        explanation.policy.save(folder)
+    if page is not None:
+        explanation.report(page)
+    return explanation
+
+
+def _limits(given: str | Sequence[str] | None, policy: Policy | None) -> list[Limit]:
+    if given is None:
+        given = (policy.training.get("options") or {}).get("limit") or () if policy else ()
+    return [Limit.parse(text) for text in ([given] if isinstance(given, str) else given)]
+
+
+def _check_outputs(
+    given: PolicyLike, policy: Policy | None, folder: Location | None, page: Location | None
+) -> None:
+    """Before the work, which may be long."""
+    if page is not None and not page.name.lower().endswith((".html", ".htm")):
+        raise OptionError(f"--report writes a page, so {page} should end in .html.")
+    if folder is None:
+        return
+    if policy is not None and not can_imitate(policy):
+        raise OptionError("--out saves rules, and rules cannot choose an action of several parts.")
+    is_saved = policy is not None and not isinstance(given, Policy)
+    if is_saved and _place(Location(given)) == _place(folder):  # type: ignore[arg-type]
+        raise OptionError(
+            f"--out would replace the policy itself, in {folder}. Name another folder."
+        )
+    check_writable(folder)
+
+
+def _place(location: Location) -> object:
+    return location.local.resolve() if location.local else str(location).rstrip("/")
+
+
+def _read(
+    source: Any, policy: Policy | None, given: ReadOptions, columns: list[str], memory: str | None
+) -> Logs:
+    """Columns that are asked for, and have no role, are carried along as extras."""
+    known = policy.read_options.replace(**given.given()) if policy else given
+    roles = [known.time, known.agent, known.reward, *known.action, *known.outcomes]
+    extras = [
+        name
+        for name in columns
+        if name not in roles
+        and (name in known.ignore or (known.features and name.split(".")[0] not in known.features))
+        and name not in set(known.features) - set(known.ignore)
+    ]
+    if extras:
+        given = given.replace(extras=tuple(dict.fromkeys([*given.extras, *extras])))
+    if policy is None:
+        return read(source, memory=memory, **given.given())
+    return read_for(source, policy.read_options, policy.spec, given, memory)
