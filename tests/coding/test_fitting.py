@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import backtrail as bt
-from backtrail.coding import fit_coding
+from backtrail.coding import coding_of
 from tests.builders import make_episodes
 
 
 def fitted(episodes, gamma=0.5):
-    return fit_coding([episodes], episodes.spec, gamma)
+    return coding_of([episodes], episodes.spec, gamma)
 
 
 def test_numbers_are_standardised_and_missing_ones_flagged():
@@ -36,7 +36,7 @@ def test_statistics_of_parts_merge_to_those_of_the_whole():
     x = rng.normal(5, 2, (90, 2))
     episodes = make_episodes([3] * 30, x=x, reward=rng.normal(size=90))
     parts = [episodes.take(np.arange(7)), episodes.take(np.arange(7, 30))]
-    merged = fit_coding(parts, episodes.spec, 0.5)
+    merged = coding_of(parts, episodes.spec, 0.5)
     assert merged.centre == pytest.approx(x.mean(0))
     assert merged.scale == pytest.approx(x.std(0))
     ending = np.tile([0.5, 0.5, 1], 30)

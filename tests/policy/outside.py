@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backtrail.coding import fit_coding
-from backtrail.learners import register_learner
-from backtrail.policy import Policy, Scorer, register_scorer
+import backtrail as bt
 
 
-@register_scorer
+@bt.register_scorer
 @dataclass(frozen=True)
-class Neighbours(Scorer):
+class Neighbours(bt.Scorer):
     """Each action's mean reward among the logged rows nearby."""
 
     kind = "neighbours"
@@ -26,11 +24,10 @@ class Neighbours(Scorer):
 
 
 def fit(logs, options):
-    episodes = logs.load()
-    coding = fit_coding([episodes], logs.spec, options.gamma)
-    places = coding.encode(episodes.features, episodes.rows, logs.spec.features)["numbers"]
+    coding, episodes = bt.fit_coding(logs), logs.load()
+    places = coding.inputs(episodes)["numbers"]
     taken = np.eye(logs.spec.actions.size)[episodes.action]
-    return Policy.of(coding, Neighbours(places[:500], taken[:500], episodes.reward[:500]))
+    return bt.Policy.of(coding, Neighbours(places[:500], taken[:500], episodes.reward[:500]))
 
 
-register_learner("neighbours", fit)
+bt.register_learner("neighbours", fit)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from backtrail.coding.coding import UNKNOWN
-from backtrail.policy import Policy, RowError, network
+from backtrail.policy import Policy, RowError, compiled
 from backtrail.policy.labels import json_actions
 from backtrail.spec import (
     BacktrailWarning,
@@ -84,13 +84,13 @@ def test_a_row_gets_the_same_answer_alone_and_in_any_batch(policy):
 
 
 def test_few_shapes_are_compiled_and_equal_networks_share_them(monkeypatch):
-    traced, step = [], network.step
+    traced, step = [], compiled.step
 
     def counting(actor, recurrent, inputs, *rest):
         traced.append(len(inputs["numbers"]))
         return step(actor, recurrent, inputs, *rest)
 
-    monkeypatch.setattr(network, "step", counting)
+    monkeypatch.setattr(compiled, "step", counting)
     for count in range(2, 90, 7):
         fixed_policy([count, 0], DiscreteActions(labels=(0, 1)), (PLACE,)).act([ROW] * count)
     assert sorted(traced) == [1, 16, 256]
@@ -335,7 +335,7 @@ def test_one_row_needs_no_compiling_and_gets_what_the_compiled_network_gives(enc
     state = {name: values + 0.3 for name, values in decider.initial_state(5).items()}
     allowed = np.tile([True, False, True], (5, 1))
     together = decider.outputs(inputs, state, allowed)
-    monkeypatch.setattr(decider.scorers[0], "_run", None)
+    monkeypatch.setattr(decider.scorers[0]._compiled, "_run", None)
     alone = decider.outputs(*jax.tree.map(lambda values: values[3:4], (inputs, state, allowed)))
     for one, every in zip(jax.tree.leaves(alone), jax.tree.leaves(together), strict=True):
         np.testing.assert_allclose(one, every[3:4], atol=1e-5, strict=True)

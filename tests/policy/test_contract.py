@@ -159,18 +159,20 @@ def test_a_dose_goes_the_same_ways(tmp_path):
     assert module(module.encode(ROWS))[0]["action"][:, 0].tolist() == pytest.approx(doses, abs=1e-6)
 
 
-def test_without_a_network_or_its_module_nothing_is_imported(tmp_path):
-    trained("trees").replace(stages=[trained("dqn")]).save(tmp_path / "trees")
+def test_loading_imports_neither_jax_nor_a_scorers_module(tmp_path):
+    trained("trees").save(tmp_path / "trees")
+    trained("dqn").save(tmp_path / "network")
     trained("neighbours").save(tmp_path / "outside")
     script = f"""
 import sys, backtrail as bt
-print(bt.load("trees").act({json.dumps(ROWS)})[0]["action"], "jax" in sys.modules)
+for name in ("trees", "network"):
+    print(bt.load(name).act({json.dumps(ROWS)})[0]["action"], "jax" in sys.modules)
 bt.load("outside")
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout == "down False\n"
+    assert done.stdout == "down False\n" * 2
     assert "The scorer 'neighbours' is not registered" in done.stderr
 
 

@@ -7,6 +7,7 @@ from scipy import stats
 
 from backtrail.episodes import End
 from backtrail.policy import Component, Decider, mix
+from backtrail.policy.history import over_episodes
 from backtrail.policy.network import Network
 from backtrail.spec import (
     CompositeActions,
@@ -124,7 +125,7 @@ def test_new_action_has_probability_zero():
     policy = fixed_policy([0, 1], DiscreteActions(labels=(5, 1)), explore=0.2)
     # The log numbers its labels 0 and 1. The policy has never met 0, and has 1 in second place.
     episodes = make_episodes([1, 1], action=[0, 1], allowed=np.array([[True, True], [False, True]]))
-    found = policy.decider_for().distribution_over(episodes)
+    found = over_episodes(policy.decider_for(), episodes)
     assert found.probabilities.tolist() == [[0, 1], [0, 1]]
     assert found.propensity_of(np.array([2, 1])).tolist() == [0, 1]
 
@@ -142,6 +143,6 @@ def test_a_final_observation_is_decided_as_one_more_row_would_be(encoder):
     longer = make_episodes(
         [3, 4], x=range(1, 8), action=[1, 0, 0, 0, 1, 1, 0], reward=[1, 2, 0, 3, 4, 5, 0]
     )
-    expected = decider.distribution_over(longer).probabilities[[0, 1, 3, 4, 5, 2, 6]]
-    np.testing.assert_allclose(decider.distribution_over(cut).probabilities, expected, atol=1e-6)
+    expected = over_episodes(decider, longer).probabilities[[0, 1, 3, 4, 5, 2, 6]]
+    np.testing.assert_allclose(over_episodes(decider, cut).probabilities, expected, atol=1e-6)
     assert len(np.unique(expected[:, 0])) == 7

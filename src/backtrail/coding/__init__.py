@@ -1,7 +1,7 @@
 """Raw features and actions to model inputs and back: vocabularies and scalers."""
 
 from backtrail.coding.coding import ACTION, CATEGORIES, IMAGE, NUMBERS, REWARD, Coding
-from backtrail.coding.fitting import Statistics, fit_coding
+from backtrail.coding.fitting import Statistics, coding_of, fit_coding
 
 __all__ = [
     "ACTION",
@@ -11,5 +11,6 @@ __all__ = [
     "REWARD",
     "Coding",
     "Statistics",
+    "coding_of",
     "fit_coding",
 ]

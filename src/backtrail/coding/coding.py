@@ -219,6 +219,10 @@ class Coding(Frozen):
             return np.concatenate([values, missing.take(flagged, 1)], axis=1, dtype=np.float32)
         return values.astype(np.float32)
 
+    def inputs(self, episodes: Episodes) -> dict[str, Column]:
+        """What a scorer is given for each row of these episodes."""
+        return self.encode(episodes.features, episodes.rows, episodes.spec.features)
+
     def encode_observations(
         self, episodes: Episodes, unseen: Counts | None = None
     ) -> dict[str, Column]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
+from typing import Protocol
 
 import numpy as np
 
@@ -129,7 +130,24 @@ class Statistics:
         return (scale if scale > 1e-6 * abs(reward) else abs(float(reward)) or 1.0), float(offset)
 
 
-def fit_coding(blocks: Iterable[Episodes], spec: LogSpec, gamma: float) -> Coding:
+class Blocks(Protocol):
+    """Logs, or anything else that gives episodes block by block."""
+
+    @property
+    def spec(self) -> LogSpec: ...
+
+    def blocks(self) -> Iterable[Episodes]: ...
+
+
+def fit_coding(logs: Blocks, gamma: float = 0.99, *old: float) -> Coding:
+    """The vocabularies and scalers of these logs' features. `gamma` sets the scale of values."""
+    if old:
+        return coding_of(logs, gamma, *old)  # type: ignore[arg-type]
+    return coding_of(logs.blocks(), logs.spec, gamma)
+
+
+def coding_of(blocks: Iterable[Episodes], spec: LogSpec, gamma: float) -> Coding:
+    """For the features in `spec`, which may be fewer than the episodes' own."""
     parts = (Statistics.of(block, spec, gamma) for block in blocks)
     return reduce(Statistics.__add__, parts).coding(spec)
 

@@ -1,6 +1,6 @@
 """Scorers, their coding and an acting rule: acting, saving and loading.
 
-Only `network` and `direct` import JAX, and they are imported only for a policy that holds a network.
+Only `compiled` and `direct` import JAX, and only a network that needs them imports those.
 """
 
 from backtrail.policy.agents import DEFAULT
@@ -8,13 +8,13 @@ from backtrail.policy.carried import LearnerState
 from backtrail.policy.decider import Component, Decider
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.folder import check_writable, is_policy
+from backtrail.policy.network import Network
 from backtrail.policy.parser import RowError
 from backtrail.policy.policy import Policy, load, mix
 from backtrail.policy.policy_like import PolicyLike, as_policy, column_of, is_baseline, name_of
 from backtrail.policy.scorer import Scorer, register_scorer
 from backtrail.policy.scorers import Grid, Regression, WeightedSum
 
-Learner = LearnerState
 
 __all__ = [
     "DEFAULT",
@@ -22,8 +22,8 @@ __all__ = [
     "Decider",
     "Distribution",
     "Grid",
-    "Learner",
     "LearnerState",
+    "Network",
     "Policy",
     "PolicyLike",
     "Regression",

@@ -31,10 +31,6 @@ class Component:
     """Added to the scores before the choice: minus each action's cost, at the price of a limit."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.scorer, Scorer):  # Until callers pass Network(actor).
-            network = import_module("backtrail.policy.network").Network(self.share)
-            object.__setattr__(self, "scorer", network)
-            object.__setattr__(self, "share", 1.0)
         if self.scorer.sample is not None:
             object.__setattr__(self, "sample", self.scorer.sample)
 

@@ -1,148 +1,88 @@
-"""A neural network as a scorer: NumPy in and out, and few shapes compiled. It alone needs JAX."""
+"""A neural network as a scorer."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache, partial
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
-import equinox as eqx
-import jax
 import numpy as np
 
-from backtrail.coding import Coding
+from backtrail.coding import NUMBERS, Coding
 from backtrail.episodes import Column, View
-from backtrail.models import Actor, ActorConfig, ModelSpec, weights_of, with_weights
-from backtrail.models.head_configs import FORBIDDEN
-from backtrail.policy.direct import Direct, Unsupported
+from backtrail.policy.perceptron import FORBIDDEN, Perceptron
 from backtrail.policy.scorer import NETWORK, Arrays, Scorer, register_scorer
-from backtrail.spec import PolicyError
 
-_SIZES = (1, 16, 256, 4096)
-_MAX_BATCH_BYTES = 1 << 24
+if TYPE_CHECKING:
+    from backtrail.models import Actor, ActorConfig
 
-
-def step(actor: Actor, recurrent: bool, inputs: Any, state: Any, allowed: Any) -> tuple[Any, Any]:
-    """One decision per row. A recurrent actor sees each as a sequence of length one."""
-    if not recurrent:
-        return actor(inputs, state, allowed)
-    inputs, allowed = jax.tree.map(lambda values: values[:, None], (inputs, allowed))
-    outputs, state = actor(inputs, state, allowed)
-    return {name: values[:, 0] for name, values in outputs.items()}, state
-
-
-@lru_cache(maxsize=64)
-def _compiled(tree: Any, fixed: tuple[Any, ...], recurrent: bool) -> Callable[..., Any]:
-    """Weights are arguments, so that all actors of one structure share their compiled code."""
-
-    def run(weights: list[Any], inputs: Any, state: Any, allowed: Any) -> Any:
-        remaining = iter(weights)
-        leaves = [next(remaining) if leaf is None else leaf for leaf in fixed]
-        return step(jax.tree.unflatten(tree, leaves), recurrent, inputs, state, allowed)
-
-    return jax.jit(run)
+Step = Callable[[Arrays, Arrays, Any], tuple[Arrays, Arrays]]
 
 
 @register_scorer
 class Network(Scorer):
-    """Calls an actor on batches of a few fixed sizes, so that a new number of rows is not compiled."""
+    """A plain MLP acts in NumPy, and imports JAX only if its `actor` is asked for."""
 
     kind = NETWORK
+    _coding: Coding
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: "Actor") -> None:
+        from backtrail.models import weights_of
+
         self.actor = actor
-        self.config: ActorConfig = actor.config
-        self._actor, self._recurrent = eqx.nn.inference_mode(actor), self.config.recurrent
-        self._inputs, self._states = sorted(actor.input_specs), sorted(self.config.state_specs)
-        self._outputs = sorted(actor.output_specs)
-        self._direct: dict[bool, Direct | None] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A cluster's workers compile for themselves."""
-        return Network, (self.actor,)
-
-    def in_reward_units(self, scores: Column, coding: Coding) -> Column:
-        values = scores.astype(float) * coding.reward_scale + coding.value_offset
-        return np.where(scores > FORBIDDEN / 2, values, np.nan)
-
-    def views(self, coding: Coding) -> Mapping[str, View]:
-        return self.config.views
-
-    def initial_state(self, rows: int) -> Arrays:
-        return {name: np.array(values) for name, values in self.actor.initial_state(rows).items()}
-
-    def stored(self) -> tuple[dict[str, Any], dict[str, Column]]:
-        return self.config.model_dump(mode="json"), weights_of(self.actor)
+        self._settings, self._weights = actor.config.model_dump(mode="json"), weights_of(actor)
 
     @classmethod
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, Column], coding: Coding
     ) -> Self:
-        config = ActorConfig.model_validate(settings)
-        given = config.encoder.inputs
-        if given != ModelSpec.of(
-            coding, given.frames, given.previous_action, given.previous_reward
-        ):
-            raise PolicyError("its networks do not fit its features and actions, so it is damaged.")
-        return cls(with_weights(config.build(), arrays))
+        network = cls.__new__(cls)
+        network._settings, network._weights, network._coding = dict(settings), dict(arrays), coding
+        if network._perceptron is None or not network._perceptron.fits(coding):
+            _ = network.actor  # Building it finds any damage now.
+        return network
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Column]]:
+        return self._settings, self._weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A cluster's workers compile for themselves."""
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    @cached_property
+    def actor(self) -> "Actor":
+        from backtrail.policy.compiled import restored_actor
+
+        return restored_actor(self._settings, self._weights, self._coding)
+
+    @property
+    def config(self) -> "ActorConfig":
+        config: ActorConfig = self.actor.config
+        return config
+
+    @cached_property
+    def _perceptron(self) -> Perceptron | None:
+        return Perceptron.of(self._settings, self._weights)
+
+    @cached_property
+    def _compiled(self) -> Step:
+        from backtrail.policy.compiled import Compiled
+
+        return Compiled(self.actor)
+
+    def views(self, coding: Coding) -> Mapping[str, View]:
+        return super().views(coding) if self._perceptron else self.config.views
+
+    def initial_state(self, rows: int) -> Arrays:
+        state = {} if self._perceptron else self.actor.initial_state(rows)
+        return {name: np.array(values) for name, values in state.items()}
 
     def scores(self, inputs: Arrays) -> Any:
         return self.step(inputs, {}, None)[0]["scores"]
 
     def step(self, inputs: Arrays, state: Arrays, allowed: Any) -> tuple[Arrays, Arrays]:
-        first = inputs[self._inputs[0]]
-        if not isinstance(first, np.ndarray):
-            return step(self._actor, self._recurrent, inputs, state, allowed)
-        rows = len(first)
-        if rows == 1 and (direct := self._for_one_row(allowed)):
-            # In the order in which JAX flattens dicts.
-            arrays = [inputs[name] for name in self._inputs] + [
-                state[name] for name in self._states
-            ]
-            results = iter(direct(arrays if allowed is None else [*arrays, allowed]))
-            outputs = dict(zip(self._outputs, results, strict=False))
-            return outputs, dict(zip(self._states, results, strict=True))
-        size = _batch_size(rows, sum(values[:1].nbytes for values in inputs.values()))
-        given = {name: inputs[name] for name in self._inputs}, state, allowed
-        # Dispatch is asynchronous: batches are fetched only once all of them are under way.
-        pieces = [
-            self._run(*jax.tree.map(partial(_batch, start=start, size=size), given))
-            for start in range(0, max(rows, 1), size)
-        ]
-        outputs, state = jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *pieces)
-        return outputs, state
+        if self._perceptron and isinstance(inputs[NUMBERS], np.ndarray):
+            return self._perceptron(inputs, allowed), state
+        return self._compiled(inputs, state, allowed)
 
-    @cached_property
-    def _run(self) -> Callable[..., Any]:
-        leaves, tree = jax.tree.flatten(self._actor)
-        weights = jax.device_put([leaf for leaf in leaves if eqx.is_array(leaf)])
-        fixed = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        return partial(_compiled(tree, fixed, self._recurrent), weights)
-
-    def _for_one_row(self, allowed: Column | None) -> Direct | None:
-        masked = allowed is not None
-        if masked not in self._direct:
-            inputs, state = (
-                {
-                    name: jax.ShapeDtypeStruct((1, *spec.shape), spec.dtype)
-                    for name, spec in specs.items()
-                }
-                for specs in (self._actor.input_specs, self._actor.config.state_specs)
-            )
-            try:
-                one_step = partial(step, self._actor, self._recurrent)
-                self._direct[masked] = Direct(one_step, inputs, state, allowed)
-            except Unsupported:
-                self._direct[masked] = None
-        return self._direct[masked]
-
-
-def _batch_size(rows: int, row_bytes: int) -> int:
-    """The smallest size that takes these rows in a few calls."""
-    sizes = [size for size in _SIZES if size == 1 or size * row_bytes <= _MAX_BATCH_BYTES]
-    return next((size for size in sizes if rows <= 4 * size), sizes[-1])
-
-
-def _batch(values: Column, start: int, size: int) -> Column:
-    part = values[start : start + size]
-    if len(part) == size:
-        return part
-    return np.concatenate([part, np.zeros((size - len(part), *part.shape[1:]), part.dtype)])
+    def in_reward_units(self, scores: Column, coding: Coding) -> Column:
+        values = scores.astype(float) * coding.reward_scale + coding.value_offset
+        return np.where(scores > FORBIDDEN / 2, values, np.nan)

@@ -109,8 +109,6 @@ def restore(
 ) -> Scorer:
     """The inverse of `store`."""
     kind = description.get("scorer", NETWORK)
-    if kind == NETWORK:
-        import_module("backtrail.policy.network")
     if kind not in _SCORERS:
         raise PolicyError(
             f"The scorer {kind!r} is not registered. Import the module that defines it first, or "
