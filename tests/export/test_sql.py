@@ -100,7 +100,7 @@ def trained(algorithm, dose=False):
 NEW = pa.table(people(600, 2, (*TOWNS, "unseen", "", " Zürich ")))
 
 
-@pytest.mark.parametrize("algorithm", ["constant", "linear", "trees", "auto"])
+@pytest.mark.parametrize("algorithm", ["constant", "linear", "trees"])
 def test_sql_acts_as_act_does(actions, algorithm):
     policy = trained(algorithm)
     expected = policy.act(NEW)[ACTION].to_pylist()

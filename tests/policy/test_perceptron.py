@@ -35,4 +35,6 @@ def test_numpy_gives_what_the_jax_model_gives(actions, head, layers):
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, atol=1e-3 if head.get("squashed") else 1e-5)
-    assert not Perceptron.of(config.model_dump(mode="json"), dict(list(weights.items())[1:])).fits(coding)
+    assert not Perceptron.of(config.model_dump(mode="json"), dict(list(weights.items())[1:])).fits(
+        coding
+    )

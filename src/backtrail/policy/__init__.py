@@ -15,7 +15,6 @@ from backtrail.policy.policy_like import PolicyLike, as_policy, column_of, is_ba
 from backtrail.policy.scorer import Scorer, register_scorer
 from backtrail.policy.scorers import Grid, Regression, WeightedSum
 
-
 __all__ = [
     "DEFAULT",
     "Component",

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from backtrail.coding import Coding
-from backtrail.episodes import Column, View
-from backtrail.models import Actor, ActorConfig, ModelSpec, weights_of, with_weights
-from backtrail.models.head_configs import FORBIDDEN
+from backtrail.episodes import Column
+from backtrail.models import Actor, ActorConfig, ModelSpec, with_weights
 from backtrail.policy.direct import Direct, Unsupported
-from backtrail.policy.scorer import NETWORK, Arrays, Scorer, register_scorer
+from backtrail.policy.scorer import Arrays
 from backtrail.spec import PolicyError
 
 _SIZES = (1, 16, 256, 4096)
@@ -74,7 +73,7 @@ class Compiled:
             results = iter(direct(arrays if allowed is None else [*arrays, allowed]))
             outputs = dict(zip(self._outputs, results, strict=False))
             return outputs, dict(zip(self._states, results, strict=True))
-        size = _batch_size(rows, sum(values[:1].nbytes for values in inputs.values()))
+        size = _batch_size(rows, sum(values[:1].nbytes for values in (inputs | state).values()))
         given = {name: inputs[name] for name in self._inputs}, state, allowed
         # Dispatch is asynchronous: batches are fetched only once all of them are under way.
         pieces = [

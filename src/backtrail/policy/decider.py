@@ -13,7 +13,6 @@ from backtrail.coding import ACTION, REWARD, Coding
 from backtrail.episodes import Column, Episodes, View
 from backtrail.policy.decisions import PREFERENCE, PROBABILITY, SCORE, Decisions
 from backtrail.policy.distribution import Distribution
-from backtrail.policy.rows import RowCoder
 from backtrail.policy.rule import Rule, best_labels
 from backtrail.policy.scorer import Arrays, Scorer, below
 from backtrail.policy.scorers import Regression
@@ -33,14 +32,6 @@ class Component:
     def __post_init__(self) -> None:
         if self.scorer.sample is not None:
             object.__setattr__(self, "sample", self.scorer.sample)
-
-    @property
-    def config(self) -> Any:  # Until callers ask the scorer.
-        return self.scorer.config  # type: ignore[attr-defined]
-
-    @property
-    def actor(self) -> Any:  # Until callers ask the scorer.
-        return self.scorer.actor  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,11 +62,6 @@ class Decider:
         sample = tuple(component.sample for component in self.components)
         temperatures = tuple(component.scorer.temperature for component in self.components)
         return Rule(self.coding.actions, shares, sample, temperatures, float(self.explore))
-
-    @cached_property
-    def rows(self) -> RowCoder:
-        """Raw JSON rows to coded columns, and actions back to labels."""
-        return RowCoder(self.coding)
 
     @cached_property
     def scorers(self) -> list[Scorer]:

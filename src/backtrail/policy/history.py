@@ -135,6 +135,7 @@ class _History:
         inputs = sum(
             self.coded[v.column][:1].nbytes * len(v.shifts) for v in decider.views.values()
         )
+        inputs += sum(values.nbytes for values in decider.initial_state(1).values())
         row_bytes = inputs + _SCORE_BYTES * decider.coding.actions.size * len(decider.components)
         size = max(1, min(_SLAB_BYTES // row_bytes, _SLAB_ROWS))
         for start in range(0, max(count, 1), size):

@@ -1,7 +1,7 @@
 """A neural network as a scorer."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -45,7 +45,7 @@ class Network(Scorer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A cluster's workers compile for themselves."""
-        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+        return {k: v for k, v in vars(self).items() if k not in ("_compiled", "_perceptron")}
 
     @cached_property
     def actor(self) -> "Actor":

@@ -10,6 +10,7 @@ import pyarrow as pa
 from backtrail.coding.coding import Coding, Counts
 from backtrail.episodes import Column
 from backtrail.logs import ingest
+from backtrail.logs.ingest.cells import CellError
 from backtrail.logs.rows import Rows, read_rows
 from backtrail.policy.plain import ABSENT, ODD, SEQUENCES, PlainValues, lookup
 from backtrail.spec import Actions, Feature, LogError, LogSpec, ReadOptions, spell, suggest
@@ -142,11 +143,12 @@ class RowParser:
             if all(isinstance(cell, str) for cell in column):  # Text is read as a CSV file's is.
                 table = pa.table([column], schema=pa.schema([untyped_field(field)]))
             return read_rows(table, self._options.replace(**roles), spec)
-        except (ValueError, RecursionError) as error:
-            # Python refuses to print thousands of digits or levels, which is no `LogError`.
-            problem = str(error) if isinstance(error, LogError) else "the value is too large."
-            place = list(cells)[getattr(error, "row", 0)]
-            raise RowError(place, field, getattr(error, "problem", problem)) from None
+        except CellError as error:
+            raise RowError(list(cells)[error.row], field, error.problem) from None
+        except LogError as error:
+            raise RowError(min(cells), field, str(error)) from None
+        except (ValueError, RecursionError):  # Python will not print thousands of digits or levels.
+            raise RowError(min(cells), field, "the value is too large.") from None
 
 
 def _nested(row: Row, place: int, name: str) -> Any:

@@ -57,14 +57,18 @@ class Perceptron:
             shapes = {output.shape for output in self(row, None).values()}
         except (LookupError, ValueError):
             return False
-        sizes_agree = self._inputs["categories"] == codes and self._head["size"] == coding.actions.size
+        sizes_agree = (
+            self._inputs["categories"] == codes and self._head["size"] == coding.actions.size
+        )
         return sizes_agree and shapes == {(1, coding.actions.size)}
 
     def __call__(self, inputs: Arrays, allowed: Column | None) -> Arrays:
         if (rows := len(inputs[NUMBERS])) > _SLAB:  # Hidden layers stay in cache.
             slabs = [slice(start, start + _SLAB) for start in range(0, rows, _SLAB)]
             parts = [
-                self({k: v[at] for k, v in inputs.items()}, None if allowed is None else allowed[at])
+                self(
+                    {k: v[at] for k, v in inputs.items()}, None if allowed is None else allowed[at]
+                )
                 for at in slabs
             ]
             return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -111,4 +115,7 @@ class Perceptron:
             log_std = self._weights["head.log_std"].clip(lowest, highest)
             return {"mean": mean, "log_std": np.repeat(log_std[None], len(mean), axis=0)}
         log_std = self._linear("head.spread", hidden).clip(lowest, highest)
-        return {"mean": mean, "log_std": np.maximum(log_std + np.log(1 + 1e-6 - mean * mean), lowest)}
+        return {
+            "mean": mean,
+            "log_std": np.maximum(log_std + np.log(1 + 1e-6 - mean * mean), lowest),
+        }

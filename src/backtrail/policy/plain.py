@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import date, datetime
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -20,6 +21,7 @@ from backtrail.tables.options import TableOptions
 
 ABSENT, ODD = object(), object()
 SEQUENCES = (list, tuple, np.ndarray)
+Reader = Callable[[Any, Feature], Any]
 
 # Three decimals could be a group of thousands.
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,5})(\.[0-9]{1,2}|\.[0-9]{4,12})?")
@@ -62,11 +64,11 @@ class PlainValues:
         if settings.date_format is None:
             self._zone = ZoneInfo(settings.timezone)
 
-    def reader(self, feature: Feature) -> Callable[[Any, Feature], Any]:
-        read: Callable[[Any, Feature], Any] = getattr(self, feature.kind)
+    def reader(self, feature: Feature) -> Reader:
+        read: Reader = getattr(self, feature.kind)
         if not (marks := self._settings.missing):
             return read
-        return lambda value, own: ODD if _is_marked(value, marks) else read(value, own)
+        return partial(_unless_marked, marks, read)
 
     def number(self, value: Any, feature: Feature) -> Any:
         if type(value) in (float, int) and -LARGEST < value < LARGEST:
@@ -140,10 +142,12 @@ def _numeric(value: Any) -> Any:
     return array.ravel() if array.dtype.kind in "fiub" else None
 
 
-def _is_marked(value: Any, marks: tuple[str, ...]) -> bool:
-    """Whether it may be one of the spellings that stand for a missing value."""
-    if isinstance(value, float | np.floating):
-        value = float(value)
-    return isinstance(value, str | int | float | np.integer) and any(
-        spell(value).strip() in (mark, mark.removesuffix(".0")) for mark in marks
-    )
+def _unless_marked(marks: tuple[str, ...], read: Reader, value: Any, feature: Feature) -> Any:
+    """`marks` are the spellings that stand for a missing value."""
+    entries = value if isinstance(value, SEQUENCES) and feature.kind == "vector" else [value]
+    for entry in entries:
+        if isinstance(entry, str | int | float | np.number) and not isinstance(entry, bool):
+            text = spell(float(entry) if isinstance(entry, np.floating) else entry).strip()
+            if any(text in (mark, mark.removesuffix(".0")) for mark in marks):
+                return ODD
+    return read(value, feature)
