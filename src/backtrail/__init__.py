@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from backtrail.collect import Collector, Router
     from backtrail.episodes import Episodes, View, returns_to_go
     from backtrail.evaluation import Evaluation
+    from backtrail.explanation import Explanation, explain
     from backtrail.jobs import evaluate, train
     from backtrail.learners import register_learner
     from backtrail.logs import Logs
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from backtrail.spec import BacktrailError, BacktrailWarning, RunError
     from backtrail.tables.format import Content, Format, register_format
     from backtrail.tables.writing import write_table
-    from backtrail.training import Progress
+    from backtrail.training import Progress, Trainer
 
 __all__ = [
     "BacktrailError",
@@ -33,6 +34,7 @@ __all__ = [
     "Decision",
     "Episodes",
     "Evaluation",
+    "Explanation",
     "Format",
     "Logs",
     "Policy",
@@ -46,11 +48,13 @@ __all__ = [
     "RunError",
     "Sampler",
     "Scorer",
+    "Trainer",
     "Uniform",
     "View",
     "__version__",
     "batches",
     "evaluate",
+    "explain",
     "fit_coding",
     "load",
     "read",
@@ -70,6 +74,7 @@ _HOMES = {
     "collect": ("Collector", "Router"),
     "episodes": ("Episodes", "View", "returns_to_go"),
     "evaluation": ("Evaluation",),
+    "explanation": ("Explanation", "explain"),
     "jobs": ("evaluate", "train"),
     "learners": ("register_learner",),
     "logs": ("Logs",),
@@ -82,7 +87,7 @@ _HOMES = {
     "spec": ("BacktrailError", "BacktrailWarning", "RunError"),
     "tables.format": ("Content", "Format", "register_format"),
     "tables.writing": ("write_table",),
-    "training": ("Progress",),
+    "training": ("Progress", "Trainer"),
 }
 
 

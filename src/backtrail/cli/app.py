@@ -22,6 +22,7 @@ COMMANDS = {
     "convert": "logs",
     "train": "train",
     "evaluate": "evaluate",
+    "explain": "explain",
     "act": "act",
     "rollout": "rollout",
     "serve": "serve",

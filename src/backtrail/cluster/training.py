@@ -18,7 +18,7 @@ from backtrail.policy import Policy
 from backtrail.spec import OptionError, RunError, TrainOptions, warn
 from backtrail.training import Progress
 from backtrail.training.checkpoints import CHECKPOINT
-from backtrail.training.driver import Callback
+from backtrail.training.monitor import Callback
 from backtrail.training.settings import resolve_settings
 
 _SECONDS_FOR_A_NEW_NODE = 30
