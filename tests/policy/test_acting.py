@@ -339,3 +339,11 @@ def test_one_row_needs_no_compiling_and_gets_what_the_compiled_network_gives(enc
     alone = decider.outputs(*jax.tree.map(lambda values: values[3:4], (inputs, state, allowed)))
     for one, every in zip(jax.tree.leaves(alone), jax.tree.leaves(together), strict=True):
         np.testing.assert_allclose(one, every[3:4], atol=1e-5, strict=True)
+
+
+def test_episodes_whose_states_do_not_fit_together_take_turns(monkeypatch):
+    policy = example_policy("gru")
+    rows = example_rows(policy)
+    expected = chances(policy.act(rows, probabilities=True))
+    monkeypatch.setattr("backtrail.policy.history._SLAB_BYTES", 12)  # Two states of 24 bytes.
+    np.testing.assert_allclose(chances(policy.act(rows, probabilities=True)), expected, atol=1e-6)

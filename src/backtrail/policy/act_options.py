@@ -111,7 +111,7 @@ def _quotas(policy: Agents, given: Mapping[Any, int] | Sequence[str]) -> dict[in
     places = {spell(own): at for at, own in enumerate(getattr(policy.spec.actions, "labels", ()))}
     if isinstance(given, Mapping):
         given = [f"{spell(label)}={spell(count)}" for label, count in given.items()]
-    quotas = {}
+    quotas: dict[int, int] = {}
     for text in [given] if isinstance(given, str) else given:
         label, equals, count = text.rpartition("=")
         if not (equals and count.strip().isdecimal()):

@@ -29,12 +29,12 @@ class Layout:
 
     @cached_property
     def middle(self) -> Column:
-        return (self.low + self.high) / 2
+        return np.asarray((self.low + self.high) / 2)
 
     @cached_property
     def half(self) -> Column:
         """Half of each range, which is the unit of the scale -1..1."""
-        return (self.high - self.low) / 2
+        return np.asarray((self.high - self.low) / 2)
 
     @classmethod
     def of(cls, actions: Actions) -> "Layout":

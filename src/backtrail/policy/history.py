@@ -48,8 +48,9 @@ def over_episodes(
     if not decider.recurrent or not rows:
         return Distribution.join([decider.distribution(*own)[0] for own in history.slabs()])
 
-    entries, parts, state = [], [], decider.initial_state(len(episodes))
-    for current in _steps(episodes.offsets):
+    entries, parts, state = [], [], Arrays()
+    for step, current in _steps(decider, episodes.offsets):
+        state = state if step else decider.initial_state(len(current))
         part, state = decider.distribution(*history.at(current, state, slice(len(current))))
         entries.append(current)
         parts.append(part)
@@ -92,13 +93,15 @@ def decide(
     if offsets is None or not rows or not (decider.recurrent or unknown.any()):
         return Decisions.join([decider.decide(*own, rng, wanted)[0] for own in history.slabs()])
 
-    steps, parts, state = list(_steps(offsets)), [], decider.initial_state(len(offsets) - 1)
-    for current in steps:
+    entries, parts, state = [], [], Arrays()
+    for step, current in _steps(decider, offsets):
+        state = state if step else decider.initial_state(len(current))
         part, state = decider.decide(*history.at(current, state, slice(len(current))), rng, wanted)
         if (own := unknown[current]).any():
             columns[ACTION][current[own]] = coding.action_inputs(part.action[own])
+        entries.append(current)
         parts.append(part)
-    return Decisions.join(parts, np.concatenate(steps))
+    return Decisions.join(parts, np.concatenate(entries))
 
 
 class _History:
@@ -135,7 +138,7 @@ class _History:
         inputs = sum(
             self.coded[v.column][:1].nbytes * len(v.shifts) for v in decider.views.values()
         )
-        inputs += sum(values.nbytes for values in decider.initial_state(1).values())
+        inputs += _state_bytes(decider)
         row_bytes = inputs + _SCORE_BYTES * decider.coding.actions.size * len(decider.components)
         size = max(1, min(_SLAB_BYTES // row_bytes, _SLAB_ROWS))
         for start in range(0, max(count, 1), size):
@@ -143,13 +146,22 @@ class _History:
             yield self.at(slice(start, start + size), state, slice(None))
 
 
-def _steps(offsets: Column) -> Iterator[Column]:
-    """The first row of every episode, then the second... Longest first, so each list is a prefix."""
-    lengths = np.diff(offsets)
+def _state_bytes(decider: Decider) -> int:
+    return sum(values.nbytes for values in decider.initial_state(1).values())
+
+
+def _steps(decider: Decider, offsets: Column) -> Iterator[tuple[int, Column]]:
+    """Step 0 and the first row of some episodes, then step 1 and their second, and so on.
+
+    The longest come first, so each list is a prefix of the last. As many go together as have room
+    for their states.
+    """
+    lengths, together = np.diff(offsets), max(4 * _SLAB_BYTES // max(_state_bytes(decider), 1), 1)
     order = np.argsort(-lengths, kind="stable")
-    first, descending = offsets[order], -lengths[order]
-    for step in range(int(lengths.max())):
-        yield first[: np.searchsorted(descending, -step)] + step
+    for group in np.split(order, range(together, len(order), together)):
+        first, descending = offsets[group], -lengths[group]
+        for step in range(int(lengths[group[0]])):
+            yield step, first[: np.searchsorted(descending, -step)] + step
 
 
 def _with_spare(column: Column) -> Column:

@@ -74,7 +74,8 @@ class PlainValues:
         if type(value) in (float, int) and -LARGEST < value < LARGEST:
             return value
         if isinstance(value, float | np.floating | np.integer | np.bool_ | bool):
-            return None if value != value else float(value) if abs(value) < LARGEST else ODD
+            value = float(value)
+            return None if math.isnan(value) else value if abs(value) < LARGEST else ODD
         if isinstance(value, str) and self._settings.decimal != "," and _DECIMAL.fullmatch(value):
             return float(value)
         return None if value is None else self._seconds(value)
