@@ -1,6 +1,6 @@
 """Simpler policies to hold a policy against: is personalising, or planning ahead, worth anything?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def alternatives_to(study: Study, policy: Reweighting) -> Alternatives:
     constants, same_as = [], None
     for label in labels.tolist():
         name = f"always:{spell(actions.labels[label])}"
-        constant = _taking(study, name, np.full(len(places), label))
+        constant = _taking(study, policy, name, np.full(len(places), label))
         assert constant.choices is not None
         if np.allclose(constant.choices.expected, policy.choices.expected, atol=1e-6):
             same_as = name
@@ -45,18 +45,21 @@ def alternatives_to(study: Study, policy: Reweighting) -> Alternatives:
         return Alternatives(constants, None, same_as)
     possible = logged if (allowed := _allowed(study)) is None else logged & allowed
     best = np.where(possible, scores.predicted(places), -np.inf).argmax(axis=1)
-    return Alternatives(constants, study.compare(policy, _taking(study, MYOPIC, best)), same_as)
+    return Alternatives(
+        constants, study.compare(policy, _taking(study, policy, MYOPIC, best)), same_as
+    )
 
 
 def _allowed(study: Study) -> Column | None:
     return study.steps.episodes.observations_allowed()
 
 
-def _taking(study: Study, name: str, labels: Column) -> Reweighting:
+def _taking(study: Study, like: Reweighting, name: str, labels: Column) -> Reweighting:
     """A label for each observation. Where it is not allowed, an even choice among those that are."""
     steps = study.steps
     chances = labels[:, None] == np.arange(steps.episodes.spec.actions.size)
     if (allowed := _allowed(study)) is not None:
         is_open = (chances & allowed).any(axis=1) | ~allowed.any(axis=1)
         chances = np.where(is_open[:, None], chances, allowed)
-    return study.choosing(name, chances / chances.sum(axis=1, keepdims=True, dtype=np.float32))
+    shares = chances / chances.sum(axis=1, keepdims=True, dtype=np.float32)
+    return replace(study.choosing(name, shares), like=like)

@@ -1,16 +1,13 @@
-"""Functions of the state and of the action. Every fitted model is linear in them."""
+"""Functions of the state, in which the fitted models are linear."""
 
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import combinations
 
 import numpy as np
 
-from backtrail.episodes import Column, Episodes
+from backtrail.episodes import Column
 from backtrail.evaluation.columns import Ranked
 from backtrail.evaluation.steps import Steps, fading_sums
-from backtrail.policy.distribution import Layout
-from backtrail.spec import DiscreteActions
 
 _ENTRIES = 60_000_000
 """How many numbers the state basis may hold."""
@@ -171,30 +168,3 @@ def standardised(values: Column, rows: Column) -> Column:
     spread = sample.std(axis=0)
     scale = np.where(spread > 1e-6 * np.abs(sample).max(axis=0), spread, np.inf)
     return np.asarray(np.clip((values - sample.mean(axis=0)) / scale, -8, 8), np.float32)
-
-
-class ActionBasis:
-    """Indicators of labels, and low powers of numbers."""
-
-    def __init__(self, episodes: Episodes) -> None:
-        self.actions = episodes.spec.actions
-        if not isinstance(self.actions, DiscreteActions):
-            self.layout = Layout.of(self.actions)
-            numbers = episodes.action[:, self.layout.numbers]
-            self.centre = np.nanmean(numbers, axis=0)
-            self.scale = np.where((spread := np.nanstd(numbers, axis=0)) > 0, spread, 1.0)
-
-    def __call__(self, action: Column) -> Column:
-        """(rows, columns) for actions as an `Episodes` column holds them."""
-        if isinstance(self.actions, DiscreteActions):
-            return np.asarray(action[:, None] == np.arange(self.actions.size), np.float32)
-        scaled = (action[:, self.layout.numbers] - self.centre) / self.scale
-        u = np.clip(np.nan_to_num(scaled), -4, 4)
-        columns = [u, (u**2 - 1) / 2]
-        if u.shape[1] <= 2:
-            columns += [np.exp(-2 * (u - knot) ** 2) for knot in (-1.2, -0.4, 0.4, 1.2)]
-        if u.shape[1] <= 4:
-            columns += [u[:, [i]] * u[:, [j]] for i, j in combinations(range(u.shape[1]), 2)]
-        for place, labels in self.layout.parts:
-            columns.append(action[:, [place]] == np.arange(min(labels.stop - labels.start, 50)))
-        return np.hstack(columns, dtype=np.float32)

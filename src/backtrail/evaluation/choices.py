@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
-from backtrail.evaluation.basis import ActionBasis
+from backtrail.evaluation.action_basis import ActionBasis
 from backtrail.evaluation.steps import Steps
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.policy import Distribution

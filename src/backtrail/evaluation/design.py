@@ -1,13 +1,13 @@
 """The design matrix of the linear models, which is never built whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from backtrail.episodes import Column
 
-_SLAB = 4096
+_SLAB = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,43 +22,82 @@ class Design:
     def width(self) -> int:
         return int(self.states.shape[1] + self.actions.shape[1] * self.shared)
 
-    def times(self, coefficients: Column) -> Column:
-        """X @ coefficients."""
-        level, effects = split_prediction(self.states, coefficients, self.shared)
-        return np.asarray(level + (effects * self.actions).sum(axis=1))
-
     def sums(self, values: Column) -> Column:
         """X' @ values."""
-        by_action = (self.actions * values[:, None]).T @ self.states[:, : self.shared]
-        return np.concatenate([values @ self.states, by_action.ravel()])
+        total = np.zeros((1 + self.actions.shape[1], self.states.shape[1]))
+        for start in range(0, len(values), _SLAB):
+            part = slice(start, start + _SLAB)
+            factors = np.column_stack([values[part], self.actions[part] * values[part, None]])
+            total += factors.T @ self.states[part].astype(float)
+        return np.append(total[0], total[1:, : self.shared])
 
-    def cross(self, weight: Column, other: "Design") -> Column:
-        """X' diag(weight) Y. Rows go by their action, since those of one label are mostly zeros."""
-        total = np.zeros((self.width, other.width))
-        for rows in self._groups(np.flatnonzero(weight)):
-            (own_columns, own), (columns, theirs) = self._dense(rows), other._dense(rows)
-            total[np.ix_(own_columns, columns)] += (own.T * weight[rows]) @ theirs
+    def gram(self, weight: Column) -> Column:
+        """X' diag(weight) X."""
+        total = np.zeros((self.width, self.width))
+        for rows in self._by_label(np.flatnonzero(weight)):
+            if (label := self._only_label(rows)) is None:
+                scaled = self._dense(rows) * np.sqrt(weight[rows, None])
+                total += scaled.T @ scaled
+                continue
+            scaled = self.states[rows] * np.sqrt(weight[rows, None])
+            products, own = scaled.T @ scaled, self._columns_of(label)
+            total[: len(products), : len(products)] += products
+            total[own, : len(products)] += products[: self.shared]
+            total[: len(products), own] += products[:, : self.shared]
+            total[own, own] += products[: self.shared, : self.shared]
         return total
 
-    def _groups(self, rows: Column) -> Iterator[Column]:
+    def cross(self, weight: Column, other: Callable[[Column], Column], width: int) -> Column:
+        """X' diag(weight) Y, where `other` gives some rows of Y, which is `width` wide."""
+        total = np.zeros((self.width, width))
+        for rows in self._by_label(np.flatnonzero(weight)):
+            if (label := self._only_label(rows)) is None:
+                total += (self._dense(rows).T * weight[rows]) @ other(rows)
+                continue
+            products = (self.states[rows] * weight[rows, None]).T @ other(rows)
+            total[: len(products)] += products
+            total[self._columns_of(label)] += products[: self.shared]
+        return total
+
+    def by_action(self, rows: Column) -> Column:
+        """The columns after the state's own."""
+        products = self.actions[rows, :, None] * self.states[rows, None, : self.shared]
+        return products.reshape(len(rows), self.width - self.states.shape[1]).astype(float)
+
+    def state_columns(self, rows: Column) -> Column:
+        return self.states[rows].astype(float)
+
+    def _dense(self, rows: Column) -> Column:
+        return np.hstack([self.states[rows], self.by_action(rows)])
+
+    def _by_label(self, rows: Column) -> Iterator[Column]:
         """Slabs of rows whose first entry other than zero is in the same action column."""
         label = (self.actions[rows] != 0).argmax(axis=1) if self.actions.size else 0 * rows
         order = np.argsort(label, kind="stable")
         for group in np.split(rows[order], np.flatnonzero(np.diff(label[order])) + 1):
             yield from np.array_split(group, 1 + len(group) // _SLAB)
 
-    def _dense(self, rows: Column) -> tuple[Column, Column]:
-        """The columns in which these rows may hold anything, and their values."""
-        states, actions = self.states[rows].astype(float), self.actions[rows]
-        used, width = np.flatnonzero(actions.any(axis=0)), states.shape[1]
-        products = actions[:, used, None] * states[:, None, : self.shared]
-        places = width + used[:, None] * self.shared + np.arange(self.shared)
-        values = np.hstack([states, products.reshape(len(rows), places.size)])
-        return np.append(np.arange(width), places), values
+    def _only_label(self, rows: Column) -> int | None:
+        """The label of all these rows. Their other columns are 0, and its own repeat the state's."""
+        actions = self.actions[rows]
+        used = np.flatnonzero(actions.any(axis=0))
+        return int(used[0]) if len(used) == 1 and (actions[:, used] == 1).all() else None
+
+    def _columns_of(self, label: int) -> slice:
+        start = self.states.shape[1] + label * self.shared
+        return slice(start, start + self.shared)
 
 
-def split_prediction(states: Column, coefficients: Column, shared: int) -> tuple[Column, Column]:
-    """A model's level at each state, and what each column of the action basis adds there."""
+def split_prediction(
+    states: Column, places: Column, coefficients: Column, shared: int
+) -> tuple[Column, Column]:
+    """A model's level at some of the states, and what each column of the action basis adds there."""
     width = states.shape[1]
     by_action = coefficients[width:].reshape(-1, shared)
-    return states @ coefficients[:width], states[:, :shared] @ by_action.T
+    table = np.zeros((width, 1 + len(by_action)))
+    table[:, 0], table[:shared, 1:] = coefficients[:width], by_action.T
+    outputs = np.empty((len(places), table.shape[1]))
+    for start in range(0, len(places), _SLAB):
+        part = slice(start, start + _SLAB)
+        outputs[part] = states[places[part]].astype(float) @ table
+    return outputs[:, 0], outputs[:, 1:]

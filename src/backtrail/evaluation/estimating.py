@@ -27,6 +27,8 @@ class Reweighting:
     name: str
     choices: Choices | None
     """None for the logging policy itself."""
+    like: "Reweighting | None" = None
+    """A policy whose ridge penalties will do for this one too, which saves choosing them."""
     _values: dict[str, Values] = field(default_factory=dict)
     _memories: dict[str, Memory] = field(default_factory=dict)
 
@@ -125,19 +127,17 @@ class Reweighting:
         if not steps.sequential:
             return models.model(outcome).values(self.choices)
         if not (models.confounding and models.discrete) or steps.remaining is not None:
-            return self.sums_of(reward)
+            return self._sums_of(reward, outcome)
         # Q is the trees' part of the reward, plus a linear model of all the rest.
         model = models.model(outcome)
         own, onward = model.boost_of_logged, model.boost_of(self.choices)
-        rest = self.sums_of(reward - own + steps.discount * onward[steps.following])
-        return Values(steps, reward, rest.q + own, rest.v + onward)
+        rest = self._sums_of(reward - own + steps.discount * onward[steps.following], outcome)
+        return Values(steps, reward, rest.q + own, rest.v + onward, rest.penalties)
 
-    def sums_of(self, reward: Column) -> Values:
-        """The values of any reward over several steps, by the linear model."""
-        if self.choices is None:
-            return self.models.logger_values(reward)
+    def _sums_of(self, reward: Column, outcome: str) -> Values:
         reward = np.where(self.models.steps.known, reward, 0.0)
-        return self.models.value_fitter.fit(self._backup, reward)
+        penalties = None if self.like is None else self.like.values(outcome).penalties
+        return self.models.value_fitter.fit(self._backup, reward, penalties)
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,6 +37,8 @@ class Values:
     """Of each row's logged action."""
     v: Column
     """Of each observation."""
+    penalties: Column | None = None
+    """Those of the linear model, over several steps."""
 
     @classmethod
     def zero(cls, steps: Steps, reward: Column) -> "Values":

@@ -91,11 +91,15 @@ def evaluate(
 
 
 def evaluation_of(
-    study: Study, policy: TargetPolicy, against: Judged = None, limits: Sequence[Limit] = ()
+    study: Study,
+    policy: TargetPolicy,
+    against: Judged = None,
+    limits: Sequence[Limit] = (),
+    logged: Judged = None,
 ) -> Evaluation:
-    """The result of `evaluate`, from a study that has been fitted."""
+    """The result of `evaluate`, from a study that has been fitted. `logged` is as in `Study.limit`."""
     comparison = study.compare(policy, against)
-    result = summarise(Judgement.of(study, comparison, limits))
+    result = summarise(Judgement.of(study, comparison, limits, logged))
     # The models are too large to outlive the call, for a report that may never be asked for.
     subject = Subject(study.refit, policy)
     return Evaluation(result, comparison.difference, subject, policy.policies[-1].training)

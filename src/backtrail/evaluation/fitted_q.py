@@ -5,13 +5,14 @@ Sums of products are taken once per fold. A fold's model then comes from the sum
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.evaluation.basis import Group, StateBasis
-from backtrail.evaluation.design import Design
+from backtrail.evaluation.design import Design, split_prediction
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.ridge import FREE, chosen_penalties, starting_penalties, unroll
 from backtrail.evaluation.steps import Steps
@@ -19,16 +20,24 @@ from backtrail.evaluation.steps import Steps
 Executor = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 """A map that may run in parallel."""
 
-_SLAB = 32_768
-
 
 def one_by_one(function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
     return [function(argument) for argument in arguments]
 
 
-def _cross_products(task: tuple[Design, Column, Design]) -> Column:
-    left, weight, right = task
-    return left.cross(weight, right)
+def _gram(task: tuple[Design, Column]) -> Column:
+    design, weight = task
+    return design.gram(weight)
+
+
+def _with_next_states(task: tuple[Design, Column, Design]) -> Column:
+    design, weight, following = task
+    return design.cross(weight, following.state_columns, following.states.shape[1])
+
+
+def _with_next_actions(task: tuple[Design, Column, Design]) -> Column:
+    design, weight, following = task
+    return design.cross(weight, following.by_action, following.width - following.states.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +68,8 @@ class ValueFitter:
         fitted = weight[steps.fit_rows]
         self.weight = weight * (fitted.sum() / max(fitted @ fitted, 1e-300))
         self._logged = [(rows, self.design(rows, actions)) for rows in steps.fold_rows]
-        tasks = [(design, self.weight[rows], design) for rows, design in self._logged]
-        self.grams = np.array(executor(_cross_products, tasks))
+        tasks = [(design, self.weight[rows]) for rows, design in self._logged]
+        self.grams = np.array(executor(_gram, tasks))
 
     def design(self, places: Column, actions: Column) -> Design:
         return Design(self.basis.values[places], actions[places], self.shared)
@@ -77,25 +86,44 @@ class ValueFitter:
         )
 
     def backup(self, expected: Column) -> Backup:
+        """Most of it is shared. Only rows that lead to another choice than the commonest cost time."""
+        usual = np.median(expected[:: 1 + len(expected) // 1000], axis=0)
+        by_state = self._onward_states
+        by_action = usual[:, None] * by_state[:, :, None, : self.shared]
+        by_action = by_action.reshape(*by_state.shape[:2], usual.size * self.shared)
+        if (unusual := expected - usual).any():
+            by_action += self._onward_sums(_with_next_actions, unusual, unusual.any(axis=1))
+        return Backup(expected, np.concatenate([by_state, by_action], axis=2))
+
+    @cached_property
+    def _onward_states(self) -> Column:
+        everywhere = np.ones(len(self.basis.values), bool)
+        return self._onward_sums(_with_next_states, np.zeros((len(everywhere), 0)), everywhere)
+
+    def _onward_sums(self, sums: Callable[[Any], Column], actions: Column, used: Column) -> Column:
         steps = self.steps
-        weight = self.weight * steps.discount
+        weight = self.weight * steps.discount * used[steps.following]
         tasks = [
-            (design, weight[rows], self.design(steps.following[rows], expected))
+            (design, weight[rows], self.design(steps.following[rows], actions))
             for rows, design in self._logged
         ]
-        return Backup(expected, np.array(self.executor(_cross_products, tasks)))
+        return np.array(self.executor(sums, tasks))
 
-    def fit(self, backup: Backup, reward: Column) -> Values:
-        """The values of a policy, as sums of `reward`."""
+    def fit(self, backup: Backup, reward: Column, penalties: Column | None = None) -> Values:
+        """The values of a policy, as sums of `reward`. Penalties take as long to choose as that."""
         steps, moments = self.steps, self._moments(reward)
-        penalties = self._bellman_penalties(backup, reward, moments.sum(axis=0))
+        if penalties is None:
+            penalties = self._bellman_penalties(backup, reward, moments.sum(axis=0))
         # Off-policy backups can run away. Stiffer models cannot, since the constant one is stable.
         for floor in (0, 1e-3, 1e-2, 1e-1, 1):
             stiff = np.where(self.groups == FREE, 0, floor * len(steps.fit_rows)) + penalties
             values = Values(steps, reward, *self._cross_fit(backup, moments, stiff))
             if feasible(values):
                 break
-        return Values(steps, reward, np.nan_to_num(values.q), np.nan_to_num(values.v))
+        return Values(steps, reward, np.nan_to_num(values.q), np.nan_to_num(values.v), penalties)
+
+    def split(self, places: Column, coefficients: Column) -> tuple[Column, Column]:
+        return split_prediction(self.basis.values, places, coefficients, self.shared)
 
     def _moments(self, target: Column) -> Column:
         weighted = self.weight * target
@@ -115,7 +143,8 @@ class ValueFitter:
         steps, rows, onward = self.steps, self.steps.fit_rows, backup.onwards.sum(axis=0)
         base = self.grams.sum(axis=0) + np.diag(starting_penalties(self.groups))
         rough = unroll(base, onward, moments, steps.remaining)
-        following = self.design(steps.following[rows], backup.expected).times(rough)
+        level, effects = self.split(steps.following[rows], rough)
+        following = level + (effects * backup.expected[steps.following[rows]]).sum(axis=1)
         target = reward[rows] + steps.discount[rows] * following
         return self._penalties(target, moments + onward @ rough)
 
@@ -127,14 +156,15 @@ class ValueFitter:
         fold_of = steps.fold[steps.observation_rows]
         by_fold = (self.grams, backup.onwards, moments)
         totals = [sums.sum(axis=0) for sums in by_fold]
-        for fold, own in enumerate(zip(*by_fold, strict=True)):
-            gram, onward, source = (total - part for total, part in zip(totals, own, strict=True))
+        for fold, parts in enumerate(zip(*by_fold, strict=True)):
+            gram, onward, source = (total - part for total, part in zip(totals, parts, strict=True))
             base, held_out = gram + np.diag(penalties), np.flatnonzero(fold_of == fold)
             for places, coefficients in self._solutions(base, onward, source, held_out):
-                for part in np.array_split(places, 1 + len(places) // _SLAB):
-                    rows = part[part < len(steps)]
-                    v[part] = self.design(part, backup.expected).times(coefficients)
-                    q[rows] = self.design(rows, self.actions).times(coefficients)
+                level, effects = self.split(places, coefficients)
+                v[places] = level + (effects * backup.expected[places]).sum(axis=1)
+                own = places < len(steps)
+                rows = places[own]
+                q[rows] = level[own] + (effects[own] * self.actions[rows]).sum(axis=1)
         return q, v
 
     def _solutions(

@@ -196,14 +196,21 @@ def cautious(
     if not 0 < estimate.error < math.inf:
         return estimate.spread()
     shares = estimate.deviations / estimate.error
-    skew, peak = float((shares**3).sum()), float((shares**4).sum())
+    skew, peak = _powers(shares)
     degrees = min(estimate.units - 1, max(5.0, 2 / max(peak - 1 / estimate.units, 1e-12)))
     variance = estimate.error**2
     if weights is not None and residuals is not None and weights.any() and residuals.std() > 0:
         noise, size = residuals.std(), np.linalg.norm(weights)
         outcomes, parts = (residuals - residuals.mean()) / noise, weights / size
-        expected = 1 / ((parts**4).sum() * (outcomes**4).mean())
+        (part_cubes, part_fourths), (cubes, fourths) = _powers(parts), _powers(outcomes)
+        expected = len(outcomes) / (part_fourths * fourths)
         doubt = 10 / (10 + expected)
         variance += doubt * max((noise * size) ** 2 - variance, 0)
-        skew += doubt * ((parts**3).sum() * (outcomes**3).mean() - skew)
+        skew += doubt * (part_cubes * cubes / len(outcomes) - skew)
     return Spread(estimate.value, math.sqrt(variance), degrees, float(np.clip(skew, -2, 2)))
+
+
+def _powers(values: Column) -> tuple[float, float]:
+    """The sums of cubes and of fourth powers."""
+    squares = values * values
+    return float(squares @ values), float(squares @ squares)

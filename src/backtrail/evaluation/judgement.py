@@ -9,7 +9,7 @@ from backtrail.evaluation.comparison import Comparison, Verdict
 from backtrail.evaluation.intervals import Interval
 from backtrail.evaluation.limits import JudgedLimit, Limit
 from backtrail.evaluation.sensitivity import hidden_cause
-from backtrail.evaluation.study import Study
+from backtrail.evaluation.study import Judged, Study
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +20,11 @@ class Judgement:
     limits: Sequence[JudgedLimit] = ()
 
     @classmethod
-    def of(cls, study: Study, comparison: Comparison, limits: Sequence[Limit]) -> "Judgement":
-        return cls(study, comparison, [study.limit(comparison.target.policy, x) for x in limits])
+    def of(
+        cls, study: Study, comparison: Comparison, limits: Sequence[Limit], logged: Judged
+    ) -> "Judgement":
+        policy = comparison.target.policy
+        return cls(study, comparison, [study.limit(policy, limit, logged) for limit in limits])
 
     @property
     def verdict(self) -> Verdict:

@@ -59,8 +59,8 @@ class MarkovTest:
     ) -> None:
         self.steps, self.rows, self.actions, self.timed = steps, steps.fit_rows, actions, timed
         self.all_states, self.weight = basis.values[: len(steps)], weight[self.rows]
-        self.states = basis.values[self.rows].astype(float)
-        self.inverse = np.linalg.inv(self.states.T @ self.states + np.eye(self.states.shape[1]))
+        self.states = basis.values[self.rows]
+        self.inverse = _inverse_gram(self.states)
         self.features = features[: len(steps), :4]
 
     def memory(self, values: Values, ratio: Column, occupancy: Column) -> Memory:
@@ -106,12 +106,10 @@ class MarkovTest:
 
     def _beyond_state(self, columns: Column, weight: Column) -> Column:
         """What a weighted regression on the state leaves of each column."""
-        root = np.sqrt(weight)[:, None]
+        root = np.sqrt(weight, dtype=np.float32)[:, None]
         scaled = self.states * root
-        gram = scaled.T @ scaled + 1e-2 * np.eye(scaled.shape[1])
-        return np.asarray(
-            columns - self.states @ np.linalg.solve(gram, scaled.T @ (columns * root))
-        )
+        slopes = _inverse_gram(scaled) @ (scaled.T @ (columns * root).astype(np.float32))
+        return np.asarray(columns - self.states @ slopes.astype(np.float32))
 
     def _errors(self, scores: Column) -> Column:
         """A lasting level makes the scores of one episode alike, so they count as one if that is worse."""
@@ -126,9 +124,15 @@ class MarkovTest:
         chosen = actions[rows] - actions[rows].mean(axis=0, dtype=float)
         favour = np.linalg.solve(chosen.T @ chosen + np.eye(chosen.shape[1]), chosen.T @ lean[rows])
         favoured = actions @ favour
-        usual = self.inverse @ (self.states.T @ favoured[rows])
+        usual = self.inverse @ (self.states.T @ favoured[rows].astype(np.float32))
         favoured -= self.all_states @ usual.astype(np.float32)
         return np.asarray(np.stack([lean, favoured], axis=1) * self.steps.known[:, None])
+
+
+def _inverse_gram(x: Column) -> Column:
+    """With a ridge that is larger than the rounding of 32-bit sums."""
+    gram = (x.T @ x).astype(float)
+    return np.linalg.inv(gram + (1e-2 + 1e-5 * gram[0, 0]) * np.eye(len(gram)))
 
 
 def step_matters(values: Values) -> bool:

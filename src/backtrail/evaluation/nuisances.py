@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
+from backtrail.evaluation.action_basis import ActionBasis
 from backtrail.evaluation.basis import (
-    ActionBasis,
     Group,
     StateBasis,
     column_limit,

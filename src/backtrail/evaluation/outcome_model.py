@@ -7,7 +7,6 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.evaluation.choices import Choices
-from backtrail.evaluation.design import split_prediction
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.fitted_q import ValueFitter
 from backtrail.evaluation.steps import FOLDS
@@ -96,8 +95,7 @@ class OutcomeModel:
         level, effects = np.empty(len(places)), np.empty((len(places), fitter.actions.shape[1]))
         for number in range(FOLDS):
             own, coefficients = fold == number, self.coefficients[number]
-            states = fitter.basis.values[places[own]]
-            level[own], effects[own] = split_prediction(states, coefficients, fitter.shared)
+            level[own], effects[own] = fitter.split(places[own], coefficients)
         return level, effects
 
     def _boost_by_label(self, places: Column) -> Column:

@@ -1,6 +1,7 @@
 """Ridge regression from sums of products, with penalties that the data choose."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 from backtrail.episodes import Column
 
@@ -23,15 +24,24 @@ def chosen_penalties(
     """
     penalties, targets = starting_penalties(groups), moments.shape[1]
     for _ in range(5):
-        inverse = np.linalg.inv(gram + np.diag(penalties))
-        solution = inverse @ moments
-        used = np.bincount(groups, np.maximum(1 - penalties * np.diag(inverse), 0))
+        solution, variances = _posterior(gram + np.diag(penalties), moments)
+        used = np.bincount(groups, np.maximum(1 - penalties * variances, 0))
         left = squares - 2 * (solution * moments).sum() + (solution * (gram @ solution)).sum()
         noise = max(left, 1e-9 * squares, 1e-300) / max(rows - used.sum(), rows / 10, 1)
         sizes = np.bincount(groups, (solution**2).sum(axis=1))
         wanted = (used + 1e-3) * noise / np.maximum(sizes, noise * targets * 1e-15)
         penalties = np.where(groups == FREE, 1e-9, np.clip(wanted, _LEAST, _MOST)[groups])
     return penalties
+
+
+def _posterior(precision: Column, moments: Column) -> tuple[Column, Column]:
+    """The solution, and the diagonal of the inverse. A triangular factor takes a third of the time."""
+    factor, failed = lapack.dpotrf(precision, lower=True, clean=True)
+    if failed:  # Rounding has made it indefinite.
+        inverse = np.linalg.inv(precision)
+        return inverse @ moments, np.diag(inverse)
+    root = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+    return root.T @ (root @ moments), np.einsum("ij,ij->j", root, root)
 
 
 def unroll(base: Column, onward: Column, source: Column, steps: int | None) -> Column:

@@ -52,7 +52,7 @@ class Contrast:
     @cached_property
     def _plain(self) -> Column:
         if self.estimator in (SEQUENTIAL, MARGINALISED):
-            return self._sum(lambda side: side.terms(self.estimator))
+            return self._sum(lambda side: side.terms(self.estimator)) + self._blank_propensities
         return self._sum(lambda side: side.values.start)
 
     @cached_property
@@ -78,7 +78,7 @@ class Contrast:
                 replace(spread, error=_MODEL_ALLOWANCE * spread.error)
             )
         room = max(self._guessed(side) for _, side in self.signed)
-        shifts = [0.0, self._blank_propensities(), *self._narrower_kernels()]
+        shifts = [0.0, -self._mean(self._blank_propensities).value, *self._narrower_kernels()]
         return spread.widened(room - min(shifts), room + max(shifts))
 
     def _sum(self, part: Callable[[PolicyValue], Column]) -> Column:
@@ -137,29 +137,30 @@ class Contrast:
         rounding = 1e-9 * np.abs(reward).max() + 1e-6 * steps.sequential * abs(reward.mean())
         return float(decisions * (guessed * (reward.std() + residual.std()) + rounding))
 
-    def _reweighted(self, change: Callable[[PolicyValue], Column | None]) -> Estimate:
-        """How far the estimate moves if each row's probability ratio changes by this much."""
+    def _reweighted(self, change: Callable[[PolicyValue], Column | None]) -> Column:
+        """How far each term moves if each row's probability ratio changes by this much."""
 
         def shift(side: PolicyValue) -> Column:
             by = None if side.policy.is_logger else change(side)
             rows = (0.0 if by is None else by) * side.policy.occupancy * side.values.residual
             return self.models.steps.by_episode(rows)
 
-        return self._mean(self._sum(shift))
+        return self._sum(shift)
 
-    def _blank_propensities(self) -> float:
+    @cached_property
+    def _blank_propensities(self) -> Column:
         """Estimated propensities err on the rows that lack one as they would on those that have."""
-        behaviour = self.models.behaviour
+        behaviour, nothing = self.models.behaviour, np.zeros(len(self.models.steps.episodes))
         if behaviour.fitted is None or behaviour.blank.all():
-            return 0.0
+            return nothing
         fitted, blank = behaviour.fitted, float(behaviour.blank.mean())
 
         def error(side: PolicyValue) -> Column:
             assert side.policy.choices is not None
             return side.policy.weights.ratio - side.policy.ratio(side.policy.choices.chance, fitted)
 
-        found = self._reweighted(error)
-        return found.value * blank / (1 - blank) if found.surprise() > 2 else 0.0
+        errors = self._reweighted(error)
+        return errors * blank / (1 - blank) if self._mean(errors).surprise() > 2 else nothing
 
     def _narrower_kernels(self) -> list[float]:
         """A continuous policy is blurred to be weighted. This is what less blur would change."""
@@ -173,6 +174,6 @@ class Contrast:
         if not any(side.policy.smoothed for _, side in self.signed):
             return []
         return [
-            self._reweighted(partial(sharper, number=number)).value
+            self._mean(self._reweighted(partial(sharper, number=number))).value
             for number in range(len(NARROWER))
         ]
