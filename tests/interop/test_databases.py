@@ -127,6 +127,13 @@ def test_the_ways_to_name_a_file(files, kind, monkeypatch):
     assert not (files / "absent.db").exists()
 
 
+def test_a_database_is_not_overwritten_by_its_own_rows(files, cli):
+    path = files / "shop.sqlite"
+    for source in (path, f"sqlite:///{path}"):
+        done = cli("convert", source, "--query", ALL, "--to=parquet", "--out", path, "--overwrite")
+        assert "holds logs that are being read" in done.err
+
+
 def test_an_sqlite_column_may_change_its_type_far_down():
     sql = """WITH RECURSIVE counted(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counted WHERE n < 3000)
         SELECT n % 2 AS action, iif(n < 3000, 1, 0.5) AS reward, iif(n > 2000, 'x', NULL) AS plan

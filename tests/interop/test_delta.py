@@ -150,3 +150,11 @@ def test_iceberg_and_hudi_are_refused_by_every_route(tmp_path, kind, marker):
     for source in (data, *data.parents[:4], tmp_path / "*", tmp_path / "**/*.parquet"):
         with pytest.raises(LogError, match=f"^{tmp_path}/t is {kind} table.*--query"):
             read(source)
+
+
+def test_columns_are_chosen_and_episodes_without_a_time_are_warned_of(table):
+    logs = read(table, read_option={"columns": "id,action,reward"})
+    assert ([feature.name for feature in logs.spec.features], logs.warnings) == (["id"], [])
+    assert any("--time" in warning for warning in read(table, episode="id").warnings)
+    with pytest.raises(LogError, match="offers cannot be read"):
+        read(table, read_option={"columns": "absent"})

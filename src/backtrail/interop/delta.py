@@ -14,6 +14,9 @@ from backtrail.spec import LogError, OptionError, ReadOptions, import_extra
 from backtrail.storage import LogFile
 from backtrail.storage.transfer import fetch_all, files_below, storage_errors
 from backtrail.tables.format import Content, Format
+from backtrail.tables.options import TableOptions
+
+_TIME_NAMES = {"time", "t", "timestamp"}
 
 
 def _read(file: LogFile, options: ReadOptions) -> Content:
@@ -29,12 +32,19 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
     def batches() -> Iterator[pa.RecordBatch]:
         try:
             with _local_table(file, deltalake) as table:
-                yield from _live_rows(table, deltalake)
+                names = [field.name for field in table.schema().fields]
+                if options.episode and not options.time and _TIME_NAMES.isdisjoint(names):
+                    content.warnings.append(
+                        f"{file.name}: updates and compaction reorder a Delta table's rows. Name "
+                        "the column that orders each episode with --time."
+                    )
+                yield from _live_rows(table, list(TableOptions.of(options).columns) or names)
         except deltalake.exceptions.DeltaError as error:
             reason = " ".join(str(error).split())[:300]
             raise LogError(f"{file.name} cannot be read as a Delta table: {reason}") from None
 
-    return Content(batches=batches())
+    content = Content(batches=batches())
+    return content
 
 
 @contextmanager
@@ -62,21 +72,23 @@ def _live_files(table: Any) -> list[str]:
     return [unquote(path) for path in in_order["path"].to_pylist()]
 
 
-def _live_rows(table: Any, deltalake: Any) -> Iterator[pa.RecordBatch]:
+def _live_rows(table: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    from deltalake.exceptions import DeltaProtocolError
+
     try:
         dataset = table.to_pyarrow_dataset(
             filesystem=fs.SubTreeFileSystem(
                 unquote(table.table_uri.removeprefix("file://")), fs.LocalFileSystem()
             )
         )
-    except deltalake.exceptions.DeltaProtocolError:
+    except DeltaProtocolError:
         # Only the other engine applies deletion vectors and renamed columns. It keeps no order.
-        yield from pa.RecordBatchReader.from_stream(table.scan())
+        yield from pa.RecordBatchReader.from_stream(table.scan(columns))
         return
-    yield pa.RecordBatch.from_pylist([], dataset.schema)
+    yield pa.RecordBatch.from_pylist([], dataset.scanner(columns).projected_schema)
     fragments = {fragment.path: fragment for fragment in dataset.get_fragments()}
     for name in _live_files(table):
-        yield from fragments[name].to_batches(dataset.schema, batch_readahead=1)
+        yield from fragments[name].to_batches(dataset.schema, columns, batch_readahead=1)
 
 
 FORMAT = Format(name="delta", detect=lambda file: file.is_delta_table, read=_read)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from backtrail.interop.databases import is_database
+from backtrail.interop.databases import Query, is_database
 from backtrail.logs import ingest
 from backtrail.logs.ingest.names import fold
 from backtrail.logs.store import check_writable
@@ -45,10 +45,13 @@ def checked_target(
 
 def check_not_read(sources: Sequence[str], out: AnyPath, options: ReadOptions) -> None:
     out = Location(out, options.storage_option)
-    paths = [*([] if options.query else sources), *options.rewards]
-    read = find_files([path for path in paths if not is_database(path)], options.storage_option)
+    named = [*options.rewards] if options.query else [*sources, *options.rewards]
+    files = find_files([path for path in named if not is_database(path)], options.storage_option)
+    read = [Path(file.path) for file in files]
+    if options.query:
+        read += filter(None, (Query(source, options.query).file for source in sources))
     target = Path(out.path).resolve()
-    if any(Path(file.path).resolve().is_relative_to(target) for file in read):
+    if any(path.resolve().is_relative_to(target) for path in read):
         raise OptionError(f"{out} holds logs that are being read. Choose another --out.")
 
 

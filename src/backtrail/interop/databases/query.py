@@ -49,6 +49,21 @@ class Query:
     def placeholders(self) -> set[str]:
         return set(placeholders_in(self.sql))
 
+    @property
+    def file(self) -> Path | None:
+        """The database's file, unless it is a server or lies in memory."""
+        location = Location(self.url)
+        if location.url is None or _dialect(location.url) not in _EMBEDDED:
+            return location.local
+        written = unquote(location.url.address)
+        # After three slashes SQLAlchemy reads a relative path, and most others an absolute one.
+        if (relative := written.removeprefix("/")) in ("", ":memory:"):
+            return None
+        for path in (Path(relative).expanduser(), Path(written)):
+            if path.is_file():
+                return path
+        raise LogError(f"{self}: no such file.")
+
     def batches(self, timezone: str = "UTC", memory: int | None = None) -> Iterator[pa.Table]:
         """Run the query, and stream its rows. `timezone` is that of times which name none."""
         zone = ZoneInfo(timezone)
@@ -72,10 +87,9 @@ class Query:
 
     def _run(self, url: Url | None, statement: Statement) -> Iterator[pa.Table]:
         if url is None or url.service or _dialect(url) in LOCAL_SCHEMES:
-            path = Location(self.url).local
-            return _EMBEDDED[self._dialect_of_file(path)](path, statement)
+            return _EMBEDDED[self._dialect_of_file(self.file)](self.file, statement)
         if (dialect := _dialect(url)) in _EMBEDDED:
-            return _EMBEDDED[dialect](self._file_at(url), statement)
+            return _EMBEDDED[dialect](self.file, statement)
         if dialect in _POSTGRESQL:
             return adbc.postgresql_rows(replace(url, scheme="postgresql"), statement)
         return adbc.warehouse_rows(dialect, url, statement)
@@ -91,17 +105,6 @@ class Query:
             "--query needs a database: a URL such as postgresql://USER@HOST/NAME, or an SQLite or "
             f"DuckDB file on this machine, and {shown} is neither."
         )
-
-    def _file_at(self, url: Url) -> Path | None:
-        """None for a database in memory."""
-        written = unquote(url.address)
-        # After three slashes SQLAlchemy reads a relative path, and most others an absolute one.
-        if (relative := written.removeprefix("/")) in ("", ":memory:"):
-            return None
-        for path in (Path(relative).expanduser(), Path(written)):
-            if path.is_file():
-                return path
-        raise LogError(f"{self}: no such file.")
 
 
 def _with_environment(url: Url) -> Url:
