@@ -17,6 +17,7 @@ from backtrail.regression import (
     fit_boosting,
     fit_classifier,
     fit_ridge,
+    fit_sparse,
     indicators,
     stacking_weights,
     weighted_sum,
@@ -132,3 +133,11 @@ def test_stacking_weights_lie_on_the_simplex():
     y = normal(50).astype(float)
     assert stacking_weights(np.stack([y + 1, y - 3], 1), y) == pytest.approx([0.75, 0.25])
     assert stacking_weights(np.stack([y + 1, y + 3], 1), y) == pytest.approx([1, 0])
+
+
+def test_a_sparse_fit_finds_two_columns_among_many_and_nothing_in_noise():
+    x = normal(200, 300)
+    y = normal(200, 2, seed=1) + np.outer(x[:, 3] - 2 * x[:, 7], [1, 0])
+    linear = fit_sparse(x, y).linear
+    assert linear[[3, 7], 0] == pytest.approx([1, -2], abs=0.2)
+    assert np.abs(np.delete(linear, [3, 7], axis=0)).max() < 0.1

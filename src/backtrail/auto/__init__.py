@@ -1,5 +1,6 @@
-"""The default: train candidates, and choose among them."""
+"""The default: stack cheap models, try networks where they can help, and keep the stages."""
 
-from backtrail.auto.choosing import Choice, choose
+from backtrail.auto.choosing import fit_auto
+from backtrail.auto.request import TrainingRequest
 
-__all__ = ["Choice", "choose"]
+__all__ = ["TrainingRequest", "fit_auto"]

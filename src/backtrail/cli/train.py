@@ -19,6 +19,7 @@ _KEYS = (
     "parameters",
     "chosen",
     "candidates",
+    "rules",
     "evaluation",
 )
 
@@ -50,16 +51,22 @@ def train(
         result = {key: record[key] for key in _KEYS if key in record}
         show_json({"policy": str(Location(out)), **result})
         return
+    if record.get("rules"):
+        from backtrail.learners.rules import as_lines
+
+        show("\n".join([*as_lines(record["rules"]), ""]))
     if "evaluation" in record:
         from backtrail.cli.evaluate import show_candidates, show_evaluation
 
-        show_candidates(record["candidates"])
+        if record["algorithm"] == "auto":
+            show_candidates(record["candidates"])
         show_evaluation(record["evaluation"])
     show(f"Saved the policy to {Location(out)}: {_work_done(record)}.")
 
 
 def _work_done(record: Mapping[str, Any]) -> str:
     used, rows = record.get("training_rows", record["rows"]), record["rows"]
-    how = f"{record['updates']:,} updates" if record["updates"] else "fitted"
+    has_network = record["updates"] and record.get("chosen") != "stack"
+    how = f"{record['updates']:,} updates" if has_network else "fitted"
     what = f"{rows:,} rows" if used == rows else f"{used:,} of the {rows:,} rows"
     return f"{record['algorithm']}, {how} on {what} in {record['seconds']:.1f} s"

@@ -1,22 +1,42 @@
 """`evaluate`, here or with its folds spread over a cluster."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from backtrail import cluster
-
-if TYPE_CHECKING:
-    from backtrail.evaluation import Evaluation
+from backtrail import cluster, evaluation
+from backtrail.evaluation import Evaluation
+from backtrail.policy import PolicyLike
 
 
 def evaluate(
-    policy: Any, logs: Any, *, ray: str | None = None, workers: int | None = None, **options: Any
-) -> "Evaluation":
+    policy: PolicyLike,
+    logs: Any,
+    *,
+    against: PolicyLike | None = None,
+    horizon: int | None = None,
+    gamma: float | None = None,
+    effect_steps: int | None = None,
+    limit: str | Sequence[str] = (),
+    seed: int = 0,
+    memory: str | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+) -> Evaluation:
     """Estimate a policy's value from logs alone, and say whether it beats the baseline.
 
     `policy` and `against` may each be a policy, its path, `"uniform"`, `"always:LABEL"`,
-    `"column:NAME"` or a function. The other options are `horizon`, `gamma`, `seed` and `memory`.
+    `"column:NAME"` or a function. The other options are the flags of `backtrail evaluate`.
     """
-    from backtrail import evaluation
-
     with cluster.optional(ray, workers) as machines:
-        return evaluation.evaluate(policy, logs, executor=machines.executor, **options)
+        return evaluation.evaluate(
+            policy,
+            logs,
+            against=against,
+            horizon=horizon,
+            gamma=gamma,
+            effect_steps=effect_steps,
+            limit=limit,
+            seed=seed,
+            memory=memory,
+            executor=machines.executor,
+        )

@@ -1,13 +1,14 @@
 """`train`: one algorithm or `auto`, here or on a cluster, with its checkpoints beside the result."""
 
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from backtrail import cluster
-from backtrail.jobs.learning import learn
+from backtrail.jobs.judging import with_verdict
+from backtrail.jobs.learning import is_judged, learn
 from backtrail.jobs.workspace import has_checkpoint, workspace_for
 from backtrail.logs import Logs
 from backtrail.policy import Policy, check_writable, is_policy, load
@@ -46,6 +47,7 @@ def train(
     algorithm: "str | Algorithm | Learner | None" = None,
     limit: str | Sequence[str] | None = None,
     holdout: float | None = None,
+    effect_steps: int | None = None,
     env: str | None = None,
     updates: int | None = None,
     batch_size: int | None = None,
@@ -136,9 +138,16 @@ def train_from(
             for doubt in logs.summary()["warnings"][len(logs.warnings) :]:
                 warn(doubt)
 
-        fit = partial(
-            learn, logs, options, machines, start=start, progress=progress, objects=objects
-        )
+        def fit(**kept: Any) -> Policy:
+            context = {"start": start, "progress": progress, "objects": objects, **kept}
+            policy = learn(logs, options, machines, **context)
+            if is_judged(options):
+                policy = with_verdict(policy, logs, options, machines.executor)
+                seconds = time.perf_counter() - began
+                policy = policy.replace(training={**policy.training, "seconds": seconds})
+            return policy
+
+        began = time.perf_counter()
         if folder is None:
             return fit()
         with workspace_for(folder, resume) as workspace:

@@ -7,7 +7,6 @@ from backtrail.learners.sample import sample_users
 from backtrail.learners.values import needs_network, rows_by_policy
 from backtrail.logs import Logs
 from backtrail.policy import Component, Decider, Policy, Regression
-from backtrail.regression import fit_classifier
 from backtrail.spec import TrainOptions
 
 _MOST_BOOSTED = 32
@@ -25,12 +24,11 @@ def clone_logger(logs: Logs, options: TrainOptions) -> Policy | None:
     for name, agents, rows in rows_by_policy(sample, options):
         if rows.allowed is not None:
             return None
-        if rows.options > _MOST_BOOSTED:
-            model = rows.constant(np.log(rows.counts + 0.5))
-        else:
-            x = rows.x[: len(rows)]
-            model = fit_classifier(x, rows.action, rows.options, rows.weight, users=rows.users)
-            model = model.reading(rows.lookups)
+        model = (
+            rows.logger
+            if rows.options <= _MOST_BOOSTED
+            else rows.constant(np.log(rows.counts + 0.5))
+        )
         deciders[name] = Decider(rows.coding, (Component(Regression(model), sample=True),))
         policy_of |= dict.fromkeys(agents, name)
     record = {"algorithm": "clone", "rows": logs.rows, "updates": 0}

@@ -3,17 +3,26 @@
 The response is a polynomial in the dose, whose coefficients depend on the features.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.nuisance import cross_fit
-from backtrail.learners.rows import CodedRows
-from backtrail.learners.stack import CONSTANT, LINEAR, TREES, Member, Stack, fit_stack
-from backtrail.learners.trees import GrowingTrees
+from backtrail.learners.rows import FOLDS, CodedRows
+from backtrail.learners.stack import (
+    CONSTANT,
+    EARLIER,
+    LINEAR,
+    TREES,
+    Member,
+    Stack,
+    averaged,
+    fit_stack,
+)
+from backtrail.learners.trees import boost_folds
 from backtrail.regression import Model, fit_ridge, fit_sparse, weighted_sum
 
 _DEGREE = 6
@@ -54,13 +63,9 @@ class DoseResponse:
     """The outcome less what is usual in its state."""
     weight: Column
 
-    @cached_property
-    def _trees(self) -> GrowingTrees:
-        return GrowingTrees(self.rows)
-
-    def constant(self, held_out: Column) -> Model:
+    def constant(self, fold: int | None) -> Model:
         """One curve for all. Coefficients past the square are shrunk, since they bend its ends."""
-        weight, surprise = self.weight * ~held_out, self.basis.surprise
+        weight, surprise = self.weight * (self.rows.fold != fold), self.basis.surprise
         gram = surprise.T * weight @ surprise
         found = np.linalg.lstsq(gram, surprise.T * weight @ self.residual)[0]
         left = weight * (self.residual - surprise @ found)
@@ -68,42 +73,57 @@ class DoseResponse:
         found[2:] *= np.maximum(1 - 2 * noise / (found**2 + 1e-100), 0)[2:]
         return self.rows.constant(found)
 
-    def linear(self, regress: Callable[..., Model], held_out: Column) -> Model:
-        x, lookups = self.rows.x[: len(self.rows)], self.rows.lookups
-        return self._varying(
-            lambda _, y, weight: regress(x, y, weight * ~held_out).reading(lookups), held_out
-        )
-
-    def trees(self, held_out: Column) -> Model:
-        everyone = np.arange(len(self.rows))
-        return self._varying(
-            lambda degree, y, weight: self._trees(degree, everyone, y, weight, held_out), held_out
-        )
-
-    def _varying(self, fit: Callable[[int, Column, Column], Model], held_out: Column) -> Model:
-        """One coefficient after another. (r - c s)^2 is s^2 (r / s - c)^2: a weighted regression."""
-        terms, surprise = [self.constant(held_out)], self.basis.surprise
-        left = self.residual - surprise @ terms[0].intercept
-        for degree, column in enumerate(surprise.T[:_PERSONAL_DEGREE]):
-            y = np.divide(left, column, out=np.zeros(len(left)), where=np.abs(column) > 1e-6)
-            model = fit(degree, y, self.weight * column**2)
-            left = left - column * self.rows.predict(model, slice(len(left)))[:, 0]
-            terms.append(model.times(np.eye(surprise.shape[1])[[degree]]))
+    def linear(self, regress: Callable[..., Model], fold: int | None) -> Model:
+        rows, terms = self.rows, [self.constant(fold)]
+        left = self.residual - self.basis.surprise @ terms[0].intercept
+        for column, placed in self._personal:
+            weight = self.weight * column**2 * (rows.fold != fold)
+            model = regress(rows.x[: len(rows)], _ratio(left, column), weight).reading(rows.lookups)
+            left = left - column * rows.predict(model, slice(len(rows)))[:, 0]
+            terms.append(model.times(placed))
         return weighted_sum((1, term) for term in terms)
 
+    def trees(self) -> list[Model]:
+        rows, models = self.rows, [self.constant(fold) for fold in range(FOLDS)]
+        left = self.residual - self.basis.surprise @ self.constant(None).intercept
+        for column, placed in self._personal:
+            y, weight = _ratio(left, column), self.weight * column**2
+            for fold, model in enumerate(boost_folds(rows, np.arange(len(rows)), y, weight)):
+                if model.forests:
+                    own = np.flatnonzero(rows.fold == fold)
+                    left[own] -= column[own] * rows.predict(model, own)[:, 0]
+                    models[fold] = weighted_sum([(1, models[fold]), (1, model.times(placed))])
+        return models
 
-def stack_doses(response: DoseResponse, kinds: Collection[str]) -> Stack:
+    @property
+    def _personal(self) -> Iterator[tuple[Column, Column]]:
+        """For each coefficient that depends on the features: its polynomial, and its place."""
+        surprise = self.basis.surprise
+        return zip(surprise.T[:_PERSONAL_DEGREE], np.eye(surprise.shape[1])[:, None], strict=False)
+
+
+def _ratio(left: Column, surprise: Column) -> Column:
+    """(r - c s)^2 is s^2 (r / s - c)^2, so a coefficient c is a weighted regression of r / s."""
+    return np.divide(left, surprise, out=np.zeros(len(left)), where=np.abs(surprise) > 1e-6)
+
+
+def stack_doses(response: DoseResponse, kinds: Collection[str], earlier: Model | None) -> Stack:
     """The stack has an output for each dose of the grid."""
     members = [Member(CONSTANT, CONSTANT, response.constant)]
     if response.rows.x.shape[1]:
         members += [
             Member("ridge", LINEAR, partial(response.linear, fit_ridge)),
             Member("sparse linear", LINEAR, partial(response.linear, fit_sparse)),
-            Member(TREES, TREES, response.trees),
+            Member(TREES, TREES, averaged(response.trees)),
         ]
+    members = [member for member in members if member.kind in (CONSTANT, *kinds)]
+    if earlier is not None:
+        on_grid = response.basis.on_grid
+        coefficients = earlier.times(np.linalg.pinv(on_grid - on_grid.mean(axis=0)).T)
+        members.append(Member(EARLIER, EARLIER, lambda _: coefficients))
     stack = fit_stack(
         response.rows,
-        [member for member in members if member.kind in (CONSTANT, *kinds)],
+        members,
         lambda coefficients: (coefficients * response.basis.surprise).sum(axis=1),
         response.residual,
         response.weight,

@@ -7,9 +7,20 @@ from functools import cached_property, partial
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.learners.rows import CodedRows
-from backtrail.learners.stack import CONSTANT, LINEAR, TABLE, TREES, Member, Stack, fit_stack
-from backtrail.learners.trees import GrowingTrees
+from backtrail.learners.rows import FOLDS, CodedRows
+from backtrail.learners.stack import (
+    CONSTANT,
+    EARLIER,
+    LINEAR,
+    STACK,
+    TABLE,
+    TREES,
+    Member,
+    Stack,
+    averaged,
+    fit_stack,
+)
+from backtrail.learners.trees import boost_folds
 from backtrail.regression import Lookup, Model, fit_ridge, fit_sparse, weighted_sum
 
 _FEWEST_ROWS = 20
@@ -56,9 +67,21 @@ class Advantages:
             inverse[own] = np.minimum(inverse[own] / inverse[own].mean(), _WEIGHT_CAP)
         return np.asarray(self.weight * inverse)
 
+    def gains(self, stack: Stack) -> dict[str, tuple[float, float]]:
+        """Of the stack and each member over the logger, per decision, with errors by user."""
+        user = np.unique(self.rows.users, return_inverse=True)[1]
+        share, gains = self.weight / max(self.weight.sum(), 1e-100), {}
+        for name, values in {**stack.held_out, STACK: stack.predictions}.items():
+            best = (
+                values if self.allowed is None else np.where(self.allowed, values, -np.inf)
+            ).argmax(1)
+            terms = self.scores[np.arange(len(best)), best] - self.taken
+            mean = float(share @ terms)
+            gains[name] = mean, float(np.linalg.norm(np.bincount(user, share * (terms - mean))))
+        return gains
 
-def stack_labels(advantages: Advantages, kinds: Collection[str]) -> Stack:
-    """The stack's outputs sum to zero over the actions."""
+
+def stack_labels(advantages: Advantages, kinds: Collection[str], earlier: Model | None) -> Stack:
     rows, allowed = advantages.rows, advantages.allowed
     members = [Member(CONSTANT, CONSTANT, partial(_constant, advantages))]
     if rows.x.shape[1] and advantages.actions > 1:
@@ -66,11 +89,15 @@ def stack_labels(advantages: Advantages, kinds: Collection[str]) -> Stack:
             Member("ridge", LINEAR, partial(_linear, fit_ridge, advantages)),
             Member("sparse linear", LINEAR, partial(_linear, fit_sparse, advantages)),
             Member("ridge by action", LINEAR, partial(_ridge_by_action, advantages)),
-            Member(TREES, TREES, partial(_trees, advantages, GrowingTrees(rows))),
+            Member(TREES, TREES, averaged(partial(_trees, advantages))),
         ]
+        if not rows.is_evenly_randomised and rows.options <= _MOST_BOOSTED:
+            members.append(Member("the logger's leaning", TREES, partial(_leaning, advantages)))
         if rows.states is not None:
             members.append(Member(TABLE, TABLE, partial(_table, advantages)))
     members = [member for member in members if member.kind in (CONSTANT, *kinds)]
+    if earlier is not None:
+        members.append(Member(EARLIER, EARLIER, lambda _: earlier))
     counted = np.ones((1, advantages.actions), bool) if allowed is None else allowed
 
     def centred(values: Column) -> Column:
@@ -92,8 +119,8 @@ def shrunk_means(means: Column, counts: Column, variance: float) -> Column:
     return np.asarray(common + (means - common) * counts * between / (counts * between + variance))
 
 
-def _means(advantages: Advantages, held_out: Column) -> Column:
-    weight = advantages.weight * ~held_out
+def _means(advantages: Advantages, fold: int | None) -> Column:
+    weight = advantages.weight * (advantages.rows.fold != fold)
     weights = weight[:, None] * (True if advantages.allowed is None else advantages.allowed)
     means = (weights * advantages.contrasts).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-100)
     inverses = [weight[own] / advantages.propensity[own] for own in advantages.rows_of]
@@ -102,17 +129,17 @@ def _means(advantages: Advantages, held_out: Column) -> Column:
     return shrunk_means(means, counts, weight @ surprise**2 / max(weight.sum(), 1e-100) + 1e-100)
 
 
-def _constant(advantages: Advantages, held_out: Column) -> Model:
-    return advantages.rows.constant(_means(advantages, held_out))
+def _constant(advantages: Advantages, fold: int | None) -> Model:
+    return advantages.rows.constant(_means(advantages, fold))
 
 
-def _linear(regress: Callable[..., Model], advantages: Advantages, held_out: Column) -> Model:
+def _linear(regress: Callable[..., Model], advantages: Advantages, fold: int | None) -> Model:
     """The DR-learner: a regression of each action's scores on the features."""
     rows, contrasts = advantages.rows, advantages.contrasts
-    x, weight = rows.x[: len(rows)], advantages.weight * ~held_out
+    x, weight = rows.x[: len(rows)], advantages.weight * (advantages.rows.fold != fold)
     model = regress(x, contrasts, weight)
     plain_means = weight @ contrasts / max(weight.sum(), 1e-100)
-    terms = [model.reading(rows.lookups).plus(_means(advantages, held_out) - plain_means)]
+    terms = [model.reading(rows.lookups).plus(_means(advantages, fold) - plain_means)]
     if rows.large_categories and advantages.actions <= _MOST_BOOSTED:
         left = contrasts - model.predict(x)
         for category in rows.large_categories:
@@ -140,44 +167,55 @@ def _random_effects(means: Column, counts: Column, variance: float) -> Column:
     return np.asarray(means * counts * between / (counts * between + variance + 1e-100))
 
 
-def _ridge_by_action(advantages: Advantages, held_out: Column) -> Model:
+def _ridge_by_action(advantages: Advantages, fold: int | None) -> Model:
     """The T-learner: a regression of the outcome on each action's own rows."""
-    rows, intercept = advantages.rows, _means(advantages, held_out)
+    rows, intercept = advantages.rows, _means(advantages, fold)
     linear = np.zeros((rows.x.shape[1], advantages.actions))
     for action, own in enumerate(advantages.rows_of):
-        if len(own := own[~held_out[own]]) >= _FEWEST_ROWS:
+        if len(own := own[rows.fold[own] != fold]) >= _FEWEST_ROWS:
             model = fit_ridge(rows.x[own], advantages.taken[own], advantages.balance[own])
             intercept[action], linear[:, action] = model.intercept[0], model.linear[:, 0]
     return Model(intercept, linear).reading(rows.lookups)
 
 
-def _trees(advantages: Advantages, grow: GrowingTrees, held_out: Column) -> Model:
+def _trees(advantages: Advantages) -> list[Model]:
     """With two actions, trees of their one contrast, which all rows inform. Else, trees by action."""
-    rows, actions = advantages.rows, advantages.actions
-    parts: dict[int, tuple[Column, Column, Column]] = {}
-    if actions == 2:
-        own = np.flatnonzero(advantages.weight)
-        parts[1] = own, advantages.scores[:, 1] - advantages.scores[:, 0], advantages.weight
+    rows, scores, one_hot = advantages.rows, advantages.scores, np.eye(advantages.actions)
+    means = [_means(advantages, fold) for fold in range(FOLDS)]
+    if advantages.actions == 2:
+        means = [each - each[0] for each in means]
+        known, contrast = np.flatnonzero(advantages.weight), scores[:, 1] - scores[:, 0]
+        boosted = {1: boost_folds(rows, known, contrast, advantages.weight)}
     else:
-        commonest = np.argsort([-len(own) for own in advantages.rows_of])[:_MOST_BOOSTED]
-        parts = {
-            k: (advantages.rows_of[k], advantages.taken, advantages.balance) for k in commonest
+        boosted = {
+            action: boost_folds(
+                rows, advantages.rows_of[action], advantages.taken, advantages.balance
+            )
+            for action in np.argsort([-len(own) for own in advantages.rows_of])[:_MOST_BOOSTED]
         }
-    means, terms = _means(advantages, held_out), []
-    if actions == 2:
-        means -= means[0]
-    for action, (own, y, weight) in parts.items():
-        if (model := grow(action, own, y, weight, held_out)).forests:
-            terms.append(model.times(np.eye(actions)[[action]]))
-            means[action] = 0
-    return weighted_sum((1, term) for term in [rows.constant(means), *terms])
+    models = []
+    for fold, intercept in enumerate(means):
+        grown = {action: each[fold] for action, each in boosted.items() if each[fold].forests}
+        intercept[list(grown)] = 0
+        terms = [model.times(one_hot[[action]]) for action, model in grown.items()]
+        models.append(weighted_sum((1, term) for term in [rows.constant(intercept), *terms]))
+    return models
 
 
-def _table(advantages: Advantages, held_out: Column) -> Model:
-    """Each state's own departure from the actions' means, where states are few."""
-    means, states = _means(advantages, held_out), advantages.rows.states
+def _leaning(advantages: Advantages, fold: int | None) -> Model:
+    """A multiple of the logger's logits. A good logger's choices say more than its rewards do."""
+    rows, actions = advantages.rows, advantages.actions
+    logits = rows.logger.times(np.eye(actions) - 1 / actions)
+    found = rows.predict(logits, slice(len(rows)))
+    usual = found.mean(axis=0)
+    weighted = (found - usual) * (advantages.weight * (rows.fold != fold))[:, None]
+    slope = np.vdot(weighted, advantages.contrasts) / max(np.vdot(weighted, found - usual), 1e-9)
+    return weighted_sum([(1, _constant(advantages, fold)), (max(slope, 0), logits.plus(-usual))])
+
+
+def _table(advantages: Advantages, fold: int | None) -> Model:
+    """Each state's own advantages, where states are few."""
+    states, action = advantages.rows.states, np.maximum(advantages.action, 0)
     assert states is not None
-    weight = advantages.balance * ~held_out * (advantages.action >= 0)
-    left = advantages.taken - means[advantages.action]
-    table = states.advantages(np.maximum(advantages.action, 0), advantages.actions, left, weight)
-    return states.model(table).plus(means)
+    weight = advantages.balance * (advantages.rows.fold != fold) * (advantages.action >= 0)
+    return states.model(states.advantages(action, advantages.actions, advantages.taken, weight))

@@ -1,5 +1,7 @@
 """Fitted Q iteration: from each row's reward to a target that includes the best play afterwards."""
 
+from functools import cached_property
+
 import numpy as np
 
 from backtrail.episodes import Column, discounted_sums, step_discounts
@@ -11,12 +13,18 @@ from backtrail.regression import Model
 _ITERATIONS = 5
 _TRACE = 0.6
 """The lambda of Q(lambda). It carries values several steps back in each iteration."""
-_TABLE_VISITS = 25
+_TABLE_VISITS, _TABLE_ITERATIONS = 25, 200
+_LASTING_TRACE = 0.9
+_LASTING_LEVEL = 0.005
 
 
 def looks_ahead(rows: CodedRows, gamma: float) -> bool:
     """Whether anything that follows a decision counts towards its value."""
     return bool(step_discounts(rows.episodes, gamma)[rows.episodes.has_target].any())
+
+
+def is_tabular(rows: CodedRows) -> bool:
+    return rows.states is not None and len(rows) >= _TABLE_VISITS * len(rows.states)
 
 
 class Planner:
@@ -30,14 +38,34 @@ class Planner:
         self._weight = rows.weight * self._known
         self._discount = np.where(episodes.has_target, step_discounts(episodes, gamma), 0)
         self._range = value_range(reward[self._known], self._discount[self._known])
-        self._action, self._open = _choices(rows, untried)
+        self._open = _open_groups(rows, untried)
 
     def advantages(self, boost: bool) -> Column:
         """r + gamma V(next state) - V(state) for each row, or NaN where that is unknown."""
-        states = self._rows.states
-        is_tabular = states is not None and len(self._rows) >= _TABLE_VISITS * len(states)
-        values = self._from_table() if is_tabular and boost else self._from_regressions(boost)
-        return np.where(self._known, self._target(values) - values[: len(self._rows)], np.nan)
+        rows = self._rows
+        by_table = boost and is_tabular(rows)
+        values, taken = self._from_table() if by_table else self._from_regressions(boost)
+        # Later errors are pure noise if the features hold the whole state. If not, they show it.
+        errors = self._errors(values, taken)
+        later = self._fading_sums(errors, _LASTING_TRACE) - errors
+        target = self._target(values) + (later if self._depends_on_action(later) else 0)
+        return np.where(self._known, target - values[: len(rows)], np.nan)
+
+    def _errors(self, values: Column, taken: Column) -> Column:
+        return np.where(self._known, self._target(values) - taken, 0)
+
+    def _fading_sums(self, errors: Column, trace: float) -> Column:
+        episodes = self._rows.episodes
+        continues = episodes.following == np.arange(1, episodes.rows + 1)
+        return discounted_sums(errors, trace * self._discount * continues, episodes.last_rows)
+
+    def _depends_on_action(self, y: Column) -> bool:
+        """By a chi-squared test of its means."""
+        from scipy.special import chdtrc
+
+        group, y = self._rows.group[self._known], y[self._known] - y.mean()
+        z = np.bincount(group, y) / np.sqrt(np.bincount(group, y**2) + 1e-100)
+        return bool(chdtrc(len(z), z @ z) < _LASTING_LEVEL)
 
     def _target(self, values: Column) -> Column:
         following = self._rows.episodes.following
@@ -47,58 +75,53 @@ class Planner:
         best = np.where(self._open, advantages, -np.inf).max(axis=1)
         return np.asarray(np.clip(usual + best, *self._range))
 
-    @property
+    @cached_property
     def _level(self) -> float:
         """The one value that fits all states best."""
         ending = self._weight @ (1 - self._discount)
         return float(self._weight @ np.nan_to_num(self._reward) / ending) if ending else 0.0
 
-    def _from_regressions(self, boost: bool) -> Column:
-        rows, episodes = self._rows, self._rows.episodes
-        x, own_x = rows.x_and_context, rows.x_and_context[: len(rows)]
-        continues = episodes.following == np.arange(1, len(rows) + 1)
+    def _from_regressions(self, boost: bool) -> tuple[Column, Column]:
+        """The value of each observation, and that of each row's own action."""
+        rows, x, held_out = self._rows, self._rows.x_and_context, self._rows.early_stopping
         values, taken = np.full(len(x), self._level), np.full(len(rows), self._level)
-        held_out = rows.early_stopping
-        for iteration in range(min(_ITERATIONS, episodes.lengths.max() + 1)):
+        for iteration in range(min(_ITERATIONS, rows.episodes.lengths.max() + 1)):
             # The first target is the logged return. Later ones correct it for the logger's mistakes.
-            trace = self._discount * continues * (_TRACE if iteration else 1)
-            errors = np.where(self._known, self._target(values) - taken, 0)
-            y = taken + discounted_sums(errors, trace, episodes.last_rows)
-            usual = regress(own_x, y, self._weight, held_out, boost).predict(x)[:, 0]
+            y = taken + self._fading_sums(self._errors(values, taken), _TRACE if iteration else 1)
+            usual = regress(x[: len(rows)], y, self._weight, held_out, boost).predict(x)[:, 0]
             left, advantages = y - usual[: len(rows)], np.zeros(self._open.shape)
-            for action in np.unique(self._action):
-                own = np.flatnonzero(self._action == action)
+            for group in np.unique(rows.group):
+                own = np.flatnonzero(rows.group == group)
                 model = regress(x[own], left[own], self._weight[own], held_out[own], boost)
-                advantages[:, action] = model.predict(x)[:, 0]
+                advantages[:, group] = model.predict(x)[:, 0]
             values = self._best(usual, advantages)
-            taken = usual[: len(rows)] + advantages[np.arange(len(rows)), self._action]
-        return values
+            taken = usual[: len(rows)] + advantages[np.arange(len(rows)), rows.group]
+        return values, taken
 
-    def _from_table(self) -> Column:
-        """Value iteration, with each advantage lowered by part of its standard error."""
-        states, actions, weight = self._rows.states, self._open.shape[1], self._weight
+    def _from_table(self) -> tuple[Column, Column]:
+        """Likewise, by value iteration in a table of shrunk means."""
+        rows, states, weight = self._rows, self._rows.states, self._weight
         assert states is not None
-        state = states.of[: len(self._rows)]
-        visits = np.bincount(state, weight, len(states))
+        state = states.of[: len(rows)]
+        visits = np.maximum(np.bincount(state, weight, len(states)), 1e-100)
         values = np.full(len(states.of), self._level)
-        for _ in range(200):
-            y = self._target(values)
-            usual = np.bincount(state, weight * (y - self._level), len(states))
-            usual = self._level + usual / np.maximum(visits, 1e-100)
-            table = states.advantages(self._action, actions, y, weight)
+        for _ in range(_TABLE_ITERATIONS):
+            y = self._target(values) - self._level
+            usual = self._level + np.bincount(state, weight * y, len(states)) / visits
+            table = states.advantages(rows.group, self._open.shape[1], y, weight)
             before, values = values, self._best(usual[states.of], table[states.of])
             if np.ptp(values - before) <= 1e-3 * np.ptp(values):
                 break
-        return values
+        return values, usual[state] + table[state, rows.group]
 
 
-def _choices(rows: CodedRows, untried: Model) -> tuple[Column, Column]:
-    """Each row's action, and the actions open in each observation, among a few groups of them."""
-    is_open = rows.predict(untried) < 0.5
-    if rows.allowed is not None:
-        is_open &= rows.allowed
-        is_open |= rows.allowed & ~is_open.any(axis=1, keepdims=True)
-    group_of = rows.group_of
-    groups = range(group_of.max() + 1)
-    is_open = np.stack([is_open[:, group_of == group].any(axis=1) for group in groups], axis=1)
-    return group_of[rows.action], is_open | ~is_open.any(axis=1, keepdims=True)
+def _open_groups(rows: CodedRows, untried: Model) -> Column:
+    """For each observation, the groups of actions that are allowed and, if any is, tried."""
+    groups = range(rows.group_of.max() + 1)
+    parts = []
+    for block in rows.blocks(len(rows.x)):
+        allowed = True if rows.allowed is None else rows.allowed[block]
+        rank = allowed * (1 + (rows.predict(untried, block) < 0.5))
+        by_group = np.stack([rank[:, rows.group_of == g].max(axis=1, initial=0) for g in groups], 1)
+        parts.append(by_group == by_group.max(axis=1, keepdims=True))
+    return np.concatenate(parts)

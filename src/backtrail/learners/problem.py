@@ -8,10 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from backtrail.episodes import Column
+from backtrail.evaluation.scores import doubly_robust_scores
+from backtrail.evaluation.steps import Steps
+from backtrail.evaluation.study import Study
 from backtrail.learners.doses import DoseBasis, DoseResponse, stack_doses
 from backtrail.learners.labels import Advantages, shrunk_means, stack_labels
 from backtrail.learners.nuisance import cross_fit
-from backtrail.learners.planning import Planner, looks_ahead
+from backtrail.learners.planning import Planner, is_tabular, looks_ahead
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.stack import TREES, Stack
 from backtrail.learners.support import untried
@@ -32,12 +35,17 @@ class Problem:
     """On the wall clock. After it, trees are left out."""
 
     @cached_property
+    def study(self) -> Study:
+        """Of every row as a decision of its own."""
+        return Study(Steps.of(self.rows.episodes, 0, None, self.rows.seed))
+
+    @cached_property
     def looks_ahead(self) -> bool:
         return looks_ahead(self.rows, self.gamma)
 
     @cached_property
     def untried(self) -> Model:
-        return untried(self.rows)
+        return untried(self.rows, by_state=self.looks_ahead and is_tabular(self.rows))
 
     @property
     def reward(self) -> Column:
@@ -47,13 +55,12 @@ class Problem:
             return episodes.reward
         return np.where(episodes.observed, episodes.reward, np.nan)
 
-    def fit(self, outcome: Column) -> Stack:
+    def fit(self, outcome: Column, earlier: Model | None = None) -> Stack:
         """Each option's value for an outcome of each row, if it is maximised from then on."""
         known = ~np.isnan(outcome) * self.rows.weight
         level = float(known @ np.nan_to_num(outcome) / max(known.sum(), 1e-100))
-        target = self.target(outcome)
-        stack = self._fit_labels(target) if self.rows.grid is None else self._fit_doses(target)
-        return stack.plus(level)
+        fit = self._fit_labels if self.rows.grid is None else self._fit_doses
+        return fit(self.target(outcome), earlier).plus(level)
 
     def avoiding_untried(self, model: Model) -> Model:
         """With actions put last wherever the log never tried them."""
@@ -83,16 +90,17 @@ class Problem:
     def advantages(self, target: Column) -> Advantages:
         """The score matrix of a target, less what is usual in each row's state."""
         rows, labels = self.rows, self.personalised
-        x, weight = rows.x_and_context[: len(rows)], rows.weight * ~np.isnan(target)
-        boost = self._boosts and not self.looks_ahead
-        usual = cross_fit(rows, x, np.nan_to_num(target), weight, boost)
-        propensity = (rows.counts / len(rows))[rows.action] + 1e-9
-        if rows.episodes.propensity is not None:
-            logged = rows.episodes.propensity
-            propensity = np.where(np.isnan(logged), propensity, logged)
-        inverse = 1 / (propensity + 1 / propensity / len(rows) / rows.options)
-        correction = np.nan_to_num(target - usual) * inverse
-        scores = (rows.action[:, None] == labels) * correction[:, None]
+        matrix = self.study.scores(target, boost=self._boosts and not self.looks_ahead)
+        # Large weights cost a learner more in variance than shrinking them does in bias.
+        matrix = matrix.shrunk(len(rows) * rows.options)
+        shares = rows.counts / max(rows.counts.sum(), 1)
+        usual, scores = np.empty(len(rows)), np.empty((len(rows), len(labels)))
+        for block in rows.blocks(len(rows)):
+            predicted = matrix.predicted(block)
+            parts = rows.action[block], matrix.target[block], matrix.importance[block]
+            usual[block] = predicted @ shares
+            scores[block] = doubly_robust_scores(predicted, *parts)[:, labels] - usual[block, None]
+        propensity = self.study.behaviour.propensity
         column_of = np.full(rows.options, -1)
         column_of[labels] = np.arange(len(labels))
         return Advantages(
@@ -100,33 +108,33 @@ class Problem:
             action=column_of[rows.action],
             taken=np.nan_to_num(target - usual),
             scores=scores,
-            propensity=propensity,
+            propensity=np.ones(len(rows)) if propensity is None else propensity,
             weight=rows.weight * ~np.isnan(target),
             allowed=None if rows.allowed is None else rows.allowed[: len(rows), labels],
         )
 
-    def _fit_labels(self, target: Column) -> Stack:
+    def _fit_labels(self, target: Column, earlier: Model | None) -> Stack:
         rows, advantages = self.rows, self.advantages(target)
-        stack = stack_labels(advantages, self._kinds_in_time)
         if advantages.actions == rows.options:
-            return stack
+            stack = stack_labels(advantages, self._kinds_in_time, earlier)
+            return stack if self.looks_ahead else replace(stack, gains=advantages.gains(stack))
+        placed = (self.personalised[:, None] == np.arange(rows.options)) * 1.0
+        stack = stack_labels(advantages, self._kinds_in_time, earlier and earlier.times(placed.T))
         weight, taken = advantages.weight / advantages.propensity, advantages.taken
         totals = np.bincount(rows.action, weight, rows.options)
         means = np.bincount(rows.action, weight * taken, rows.options) / np.maximum(totals, 1e-100)
         others = shrunk_means(means, rows.counts, taken.var())
         others[self.personalised] = 0
-        placed = np.zeros((advantages.actions, rows.options))
-        placed[np.arange(advantages.actions), self.personalised] = 1
         return replace(stack, model=stack.model.times(placed).plus(others), held_out={})
 
     @cached_property
     def _dose_basis(self) -> DoseBasis:
         return DoseBasis.of(self.rows)
 
-    def _fit_doses(self, target: Column) -> Stack:
+    def _fit_doses(self, target: Column, earlier: Model | None) -> Stack:
         rows, y = self.rows, np.nan_to_num(target)
         weight = rows.weight * ~np.isnan(target)
         usual = cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, self._boosts)
         return stack_doses(
-            DoseResponse(rows, self._dose_basis, y - usual, weight), self._kinds_in_time
+            DoseResponse(rows, self._dose_basis, y - usual, weight), self._kinds_in_time, earlier
         )

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from backtrail.evaluation.seen import remember
+from backtrail.learners.stack import STACK, Stack
 from backtrail.logs import Logs
 from backtrail.policy import Policy
 from backtrail.spec import TrainOptions
@@ -13,10 +15,7 @@ def finished(
     policy: Policy, logs: Logs, options: TrainOptions, start: Policy | None, seconds: float
 ) -> Policy:
     """With its acting rule, and a record of its training. What the learner recorded itself stays."""
-    if not len(policy.trained_on):
-        policy = learned_from(policy, logs)
-    if start is not None:
-        policy = policy.replace(trained_on=np.union1d(policy.trained_on, start.trained_on))
+    policy = learned_from(policy, None if len(policy.trained_on) else logs, start)
     record: dict[str, Any] = {
         "algorithm": options.algorithm,
         "rows": logs.rows,
@@ -33,7 +32,45 @@ def finished(
     return policy.replace(read_options=logs.options, gamma=options.gamma, training=record)
 
 
-def learned_from(policy: Policy, logs: Logs) -> Policy:
-    """The policy, knowing that these episodes are no evidence for it."""
-    identities = [policy.trained_on, *(block.identity for block in logs.blocks())]
+def learned_from(policy: Policy, logs: Logs | None, start: Policy | None = None) -> Policy:
+    """The policy, knowing that these episodes are no evidence for it, nor those that `start` saw."""
+    identities, prints = [policy.trained_on], [policy.fingerprints]
+    if start is not None:
+        identities.append(start.trained_on)
+        prints.append(start.fingerprints[~np.isin(start.fingerprints, policy.fingerprints)])
+    policy = policy.replace(fingerprints=np.sort(np.concatenate(prints)))
+    if logs is not None:
+        identities += [block.identity for block in logs.blocks()]
+        policy = remember(policy, logs.blocks())
     return policy.replace(trained_on=np.unique(np.concatenate(identities)))
+
+
+def candidate_row(name: str, algorithm: str, chosen: bool = False, **facts: Any) -> dict[str, Any]:
+    """One row of a record's `candidates`."""
+    unknown = {"difference": dict.fromkeys(("estimate", "low", "high")), "score": None, "note": ""}
+    return {"name": name, "algorithm": algorithm, **unknown, "chosen": chosen, **facts}
+
+
+def gain_of(gain: float, error: float, sign: int) -> dict[str, Any]:
+    """A row's `difference`, in the user's sign, and its `score`, of which more is better."""
+    low, high = sign * gain - 1.96 * error, sign * gain + 1.96 * error
+    return {
+        "difference": {"estimate": sign * gain, "low": low, "high": high},
+        "score": gain - error,
+    }
+
+
+def stack_rows(stack: Stack, sign: int, prefix: str) -> list[dict[str, Any]]:
+    """A row for each member, and one for their stack. `sign` is -1 where less is better."""
+    rows = []
+    for name, kind in {**stack.kinds, STACK: STACK}.items():
+        row = candidate_row(prefix + name, kind, chosen=name == STACK)
+        if name in stack.weights:
+            row |= {
+                "weight": stack.weights[name],
+                "note": f"{stack.weights[name]:.0%} of the stack",
+            }
+        if name in stack.gains:
+            row |= gain_of(*stack.gains[name], sign)
+        rows.append(row)
+    return rows

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from backtrail.learners.record import finished
+from backtrail.learners.record import finished, learned_from
 from backtrail.learners.values import KINDS, fit_values
 from backtrail.logs import Logs
 from backtrail.policy import Policy
+from backtrail.replay.transforms import Transforms
 from backtrail.spec import OptionError, TrainOptions, warn
 
 Learner = Callable[..., Policy]
@@ -51,11 +52,10 @@ def run_learner(fit: Learner, logs: Logs, options: TrainOptions, **context: Any)
         warn(f"{options.algorithm} {_TOLD_IF_IGNORED[name]}.")
     if unusable := sorted(left.keys() & {"encoder", "sampler"}):
         raise OptionError(f"{options.algorithm} takes no {unusable[0]}; only networks do.")
-    if "transforms" in left:
-        from backtrail.replay.transforms import Transforms
-
-        logs = logs.map(Transforms(left["transforms"]))
-    policy = fit(logs, options, **taken)
+    transforms = Transforms(left.get("transforms", ()))
+    policy = fit(logs.map(transforms) if transforms else logs, options, **taken)
     if not isinstance(policy, Policy):
         raise OptionError(f"{options.algorithm} returned {type(policy).__name__}, not a Policy.")
+    if transforms:  # They have seen the outcomes of the episodes that they left out.
+        policy = learned_from(policy, logs)
     return finished(policy, logs, options, taken.get("start"), time.perf_counter() - began)

@@ -9,11 +9,12 @@ from backtrail.coding import CATEGORIES, NUMBERS, Coding
 from backtrail.episodes import Column, Episodes
 from backtrail.episodes.hashing import mix, unit_interval
 from backtrail.learners.states import States
-from backtrail.regression import Lookup, Model, design, indicators
+from backtrail.regression import Lookup, Model, design, fit_classifier, indicators
 
 FOLDS = 3
 MOST_INDICATORS = 32
 _DOSES = 65
+_LOGGER_ROWS = 30_000
 _FEWEST_USERS = 15
 _LABEL_GROUPS, _DOSE_GROUPS = 32, 8
 
@@ -76,6 +77,11 @@ class CodedRows:
         """The model's outputs at these observations."""
         return model(self.numbers[chosen], self.categories[chosen])
 
+    def blocks(self, count: int) -> list[slice]:
+        """So many rows, in blocks for which a value of every option takes little memory."""
+        step = max(2**20 // self.options, 1)
+        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
     def constant(self, values: Column) -> Model:
         return Model.constant(values, self.numbers.shape[1])
 
@@ -136,6 +142,31 @@ class CodedRows:
             return np.minimum(np.argsort(np.argsort(-self.counts, kind="stable")), _LABEL_GROUPS)
         below = (np.cumsum(self.counts) - self.counts) / max(self.counts.sum(), 1)
         return np.asarray(below * _DOSE_GROUPS, int)
+
+    @cached_property
+    def group(self) -> Column:
+        """That of each row's action."""
+        return np.asarray(self.group_of[self.action])
+
+    @cached_property
+    def is_evenly_randomised(self) -> bool:
+        """Whether logged propensities show that each label had one chance in all states."""
+        propensity = self.episodes.propensity
+        if propensity is None or self.grid is not None:
+            return False
+        of_label = np.zeros(self.options)
+        of_label[self.action] = propensity
+        return bool(np.allclose(propensity, of_label[self.action]) and of_label.sum() < 1.01)
+
+    @cached_property
+    def logger(self) -> Model:
+        """The logits of the labels' chances, by boosted trees. Labels must be few."""
+        sample = np.random.default_rng(self.seed).permutation(len(self))[:_LOGGER_ROWS]
+        x, action, weight, users = (
+            c[sample] for c in (self.x, self.action, self.weight, self.users)
+        )
+        model = fit_classifier(x, action, self.options, weight, users=users, max_iter=60)
+        return model.reading(self.lookups)
 
     @cached_property
     def allowed(self) -> Column | None:

@@ -1,7 +1,8 @@
 """Stacking: the weighted sum of several models that best predicts held-out users."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from backtrail.learners.rows import FOLDS, CodedRows
 from backtrail.regression import Model, stacking_weights, weighted_sum
 
 CONSTANT, LINEAR, TREES, TABLE = "constant", "linear", "trees", "table"
+EARLIER, STACK = "earlier policy", "stack"
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,20 @@ class Member:
 
     name: str
     kind: str
-    fit: Callable[[Column], Model]
-    """From a mask of the rows that are held out."""
+    fit: Callable[[int | None], Model]
+    """Without the rows of that fold, or for None on all rows."""
 
-    @property
-    def stops_early(self) -> bool:
-        """Such a member needs held-out rows, so its folds' models are averaged in place of a refit."""
-        return self.kind == TREES
+
+def averaged(by_fold: Callable[[], list[Model]]) -> Callable[[int | None], Model]:
+    """A `fit` for trees, which need held-out rows to stop: for all rows, the mean over the folds."""
+    by_fold = cache(by_fold)
+
+    def fit(fold: int | None) -> Model:
+        if fold is None:
+            return weighted_sum((1 / FOLDS, model) for model in by_fold())
+        return by_fold()[fold]
+
+    return fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +44,8 @@ class Stack:
     kinds: Mapping[str, str]
     held_out: Mapping[str, Column]
     """Each member's outputs at every row, from a fit that did not see the row's user."""
+    gains: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """For single decisions: the gain from acting by those outputs, and its standard error."""
 
     @property
     def predictions(self) -> Column:
@@ -59,20 +70,12 @@ def fit_stack(
     weights: Column,
 ) -> Stack:
     """The weights minimise the squared error between `compared(held-out outputs)` and `target`."""
-    by_fold, held_out = {}, {}
-    for member in members:
-        by_fold[member.name] = [member.fit(rows.fold == fold) for fold in range(FOLDS)]
-        held_out[member.name] = _held_out_outputs(rows, by_fold[member.name])
+    held_out = {member.name: _held_out_outputs(rows, member) for member in members}
     predictions = np.stack([compared(each).ravel() for each in held_out.values()], axis=1)
     shares = stacking_weights(predictions, target.ravel(), weights.ravel())
     shares = np.where(shares < 0.01, 0, shares)
     shares /= shares.sum()
-    terms: list[tuple[float, Model]] = []
-    for member, share in zip(members, shares, strict=True):
-        if member.stops_early:
-            terms += [(share / FOLDS, model) for model in by_fold[member.name]]
-        elif share:
-            terms.append((share, member.fit(np.zeros(len(rows), bool))))
+    terms = [(share, each.fit(None)) for share, each in zip(shares, members, strict=True) if share]
     return Stack(
         weighted_sum(terms),
         dict(zip(held_out, shares.tolist(), strict=True)),
@@ -81,9 +84,7 @@ def fit_stack(
     )
 
 
-def _held_out_outputs(rows: CodedRows, models: list[Model]) -> Column:
-    outputs = np.empty((len(rows), models[0].outputs), np.float32)
-    for fold, model in enumerate(models):
-        chosen = np.flatnonzero(rows.fold == fold)
-        outputs[chosen] = rows.predict(model, chosen)
-    return outputs
+def _held_out_outputs(rows: CodedRows, member: Member) -> Column:
+    chosen = [np.flatnonzero(rows.fold == fold) for fold in range(FOLDS)]
+    outputs = [rows.predict(member.fit(fold), own) for fold, own in enumerate(chosen)]
+    return np.concatenate(outputs, dtype=np.float32)[np.argsort(np.concatenate(chosen))]

@@ -11,6 +11,7 @@ from backtrail.regression import Lookup, Model, design, grow_tree
 _MOST_STATES = 2000
 _FEWEST_VISITS = 10
 """On average."""
+_MOST_PRIOR_ROWS = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ class States:
         cells, visited = np.count_nonzero(counts), np.count_nonzero(counts.any(axis=1))
         within = (weight > 0) @ (y - means[state, action]) ** 2 / max(counts.sum() - cells, 1)
         excess = (counts * (means - usual) ** 2).sum() - within * (cells - visited)
-        between = max(excess, 0) / max(counts.sum(), 1)
+        between = max(excess / max(counts.sum(), 1), within / _MOST_PRIOR_ROWS)
         return np.asarray((means - usual) * counts * between / (counts * between + within + 1e-100))
 
     def model(self, table: Column) -> Model:

@@ -3,43 +3,37 @@
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.learners.rows import CodedRows
-from backtrail.regression import Model, fit_boosting
+from backtrail.learners.rows import FOLDS, CodedRows
+from backtrail.regression import Model, first_rounds, fit_boosting, rounds_of
 
 _SMALL, _LARGE = 4, 16
 """Leaves in a tree."""
 _MANY_ROUNDS = 30
 
 
-class GrowingTrees:
-    """Boosting for several targets, fold after fold. The first fold settles each one's tree size.
+def boost_folds(rows: CodedRows, chosen: Column, y: Column, weight: Column) -> list[Model]:
+    """For each fold, trees for y that were grown on the other folds' share of the `chosen` rows.
 
-    Small trees find a weak signal best. Large ones are tried only if small ones keep improving.
+    Small trees find a weak signal best, so large ones are tried only if small ones keep improving.
     """
+    x, y, weight, folds = (each[chosen] for each in (rows.x, y, weight, rows.fold))
 
-    def __init__(self, rows: CodedRows) -> None:
-        self._rows = rows
-        self._leaves: dict[int, int] = {}
+    def fit(fold: int, leaves: int) -> Model:
+        return fit_boosting(x, y, weight, held_out=folds == fold, max_leaf_nodes=leaves)
 
-    def __call__(
-        self, target: int, chosen: Column, y: Column, weight: Column, held_out: Column
-    ) -> Model:
-        """Fitted on the `chosen` rows. The other arguments have an entry for every row."""
-        x, y, weight, held_out = (each[chosen] for each in (self._rows.x, y, weight, held_out))
+    def error(model: Model) -> float:
+        return float(weight[folds == 0] @ (model.predict(x[folds == 0])[:, 0] - y[folds == 0]) ** 2)
 
-        def fit(leaves: int) -> Model:
-            return fit_boosting(x, y, weight, held_out=held_out, max_leaf_nodes=leaves)
-
-        def error(model: Model) -> float:
-            return float(weight[held_out] @ (model.predict(x[held_out])[:, 0] - y[held_out]) ** 2)
-
-        if not np.any(held_out):
-            return self._rows.constant(np.zeros(1))
-        model = fit(self._leaves.get(target, _SMALL))
-        if target not in self._leaves:
-            self._leaves[target] = _SMALL
-            if model.forests and len(model.forests[0].roots) > _MANY_ROUNDS:
-                larger = fit(_LARGE)
-                if error(larger) < error(model):
-                    model, self._leaves[target] = larger, _LARGE
-        return model.reading(self._rows.lookups)
+    if len(np.unique(folds[weight > 0])) < FOLDS:
+        return [rows.constant(np.zeros(1))] * FOLDS
+    first, leaves = fit(0, _SMALL), _SMALL
+    if rounds_of(first) > _MANY_ROUNDS and error(larger := fit(0, _LARGE)) < error(first):
+        first, leaves = larger, _LARGE
+    models = [first, *(fit(fold, leaves) for fold in range(1, FOLDS))]
+    # Rounds that only a model's own held-out rows favour would flatter it in the stack.
+    rounds = np.array([rounds_of(model) for model in models])
+    others = (rounds.sum() - rounds) // (FOLDS - 1)
+    return [
+        first_rounds(model, most).reading(rows.lookups)
+        for model, most in zip(models, others, strict=True)
+    ]

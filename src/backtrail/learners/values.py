@@ -7,9 +7,13 @@ import numpy as np
 
 from backtrail.coding import Statistics
 from backtrail.episodes import Episodes, with_actions
+from backtrail.evaluation.study import one_thread
+from backtrail.learners.continuing import earlier_values
+from backtrail.learners.limits import limits_of, meet_limits
 from backtrail.learners.problem import Problem
-from backtrail.learners.record import learned_from
+from backtrail.learners.record import learned_from, stack_rows
 from backtrail.learners.rows import CodedRows
+from backtrail.learners.rules import RULES, depth_of, fit_rules, rules_of
 from backtrail.learners.sample import sample_users
 from backtrail.learners.stack import CONSTANT, LINEAR, TABLE, TREES
 from backtrail.logs import Logs
@@ -18,13 +22,9 @@ from backtrail.regression import Model
 from backtrail.replay.groups import find_groups
 from backtrail.spec import ContinuousActions, LogSpec, OptionError, TrainOptions, spell, warn
 
-KINDS = {
-    CONSTANT: (),
-    LINEAR: (LINEAR,),
-    TREES: (TREES, TABLE),
-}
-"""What each learner stacks with the constant."""
 _ALL_KINDS = (LINEAR, TREES, TABLE)
+KINDS = {CONSTANT: (), LINEAR: (LINEAR,), TREES: (TREES, TABLE), RULES: _ALL_KINDS}
+"""What each learner stacks with the constant. Rules are then searched for with the stack's help."""
 NETWORK_OPTIONS = ("updates", "hidden", "batch_size", "n_step", "sampler", "devices")
 
 
@@ -46,33 +46,48 @@ def network_options(options: TrainOptions) -> list[str]:
 
 
 def fit_values(
-    logs: Logs, options: TrainOptions, start: Policy | None = None, deadline: float | None = None
+    logs: Logs,
+    options: TrainOptions,
+    start: Policy | None = None,
+    deadline: float | None = None,
+    is_stage: bool = False,
 ) -> Policy:
     """Under `auto`, all kinds of model are stacked. Past `deadline`, no more trees are grown."""
     if options.algorithm != "auto":
         _check(logs.spec, options)
-    sample = sample_users(logs, options.memory)
-    kinds = KINDS.get(options.algorithm, _ALL_KINDS)
+    limits = limits_of(options)
+    depth = depth_of(options.set) if options.algorithm == RULES else None
+    sample, kinds = sample_users(logs, options.memory), KINDS.get(options.algorithm, _ALL_KINDS)
     deciders = dict(start.deciders) if start else {}
     policy_of = dict(start.policy_of) if start else {}
-    members: dict[str, Any] = {}
+    record: dict[str, Any] = {"training_rows": sample.rows, "candidates": []}
     for name, agents, rows in rows_by_policy(sample, options, start):
         problem = Problem(rows, options.gamma, kinds, deadline)
-        stack = problem.fit(problem.reward)
-        deciders[name] = Decider(
-            rows.coding, (Component(_scorer(rows, problem.avoiding_untried(stack.model))),)
-        )
+        with one_thread():
+            stack = problem.fit(problem.reward, earlier_values(start, name, rows))
+            if limits:
+                given = {"explore": options.explore, "depth": depth, "reading": logs.options}
+                decider = meet_limits(problem, stack, limits, strict=not is_stage, **given)
+            elif depth:
+                decider = _greedy(rows, fit_rules(problem, stack, depth))
+            else:
+                decider = _greedy(rows, problem.avoiding_untried(stack.model))
+        deciders[name] = decider
         policy_of |= dict.fromkeys(agents, name)
-        members[name] = dict(stack.weights)
-    policy = Policy(deciders, policy_of, training={"training_rows": sample.rows, "stack": members})
-    return learned_from(policy, sample)
+        prefix = f"{name}: " if options.policy_of else ""
+        record["candidates"] += stack_rows(stack, rows.episodes.sign, prefix)
+        if depth:
+            record["rules"] = [*record.get("rules", ()), *(rules_of(decider, rows) or ())]
+    if depth:
+        del record["candidates"]
+    return learned_from(Policy(deciders, policy_of, training=record), sample)
 
 
 def _check(spec: LogSpec, options: TrainOptions) -> None:
     name = options.algorithm
     if reason := needs_network(spec, options):
         raise OptionError(f"{name} cannot {reason}. Use auto, or a network such as iql.")
-    if options.set:
+    if options.set and name != RULES:
         raise OptionError(f"{name} has no setting {next(iter(options.set))!r}, nor any other.")
     if unheeded := network_options(options):
         warn(f"{name} trains no network, so it ignores {' and '.join(unheeded)}.")
@@ -96,11 +111,11 @@ def rows_by_policy(
         yield name, group.agents or (), CodedRows(episodes, coding, options.seed)
 
 
-def _scorer(rows: CodedRows, model: Model) -> Scorer:
-    # When sampling, an action that is as far ahead as is usual gets some 7 times the chance.
+def _greedy(rows: CodedRows, model: Model) -> Decider:
+    # If the policy samples, the best action's usual lead gives it e times the middle one's chance.
     values = rows.predict(model, slice(2000))
     lead = float(np.mean(values.max(axis=1) - np.median(values, axis=1)))
-    scorer = Regression(model, temperature=lead or 1.0)
+    scorer: Scorer = Regression(model, temperature=lead or 1.0)
     if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
-        return Grid.over(scorer, rows.grid, actions)
-    return scorer
+        scorer = Grid.over(scorer, rows.grid, actions)
+    return Decider(rows.coding, (Component(scorer),))

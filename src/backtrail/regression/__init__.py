@@ -1,6 +1,6 @@
 """Ridge regression and boosted trees, fitted into one model of plain arrays."""
 
-from backtrail.regression.boosting import fit_boosting, fit_classifier
+from backtrail.regression.boosting import first_rounds, fit_boosting, fit_classifier, rounds_of
 from backtrail.regression.forest import Forest, grow_tree
 from backtrail.regression.model import Lookup, Model, design, indicators, weighted_sum
 from backtrail.regression.ridge import fit_ridge
@@ -12,12 +12,14 @@ __all__ = [
     "Lookup",
     "Model",
     "design",
+    "first_rounds",
     "fit_boosting",
     "fit_classifier",
     "fit_ridge",
     "fit_sparse",
     "grow_tree",
     "indicators",
+    "rounds_of",
     "stacking_weights",
     "weighted_sum",
 ]

@@ -1,5 +1,6 @@
 """Gradient-boosted trees, stopped early. scikit-learn grows them, and they are copied to our arrays."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -33,7 +34,8 @@ def fit_boosting(
     If the mask is all false, `max_iter` trees are grown. `settings` are scikit-learn's.
     """
     weights = _normalised(weights, len(y))
-    mean = float(weights @ y / max(len(y), 1))
+    counted = weights if held_out is None else weights * ~held_out
+    mean = float(counted @ y / max(counted.sum(), 1e-300))
     spread = float(np.sqrt(weights @ (y - mean) ** 2 / max(len(y), 1)))
     constant = Model.constant(np.array([mean]), x.shape[1])
     held_out = _held_out(len(y), users, seed) if held_out is None else held_out
@@ -76,6 +78,16 @@ def fit_classifier(
         model = model.times(np.array([[-0.5, 0.5]]))
     absent = ~np.isin(np.arange(classes), present)
     return model.times(np.eye(classes)[present]).plus(np.where(absent, constant.intercept, 0))
+
+
+def rounds_of(model: Model) -> int:
+    """How many trees a boosted model has for each output."""
+    return len(model.forests[0].roots) if model.forests else 0
+
+
+def first_rounds(model: Model, rounds: int) -> Model:
+    """A boosted model as it was after at most so many rounds."""
+    return replace(model, forests=tuple(each.first(rounds) for each in model.forests if rounds))
 
 
 def _normalised(weights: Column | None, rows: int) -> Column:

@@ -1,6 +1,6 @@
 """Decision trees as plain arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +63,13 @@ class Forest:
     @cached_property
     def _children(self) -> Column:
         return np.stack([self.left, self.right], axis=1).ravel().astype(np.intp)
+
+    def first(self, trees: int) -> "Forest":
+        """Its first trees alone, if their nodes come before the others'."""
+        end = self.roots[trees] if trees < len(self.roots) else None
+        per_node = ("column", "threshold", "left", "right", "value")
+        kept = {name: getattr(self, name)[:end] for name in per_node}
+        return replace(self, roots=self.roots[:trees], **kept)
 
     def leaves(self, x: Column) -> Column:
         """The leaf that each row reaches in each tree: shape (rows, trees)."""

@@ -29,6 +29,10 @@ class TrainOptions(Frozen):
     holdout: float | None = Field(
         None, gt=0, lt=1, description="Leave this share of users out, and judge the policy on them."
     )
+    effect_steps: NonNegativeInt | None = Field(
+        None,
+        description="For the verdict: your word that no action has an unseen effect after K steps.",
+    )
     env: str | None = Field(
         None, description="Choose candidates and checkpoints by rollouts in this Gymnasium id."
     )

@@ -1,0 +1,57 @@
+"""An earlier policy's values, as one more model to stack."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from backtrail.learners.rows import CodedRows
+from backtrail.policy import Decider, Grid, Policy, Regression
+from backtrail.regression import Model
+
+_MOST_FORESTS = 40
+_SAMPLE = slice(2000)
+
+
+def holds_values(policy: Policy) -> bool:
+    """Whether it acts by regressions alone."""
+    return all(_regression(decider) is not None for decider in policy.deciders.values())
+
+
+def _regression(decider: Decider) -> Regression | None:
+    scorer = decider.components[0].scorer
+    scorer = scorer.scorer if isinstance(scorer, Grid) else scorer
+    return scorer if isinstance(scorer, Regression) else None
+
+
+def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> Model | None:
+    """With an output for each of the rows' options. New labels are taken to be average.
+
+    None if most of the rows are ones that it learned from, since they would flatter it and hold
+    what it knows.
+    """
+    if start is None or name not in start.deciders:
+        return None
+    regression, scorer = (
+        _regression(start.deciders[name]),
+        start.deciders[name].components[0].scorer,
+    )
+    if regression is None or np.isin(rows.episodes.identity, start.trained_on).mean() > 0.5:
+        return None
+    model = _pruned(regression.model, rows)
+    own = np.eye(model.outputs) - 1 / model.outputs
+    if isinstance(scorer, Grid) and rows.grid is not None:
+        doses = rows.coding.scale_actions(rows.grid[:, None])[:, 0]
+        return model.times(np.array([np.interp(doses, scorer.points[:, 0], row) for row in own]))
+    return model.times(np.pad(own, ((0, 0), (0, rows.options - model.outputs))))
+
+
+def _pruned(model: Model, rows: CodedRows) -> Model:
+    """The forests that matter least become their means, so that nightly runs do not pile them up."""
+    if len(model.forests) <= _MOST_FORESTS:
+        return model
+    bare = replace(model, intercept=0 * model.intercept, linear=0 * model.linear)
+    parts = [rows.predict(replace(bare, forests=(each,)), _SAMPLE) for each in model.forests]
+    order = np.argsort([-part.var(axis=0).sum() for part in parts])
+    kept = tuple(model.forests[place] for place in order[:_MOST_FORESTS])
+    rest = sum(parts[place].mean(axis=0) for place in order[_MOST_FORESTS:])
+    return replace(model, forests=kept).plus(rest)
