@@ -1,10 +1,13 @@
-"""Acting: one row beside d3rlpy's `predict`, and a large file beside reading and writing it."""
+"""Acting: one row beside d3rlpy's `predict`, and a large file beside reading and writing it.
+
+Networks are trained by the latest release, so that both it and this code can act with them.
+"""
 
 import argparse
 import subprocess
 import sys
 import tempfile
-import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +16,28 @@ import pyarrow.csv
 import pyarrow.parquet
 
 import backtrail as bt
-from benchmarks.harness import Results, hardware, print_table, run_peer, timed
+from benchmarks.harness import (
+    DATA,
+    Results,
+    hardware,
+    print_table,
+    release_python,
+    run_json,
+    run_peer,
+    timed,
+)
 
 NETWORKS = ((64, 64), (256, 256))
 NUMBERS = 8
+HILLSTROM, LEARNERS = DATA / "trials" / "hillstrom.csv.gz", ("constant", "linear", "rules", "auto")
+ONE_ROW = """
+import json, sys, timeit, numpy, backtrail
+policy, calls = backtrail.load(sys.argv[1]), int(sys.argv[2])
+arrays = {"obs": numpy.random.default_rng(0).normal(size=(1, 8)).astype("float32")}
+given = {"row": {"obs": arrays["obs"][0].tolist()}, "arrays": arrays}
+best = lambda rows: min(timeit.repeat(lambda: policy.act(rows), number=calls, repeat=7))
+print(json.dumps({kind: 1e6 * best(rows) / calls for kind, rows in given.items()}))
+"""
 FILES = {
     "csv": (pyarrow.csv.read_csv, pyarrow.csv.write_csv),
     "parquet": (pyarrow.parquet.read_table, pyarrow.parquet.write_table),
@@ -34,31 +55,26 @@ COPY = {
 }
 
 
-def train(columns, hidden):
-    rows = len(next(iter(columns.values())))
-    log = columns | {"action": np.arange(rows) % 3, "reward": np.arange(rows) % 2}
-    return bt.train(
-        bt.read(log, ignore="user") if "user" in log else bt.read(log),
-        algorithm="dqn",
-        updates=10,
-        hidden=hidden,
-    )
-
-
-def microseconds(call, calls):
-    call()
-    return 1e6 * min(timeit.repeat(call, number=calls, repeat=7)) / calls
+def train(columns, hidden, out):
+    rows, log = len(next(iter(columns.values()))), out.with_suffix(".parquet")
+    outcomes = {"action": np.arange(rows) % 3, "reward": np.arange(rows) % 2}
+    pyarrow.parquet.write_table(pa.table(columns | outcomes), log)
+    flags = ["--algorithm", "dqn", "--updates", "10", "--hidden", ",".join(map(str, hidden))]
+    flags += ["--ignore", "user"] * ("user" in columns)
+    command = [release_python(), "-m", "backtrail", "train", log, *flags, "--out", out]
+    subprocess.run(command, check=True, capture_output=True, cwd=out.parent)
 
 
 def one_row(hidden, calls):
     observations = np.random.default_rng(0).normal(size=(300, NUMBERS)).astype(np.float32)
-    policy = train({"obs": observations}, hidden)
-    row, arrays = {"obs": observations[0].tolist()}, {"obs": observations[:1]}
-    return {
-        "row": microseconds(lambda: policy.act(row), calls),
-        "arrays": microseconds(lambda: policy.act(arrays), calls),
-        "d3rlpy": run_peer("d3rlpy", "d3rlpy_predict.py", NUMBERS, calls, *hidden)["microseconds"],
-    }
+    with tempfile.TemporaryDirectory() as scratch:
+        train({"obs": list(observations)}, hidden, policy := Path(scratch) / "policy")
+        ours, released = (
+            run_json([python, "-c", ONE_ROW, policy, calls], cwd=scratch)
+            for python in (sys.executable, release_python())
+        )
+    peer = run_peer("d3rlpy", "d3rlpy_predict.py", NUMBERS, calls, *hidden)["microseconds"]
+    return ours | {"release": released, "d3rlpy": peer}
 
 
 def customers(rows):
@@ -68,8 +84,8 @@ def customers(rows):
     return {"user": np.arange(rows), "plan": plan} | numbers
 
 
-def command_seconds(*arguments):
-    command = [sys.executable, *map(str, arguments)]
+def command_seconds(*arguments, python=sys.executable):
+    command = [python, *map(str, arguments)]
     return min(
         timed(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(3)
     )
@@ -80,15 +96,46 @@ def whole_file(hidden, format, rows):
         policy, source, out = (
             Path(scratch) / name for name in ("policy", f"rows.{format}", f"out.{format}")
         )
-        train(customers(1000), hidden).save(policy)
+        train(customers(1000), hidden, policy)
         FILES[format][1](pa.table(customers(rows)), source)
-        seconds = {"act": command_seconds("-m", "backtrail", "act", policy, source, "--out", out)}
+        act = "-m", "backtrail", "act", policy, source, "--out", out
+        seconds = {"release": command_seconds(*act, python=release_python())}
+        seconds["act"] = command_seconds(*act)
         assert FILES[format][0](out).num_rows == rows
         FILES[format][1](pa.table(customers(10)), few := source.with_stem("few"))
         seconds["start"] = command_seconds("-m", "backtrail", "act", policy, few, "--out", out)
         for library, scripts in COPY.items():
             seconds[library] = command_seconds("-c", scripts[format].format(str(source), str(out)))
         return seconds
+
+
+def hillstrom(algorithm, rows):
+    """A policy for the e-mail trial, on its customers drawn with replacement."""
+    trial = pyarrow.csv.read_csv(HILLSTROM).drop_columns(["conversion", "spend"])
+    logs = bt.read(trial, action="segment", reward="visit", propensity="uniform")
+    drawn = trial.take(np.random.default_rng(0).integers(len(trial), size=rows))
+    with tempfile.TemporaryDirectory() as scratch:
+        policy, source, out = (
+            f"{scratch}/{name}" for name in ("policy", "in.parquet", "out.parquet")
+        )
+        bt.train(logs, algorithm=algorithm).save(policy)
+        pyarrow.parquet.write_table(drawn.drop_columns(["segment", "visit"]), source)
+        seconds = command_seconds("-m", "backtrail", "act", policy, source, "--out", out)
+        assert pyarrow.parquet.read_metadata(out).num_rows == rows
+        copy = command_seconds("-c", COPY["pyarrow"]["parquet"].format(source, out))
+    return {"act": seconds, "pyarrow": copy}
+
+
+def compare_learners(results, rows):
+    if not HILLSTROM.exists():
+        print(f"No figures by learner: {HILLSTROM} is missing.")
+        return
+    lines = []
+    for name in LEARNERS:
+        found = results.measure(f"hillstrom {name} {rows}", partial(hillstrom, name, rows))
+        ratio = found["act"] / found["pyarrow"]
+        lines.append([name, f"{found['act']:.2f} s", f"{found['pyarrow']:.2f} s", f"{ratio:.1f}×"])
+    print_table(["Policy", f"`act`, {rows:,} Parquet rows", "PyArrow's copy", "Ratio"], lines)
 
 
 def main():
@@ -105,7 +152,8 @@ def main():
             lambda hidden=hidden: one_row(hidden, options.calls),
         )
         ours = [
-            f"{found[kind]:.0f} µs ({found['d3rlpy'] / found[kind]:.1f}× faster)"
+            f"{found[kind]:.0f} µs ({found['d3rlpy'] / found[kind]:.1f}× faster; "
+            f"release {found['release'][kind]:.0f} µs)"
             for kind in ("row", "arrays")
         ]
         lines.append([",".join(map(str, hidden)), f"{found['d3rlpy']:.0f} µs", *ours])
@@ -126,7 +174,7 @@ def main():
                 [
                     ",".join(map(str, hidden)),
                     format,
-                    f"{found['act']:.2f} s",
+                    f"{found['act']:.2f} s (release {found['release']:.2f} s)",
                     f"{found['start']:.2f} s",
                     *copies,
                 ]
@@ -142,6 +190,7 @@ def main():
         ],
         lines,
     )
+    compare_learners(results, options.rows)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -109,17 +110,26 @@ def act_on_table(policy: Agents, source: Any, given: ReadOptions, asked: ActOpti
 def check_output(policy: Agents, sources: Sequence[str], out: str, given: ReadOptions) -> None:
     """Decisions may replace earlier decisions, but neither their own input nor a log."""
     storage, remembered = given.storage_option, policy.read_options
-    if Location(out, storage).entries() is not None:
+    if not (location := Location(out, storage)).is_file():
         return
     check_not_read(sources, out, given)
-    names = column_names(out, given)
+    names = _parquet_names(location) or column_names(out, given)
     roles = (*remembered.action, remembered.reward or NONE)
     is_log = all(match_group(role, names) for role in roles)
     if is_log and not OutputColumns(policy.spec.actions, remembered, given).wrote(names):
         raise OptionError(
-            f"{Location(out)} holds logged actions and rewards, so it is left as it is. "
+            f"{location} holds logged actions and rewards, so it is left as it is. "
             "Choose another --out."
         )
+
+
+def _parquet_names(location: Location) -> list[str]:
+    """Reading a large file's first batch would add a third to the time of replacing it."""
+    import pyarrow.parquet as pq
+
+    with suppress(OSError, ValueError), location.open() as file:
+        return list(pq.read_schema(file).names)
+    return []
 
 
 def _for_reading(policy: Agents, given: ReadOptions) -> ReadOptions:

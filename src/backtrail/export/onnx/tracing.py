@@ -26,7 +26,13 @@ class Value:
 def trace(graph: Graph, function: Callable[[Any], Any], inputs: Any) -> Any:
     """Add `function` to the graph. Its argument and result are trees of `Value`."""
     abstract = jax.tree.map(lambda value: jax.ShapeDtypeStruct(value.shape, value.dtype), inputs)
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(abstract)
+    try:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(abstract)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise PolicyError(
+            "The ONNX export cannot follow this policy's scorer, which hands its inputs to NumPy or "
+            "to Python. Write it with operators and array methods, or use `backtrail serve`."
+        ) from error
     outputs = _emit(graph, traced, jax.tree.leaves(inputs))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
