@@ -50,11 +50,10 @@ def in_postgres(query, table, request):
 
 @pytest.fixture(params=[in_duckdb, in_sqlite, pytest.param(in_postgres, marks=pytest.mark.slow)])
 def actions(request):
-    """The query's last column, in the table's order."""
+    """The query's last column."""
 
     def run(policy, table, **options):
-        table = table.add_column(0, "id", pa.array(range(len(table))))
-        found = sorted(request.param(policy.export_sql(**options), table, request))
+        found = request.param(policy.export_sql(**options), table, request)
         assert {len(row) for row in found} == {table.num_columns + 1}
         return [row[-1] for row in found]
 

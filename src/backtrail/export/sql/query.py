@@ -63,7 +63,9 @@ def _query(policy: Policy, mask: bool) -> str:
         }
         selected.append(f"{_by_agent(policy, each)} AS {name(own)}")
     columns = ",\n".join(selected)
-    return f"-- backtrail policy {policy.version}\nSELECT {columns}\nFROM {ROWS}\n"
+    # DuckDB turns a subquery into a join, which would shuffle the rows.
+    order = "ORDER BY row_number() OVER ()\n" if "(SELECT" in columns else ""
+    return f"-- backtrail policy {policy.version}\nSELECT {columns}\nFROM {ROWS}\n{order}"
 
 
 def _by_agent(policy: Policy, decisions: dict[str, str]) -> str:
