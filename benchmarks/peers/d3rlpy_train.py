@@ -84,6 +84,8 @@ def main(job):
     result = dict(zip(["seconds", "cpu_seconds"], min(timings), strict=True))
     if "save" in job:
         learner.save(job["save"])
+    if "export" in job:
+        learner.save_policy(job["export"])
     if "env" in job:
         result["mean_return"] = mean_return(learner, job)
     print(json.dumps(result))

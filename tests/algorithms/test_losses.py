@@ -1,6 +1,7 @@
 """Each loss on numbers that can be checked on paper. The networks are linear, with set weights."""
 
 import math
+from dataclasses import replace
 
 import equinox as eqx
 import jax
@@ -165,6 +166,19 @@ def test_ddpg_has_one_critic_and_no_noise():
 def test_td3bc_actor_loss():
     loss = TD3BC(alpha=2.5).actor_loss(jnp.array([-4.0]), jnp.array([[1.0, 0]]), one_step([0.0, 0]))
     assert loss == pytest.approx(2.5 + 1 / 2)
+
+
+def test_values_are_scaled_by_their_whole_size_unless_centred():
+    batch = replace(one_step([0.0]), value_offset=14.0)
+    for centred, expected in [(True, 4 / 4), (False, 4 / 10)]:
+        td3bc = TD3BC(alpha=1, centred=centred)
+        assert td3bc.actor_loss(jnp.array([-4.0]), batch.action, batch) == pytest.approx(expected)
+
+
+def test_rebrac_weights_cloning_by_the_standardised_advantage():
+    batch = replace(one_step([0.0]), weight=jnp.ones(2))
+    weights = ReBRAC(temperature=math.log(2)).cloning_weights(jnp.array([10.0, 30]), batch)
+    assert weights.tolist() == pytest.approx([0.5 / 1.25, 2 / 1.25])
 
 
 def test_rebrac_penalises_distance_from_the_logged_action_and_the_next_one():

@@ -315,3 +315,23 @@ def test_bad_options_are_refused_at_the_call(bad):
 def test_batches_need_no_jax():
     code = "import sys, backtrail; backtrail.batches; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_sequences_are_padded_and_come_with_their_lengths():
+    episodes = make_episodes([5, 2], x=np.arange(1, 8), reward=np.ones(7))
+    [batch] = batches(episodes, size=3, sequence_length=3, epochs=1)
+    order = np.argsort(batch["obs"][:, 0, 0])
+    assert batch["obs"][order, :, 0].tolist() == [[1, 2, 3], [4, 5, 0], [6, 7, 0]]
+    assert batch["lengths"][order].tolist() == [3, 2, 2]
+    assert batch["first_step"][order].tolist() == [0, 3, 0]
+    assert batch["terminated"][order].tolist() == [[0, 0, 0], [0, 1, 0], [0, 1, 0]]
+    assert (batch["mask"] == batch["reward"]).all()
+    drawn = next(batches(episodes, size=4, sequence_length=3, sampler="uniform"))
+    assert (drawn["reward"] * drawn["weight"]).sum(axis=1).tolist() == drawn["lengths"].tolist()
+
+
+def test_an_unknown_reward_is_in_no_target_and_weights_come_along():
+    observed, weight = np.array([True, True, False, True]), np.array([1.0, 1, 1, 5])
+    episodes = make_episodes([4], reward=[1, 2, 0, 8], observed=observed, weight=weight)
+    assert targets(episodes, 100, n_step=3) == [1 + 1 + 25, 2 + 50, 8]
+    assert by_x(episodes)["weight"].tolist() == [0.5, 0.5, 2.5]

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from backtrail.coding import fit_coding
+from backtrail.coding import coding_of
 from backtrail.episodes import End, View
 from backtrail.replay.batch import gather_batch
 from backtrail.replay.table import Layout, build_table, cut_sequences
@@ -13,7 +13,7 @@ NOW = (("numbers", View("numbers")),)
 
 def whole_batch(episodes, layout, **options):
     """Every item once, in the log's own units."""
-    coding = fit_coding([episodes], episodes.spec, 0.5)
+    coding = coding_of([episodes], episodes.spec, 0.5)
     coding = coding.replace(centre=(0,), scale=(1,), reward_scale=1, value_offset=0)
     table = build_table(episodes, coding, layout, 0.5, **options)
     items = np.arange(table.valid)

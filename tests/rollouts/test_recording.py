@@ -9,6 +9,7 @@ import pytest
 import backtrail as bt
 from backtrail.episodes import End, gather
 from backtrail.policy import Decider
+from backtrail.policy.history import over_episodes
 from backtrail.rollouts import Record, rollout
 from backtrail.spec import LogError
 from tests.rollouts.environments import Count
@@ -97,7 +98,7 @@ def test_live_inputs_equal_those_that_training_builds_from_the_recording(tmp_pat
         np.testing.assert_array_equal(live, built)
     # Equal probabilities show that the recurrent state was the same too, with copies side by side.
     episodes = rollout(policy, "CartPole-v1", episodes=7, copies=3, sample=True).logs().load()
-    replayed = decider.distribution_over(episodes).take(slice(episodes.rows))
+    replayed = over_episodes(decider, episodes).take(slice(episodes.rows))
     assert replayed.propensity_of(episodes.action) == pytest.approx(episodes.propensity, abs=1e-6)
     assert episodes.propensity.std() > 1e-4
 

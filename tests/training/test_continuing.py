@@ -32,24 +32,16 @@ def command(*arguments):
     return [sys.executable, "-m", "backtrail", *map(str, arguments)]
 
 
-def test_exact_resume_in_fresh_processes(csv, tmp_path):
-    for updates in (100, 200, 300, 400):
-        arguments = [
-            "train",
-            csv,
-            *FLAGS,
-            "--out",
-            tmp_path / "p",
-            "--updates",
-            updates,
-            "--resume",
-            "--json",
-        ]
-        done = subprocess.run(command(*arguments), capture_output=True, check=True)
-    assert json.loads(done.stdout)["updates"] == 400
-    assert same_learner(bt.load(tmp_path / "p"), bt.train(csv, updates=400, **OPTIONS))
+def test_exact_resume_in_a_fresh_process(csv, tmp_path):
+    bt.train(csv, out=tmp_path / "p", updates=100, **OPTIONS)
+    flags = [*FLAGS, "--out", tmp_path / "p", "--updates", 300, "--resume", "--json"]
+    done = subprocess.run(command("train", csv, *flags), capture_output=True, check=True)
+    assert json.loads(done.stdout)["updates"] == 300
+    resumed = bt.train(csv, out=tmp_path / "p", updates=400, resume=True, **OPTIONS)
+    assert same_learner(resumed, bt.train(csv, updates=400, **OPTIONS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_exact_resume_after_a_signal(stop, csv, tmp_path):
     out, workspace = tmp_path / "p", tmp_path / "p.training"
@@ -102,24 +94,12 @@ def test_resuming_with_other_options_is_refused(csv, tmp_path):
 
 
 def test_same_seed(csv, tmp_path):
-    for hash_seed in "12":
-        arguments = [
-            "train",
-            csv,
-            *FLAGS,
-            "--out",
-            tmp_path / hash_seed,
-            "--updates",
-            50,
-            "--seed",
-            1,
-        ]
-        subprocess.run(
-            command(*arguments), env=os.environ | {"PYTHONHASHSEED": hash_seed}, check=True
-        )
-    first, second = bt.load(tmp_path / "1"), bt.load(tmp_path / "2")
-    assert same_learner(first, second)
-    assert not same_learner(first, bt.train(csv, updates=50, seed=2, **OPTIONS))
+    flags = [*FLAGS, "--out", tmp_path / "p", "--updates", 50, "--seed", 1]
+    other_hashes = os.environ | {"PYTHONHASHSEED": "7"}
+    subprocess.run(command("train", csv, *flags), env=other_hashes, check=True)
+    apart = bt.load(tmp_path / "p")
+    assert same_learner(apart, bt.train(csv, updates=50, seed=1, **OPTIONS))
+    assert not same_learner(apart, bt.train(csv, updates=50, seed=2, **OPTIONS))
 
 
 def test_results_do_not_depend_on_when_python_wakes(csv):

@@ -12,14 +12,22 @@ from tests.training.logs import interrupt_at, same_learner
 ACTIONS = {
     "discrete": ["bc", "marwil", "dqn", "cql", "bcq", "iql"],
     "continuous": ["bc", "marwil", "cql", "iql", "td3", "td3bc", "rebrac"],
-    "composite": ["bc"],
+    "composite": ["bc", "marwil", "iql"],
 }
 ENCODERS = {
     "mlp": {"frames": 2, "n_step": 2, "set": {"dropout": 0.1}},
     "cnn": {"sampler": "prioritised", "set": {"shared": True}},
     "gru": {"encoder": "gru", "previous_action": True, "previous_reward": True},
     "lstm": {"encoder": "lstm", "sequence_length": 4, "set": {"shared": True}},
+    "transformer": {"encoder": "transformer", "sequence_length": 4, "set": {"encoder.blocks": 1}},
 }
+# A pair costs a compilation. Each algorithm takes one encoder in turn, and `make test-all` the rest.
+LEARNERS = [(kind, algorithm) for kind in ACTIONS for algorithm in ACTIONS[kind]]
+PAIRS = [
+    pytest.param(*learner, encoder, marks=[] if turn == place % len(ENCODERS) else pytest.mark.slow)
+    for place, learner in enumerate(LEARNERS)
+    for turn, encoder in enumerate(ENCODERS)
+]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -51,8 +59,7 @@ def rows_and_logs(kind, images):
     return rows, bt.read(logged, **roles)
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
-@pytest.mark.parametrize(("kind", "algorithm"), [(k, a) for k in ACTIONS for a in ACTIONS[k]])
+@pytest.mark.parametrize(("kind", "algorithm", "encoder"), PAIRS)
 def test_contract(kind, algorithm, encoder, tmp_path):
     rows, logs = rows_and_logs(kind, images=encoder == "cnn")
     options = {

@@ -67,6 +67,25 @@ def test_rare_large_rewards_beat_steady_small_ones():
     assert policy.act({"x": [0.0]})["action"][0] == "gamble"
 
 
+@pytest.mark.parametrize(
+    ("roles", "best"),
+    [
+        ({}, "steady"),
+        ({"missing_reward": "unknown"}, "patchy"),
+        ({"weight": "stands_for"}, "patchy"),
+        ({"minimise": True}, "patchy"),
+    ],
+)
+def test_weights_unknown_rewards_and_minimising_hold_in_training(roles, best):
+    """`patchy` pays 3 in a quarter of its rows, each of which stands for 9, and else has no reward."""
+    rows = {"x": np.zeros(800), "action": ["steady"] * 400 + ["patchy"] * 400}
+    rows["reward"] = [1] * 400 + [3] * 100 + [None] * 300
+    rows["stands_for"] = [1] * 400 + [9] * 100 + [1] * 300
+    logs = bt.read(rows, features=["x"], **{"missing_reward": "zero"} | roles)
+    policy = bt.train(logs, algorithm="dqn", **SMALL | {"updates": 500})
+    assert policy.act({"x": [0.0]})["action"][0] == best
+
+
 def test_bc_keeps_the_logged_shares():
     rows = {"x": np.zeros(2000), "action": ["a"] * 1800 + ["b"] * 200, "reward": np.zeros(2000)}
     policy = bt.train(rows, algorithm="bc", sample=True, **SMALL)
@@ -82,7 +101,8 @@ def test_bad_number_leaves_losses_and_scores_finite():
 
 
 @pytest.mark.parametrize(
-    ("encoder", "low", "high"), [("gru", 0.99, 1), ("lstm", 0.99, 1), ("mlp", 0.45, 0.55)]
+    ("encoder", "low", "high"),
+    [("gru", 0.99, 1), ("lstm", 0.99, 1), ("transformer", 0.99, 1), ("mlp", 0.45, 0.55)],
 )
 def test_memory_cue(encoder, low, high):
     rng = np.random.default_rng(0)
@@ -134,6 +154,20 @@ def test_parts_of_both_kinds_are_cloned():
     )
     assert list(answers["channel"]) == ["push", "mail"]
     assert answers["price"] == pytest.approx([11, 14], abs=0.2)
+
+
+def test_mixed_actions_are_learned():
+    """Mail pays above 0.5 and push below it, and each has a best discount of its own."""
+    rng, x = np.random.default_rng(0), np.tile(UNIT, 4)
+    channel, discount = rng.choice(["mail", "push"], len(x)), rng.uniform(0, 30, len(x))
+    reward = ((channel == "mail") == (x > 0.5)) - (
+        (discount - np.where(channel == "mail", 22, 7)) / 15
+    ) ** 2
+    rows = {"x": x, "channel": channel, "discount_given": discount, "reward": reward}
+    policy = bt.train(bt.read(rows, action="channel,discount_given"), algorithm="iql", **SMALL)
+    answers = policy.act({"x": [0.2, 0.8]})
+    assert list(answers["channel"]) == ["push", "mail"]
+    assert answers["discount_given"] == pytest.approx([7, 22], abs=3)
 
 
 def test_bc_on_the_rllib_cartpole_log_balances_the_pole(data, cli, tmp_path):

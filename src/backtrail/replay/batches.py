@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from backtrail.coding import Coding, fit_coding
+from backtrail.coding import Coding, coding_of
 from backtrail.episodes import Episodes, EpisodeSource, View
 from backtrail.replay.batch_options import BatchOptions
 from backtrail.replay.feed import Blocks, Feed, LatestPolicy, no_rows
@@ -106,7 +106,7 @@ class Batches(Iterator[dict[str, Any]]):
         self._feeds, self._several = {}, bool(options.policy_of)
         for place, (name, group) in enumerate(groups.items()):
             if options.observations == "scaled":
-                self.codings[name] = fit_coding(group.blocks(source), group.spec, options.gamma)
+                self.codings[name] = coding_of(group.blocks(source), group.spec, options.gamma)
             layout = ObservationLayout(
                 group.spec.features,
                 joined=options.observations != "named",

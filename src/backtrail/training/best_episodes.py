@@ -9,7 +9,7 @@ from backtrail.episodes import Column, Episodes
 _NEIGHBOURS = 10
 _MOST_COMPARED = 2000
 _OPENING_STEPS = 20
-_LEAST_EXPLAINED = 0.3
+_LEAST_EXPLAINED, _LEAST_LEAD = 0.3, 0.6
 
 
 class Ranking(NamedTuple):
@@ -32,9 +32,11 @@ def rank_episodes(episodes: Episodes) -> Ranking:
     steps = int(np.clip(np.median(episodes.lengths) // 10, 1, _OPENING_STEPS))
     opened = episodes.lengths >= steps
     skill = _explained(returns[opened], _openings(episodes.take(opened), steps))
-    if skill is not None:
-        returns[opened] = skill
-    return Ranking(returns, mixed=skill is not None)
+    # Openings may also just foretell a few early failures, which leaves the best like the rest.
+    if skill is None or np.quantile(skill, 0.95) - skill.mean() < _LEAST_LEAD * returns.std():
+        return Ranking(returns, mixed=False)
+    returns[opened] = skill
+    return Ranking(returns, mixed=True)
 
 
 def best_rows(episodes: Episodes, share: float) -> Column:

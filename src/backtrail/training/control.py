@@ -14,7 +14,7 @@ from backtrail.logs import Logs
 from backtrail.policy import Policy
 from backtrail.spec import TrainOptions
 from backtrail.training.best_episodes import rank_episodes
-from backtrail.training.shape import FEW_DIMENSIONS, dimensions, has_episodes, is_control
+from backtrail.training.shape import FEW_DIMENSIONS, dimensions, has_episodes, is_control, sample
 
 __all__ = ["CLONE", "Bet", "best_bet", "is_control", "ladder"]
 
@@ -69,7 +69,7 @@ def ladder(logs: Logs, options: TrainOptions) -> dict[str, TrainOptions]:
     actions, is_small = logs.spec.actions, dimensions(logs.spec) <= FEW_DIMENSIONS
     candidates = (_FEW_DIMENSIONS if is_small else _MANY_DIMENSIONS)[actions.kind]
     if has_episodes(logs):
-        is_mixed = rank_episodes(logs.block(0)).mixed
+        is_mixed = rank_episodes(sample(logs)).mixed
         candidates = [_BEST, *candidates] if is_mixed else [*candidates, _BEST]
     fields = {name: find_algorithm(name, actions).model_fields for name, _ in [_BEST, *candidates]}
     given = {key.replace("-", "_").removeprefix("algorithm."): v for key, v in options.set.items()}
@@ -124,7 +124,7 @@ def _by_rollouts(trained: Mapping[str, Policy], options: TrainOptions) -> Bet:
 def _by_simulation(logs: Logs, trained: Mapping[str, Policy], seed: int) -> Bet:
     from backtrail.training.dynamics import Dynamics
 
-    episodes = logs.load() if logs.in_memory else logs.block(0)
+    episodes = sample(logs)
     dynamics = Dynamics.fit(episodes, trained[CLONE].decider_for().coding, seed)
     returns = {name: dynamics.returns(policy.decider_for()) for name, policy in trained.items()}
     # The clone runs the least risk, and so stands unless another is clearly better.

@@ -4,6 +4,7 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes
 from backtrail.logs import Logs
+from backtrail.replay.stream import BlockPlan
 from backtrail.spec import LogSpec
 
 FEW_DIMENSIONS = 12
@@ -11,6 +12,7 @@ FEW_DIMENSIONS = 12
 _SHORTEST_EPISODES = 5
 _LEAST_PREDICTABLE = 0.75
 _MOST_ROWS_LOOKED_AT = 5000
+_SAMPLE_BYTES = 50_000_000
 
 
 def is_control(logs: Logs) -> bool:
@@ -49,6 +51,14 @@ def _moves_predictably(episodes: Episodes) -> bool:
 
 def _standardised(values: Column) -> Column:
     return np.asarray((values - values.mean(axis=0)) / (values.std(axis=0) + 1e-12))
+
+
+def sample(logs: Logs) -> Episodes:
+    """Whole episodes from all over the logs, whose files may each be from one logger."""
+    if logs.in_memory:
+        return logs.load()
+    rows = max(logs.rows * _SAMPLE_BYTES // max(logs.nbytes, 1), 1)
+    return BlockPlan(logs, block_rows=rows, seed=0).block(0)
 
 
 def dimensions(spec: LogSpec) -> int:
