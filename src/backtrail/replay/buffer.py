@@ -12,6 +12,9 @@ from backtrail.replay.observations import ObservationLayout
 from backtrail.replay.sources import HasLogs, as_source
 from backtrail.spec import LogError, LogSpec, OptionError
 
+_OPTIONAL = {"propensity": np.nan, "weight": 1}
+"""Columns that only some episodes may have, and what stands in for them in the others."""
+
 
 class ReplayBuffer:
     """Holds up to `capacity` rows, and evicts the oldest first. Batches are those of `batches`.
@@ -93,6 +96,11 @@ class ReplayBuffer:
                 name: np.zeros((self.capacity, *values.shape[1:]), _lasting_type(values))
                 for name, values in batch.items()
             }
+        for name, neutral in _OPTIONAL.items():
+            if name in batch and name not in self._columns:
+                self._columns[name] = np.full(self.capacity, neutral, np.float32)
+            elif name in self._columns and name not in batch:
+                batch[name] = np.full(len(slots), neutral, np.float32)
         held = {(name, column.shape[1:]) for name, column in self._columns.items()}
         if differing := held ^ {(name, values.shape[1:]) for name, values in batch.items()}:
             raise LogError(
