@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from backtrail.episodes import Column
 from backtrail.evaluation.steps import Steps
 
 DRAWS = 1000
+NORMAL = float(ndtri(0.975))
+_MOST_NARROWING = 0.15
 _GROUPS = 1000
 _GROUP_CELLS = 1_000_000
 
@@ -60,6 +62,8 @@ class Spread:
     error: float
     degrees: float
     skew: float = 0.0
+    least: tuple[float, float] = (0.0, 0.0)
+    """The least margins of the 95% interval, below and above, for events that were not seen."""
     room: tuple[float, float] = (0.0, 0.0)
     """For bias, added below and above."""
     rival: "Spread | None" = None
@@ -68,10 +72,13 @@ class Spread:
     def bounds(self, alpha: float) -> tuple[float, float]:
         """Each is wrong with a chance of `alpha`."""
         quantile = float(stdtrit(self.degrees, 1 - alpha))
-        # The Cornish-Fisher term, only where it widens: on the side of the long tail.
-        stretch = self.skew * (2 * float(stdtrit(1e9, alpha)) ** 2 + 1) / 6
-        low = self.value - (quantile + max(-stretch, 0)) * self.error
-        high = self.value + (quantile + max(stretch, 0)) * self.error
+        normal = -float(ndtri(alpha))
+        # The Cornish-Fisher term widens the long tail's side in full, and narrows the other a little.
+        stretch = self.skew * (2 * normal**2 + 1) / 6
+        below, above = (quantile + max(x, x / 2, -_MOST_NARROWING) for x in (-stretch, stretch))
+        growth = max(normal / NORMAL, 0) ** 1.5
+        low = self.value - max(below * self.error, growth * self.least[0])
+        high = self.value + max(above * self.error, growth * self.least[1])
         if self.rival is not None:
             other = self.rival.bounds(alpha)
             low, high = min(low, other[0]), max(high, other[1])
@@ -184,33 +191,17 @@ def effective_size(weights: Column) -> float:
     return float(scaled.sum() ** 2 / (scaled @ scaled))
 
 
-def cautious(
-    estimate: Estimate, weights: Column | None = None, residuals: Column | None = None
-) -> Spread:
-    """The spread of a mean whose noise is the sum of `weights * residuals` over rows.
-
-    Resampling knows only what the sample holds. Where outcomes are rare, the rows that carry the
-    weight may hold none by chance, so the spread of all rows' residuals is heard too: the more,
-    the fewer outcomes those rows can be expected to hold.
-    """
+def cautious(estimate: Estimate) -> Spread:
+    """With the skew of its terms, and fewer degrees of freedom where a few of them dominate."""
     if not 0 < estimate.error < math.inf:
         return estimate.spread()
-    shares = estimate.deviations / estimate.error
-    skew, peak = _powers(shares)
-    degrees = min(estimate.units - 1, max(5.0, 2 / max(peak - 1 / estimate.units, 1e-12)))
-    variance = estimate.error**2
-    if weights is not None and residuals is not None and weights.any() and residuals.std() > 0:
-        noise, size = residuals.std(), np.linalg.norm(weights)
-        outcomes, parts = (residuals - residuals.mean()) / noise, weights / size
-        (part_cubes, part_fourths), (cubes, fourths) = _powers(parts), _powers(outcomes)
-        expected = len(outcomes) / (part_fourths * fourths)
-        doubt = 10 / (10 + expected)
-        variance += doubt * max((noise * size) ** 2 - variance, 0)
-        skew += doubt * (part_cubes * cubes / len(outcomes) - skew)
-    return Spread(estimate.value, math.sqrt(variance), degrees, float(np.clip(skew, -2, 2)))
+    skew, peak = cubes_and_fourths(estimate.deviations / estimate.error)
+    excess = peak - skew**2 - 1 / estimate.units  # The skew has a correction of its own.
+    degrees = min(estimate.units - 1, max(5.0, 2 / max(excess, 1e-12)))
+    return Spread(estimate.value, estimate.error, degrees, skew)
 
 
-def _powers(values: Column) -> tuple[float, float]:
-    """The sums of cubes and of fourth powers."""
+def cubes_and_fourths(values: Column) -> tuple[float, float]:
+    """The sums of those powers."""
     squares = values * values
     return float(squares @ values), float(squares @ squares)

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.evaluation.intervals import Estimate, Interval, Spread, cautious, mean_by_user
+from backtrail.evaluation.intervals import (
+    NORMAL,
+    Estimate,
+    Interval,
+    Spread,
+    cautious,
+    mean_by_user,
+)
 from backtrail.evaluation.steps import Steps
 
 
@@ -60,7 +67,8 @@ class Terms:
         plain = cautious(self.estimate())
         if not 0 < plain.error < np.inf:
             return replace(self, bias=spread.room)
-        scaled = replace(plain, error=max(spread.error, plain.error))
+        # Events that were not seen are noise too, which more of the same would average away.
+        scaled = replace(plain, error=max(spread.error, plain.error, spread.least[0] / NORMAL))
         (low, high), (own_low, own_high) = spread.bounds(0.025), scaled.bounds(0.025)
         bias = max(own_low - low, 0.0), max(high - own_high, 0.0)
         return replace(self, scale=scaled.error / plain.error, bias=bias)

@@ -14,7 +14,8 @@ from backtrail.evaluation.estimators import FITTED, MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.headline import Headline
 from backtrail.evaluation.intervals import Estimate, Spread, cautious
 from backtrail.evaluation.lags import ALL_LAGS, compounded_effects, lagged_effects
-from backtrail.evaluation.nuisances import Nuisances
+from backtrail.evaluation.nuisances import REWARD, Nuisances
+from backtrail.evaluation.rare import allowing_for_rare_events
 from backtrail.evaluation.terms import Terms
 
 _MODEL_ALLOWANCE = 1.1
@@ -95,7 +96,8 @@ class Contrast:
         weights = self.row_weights[steps.known] / len(steps.episodes)
         # Sampling weights often go by the outcome, so they belong with it.
         residuals = (first.values.residual * steps.row_weight)[steps.known]
-        return cautious(self._mean(terms), weights, residuals)
+        spread, is_reward = cautious(self._mean(terms)), first.outcome == REWARD
+        return allowing_for_rare_events(spread, weights, residuals, is_reward)
 
     def _with_lasting_effects(self, spread: Spread) -> Spread:
         lags = self.headline.lags

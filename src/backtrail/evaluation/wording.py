@@ -134,7 +134,8 @@ def _alternative_sentences(judgement: Judgement) -> list[str]:
     beaten_by = [each for each in judged if each.verdict == "worse"]
     if beaten_by:
         best = min(beaten_by, key=lambda each: each.difference.value)
-        found.append(f"One action for everyone does better: {against(best)}.")
+        apart = ", limits aside" if judgement.limits else ""
+        found.append(f"One action for everyone does better{apart}: {against(best)}.")
     elif closest is not None and alternatives.same_as is None:
         if all(each.verdict == "better" for each in alternatives.constants):
             found.append(
