@@ -134,6 +134,28 @@ def test_a_database_is_not_overwritten_by_its_own_rows(files, cli):
         assert "holds logs that are being read" in done.err
 
 
+def test_each_command_runs_its_query_once(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    connections, connect = [], sqlite3.connect
+    monkeypatch.setattr(
+        sqlite3, "connect", lambda *a, **k: connections.append(1) or connect(*a, **k)
+    )
+    sql = """WITH RECURSIVE counted(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counted WHERE n < 400)
+        SELECT n % 7 AS age, n % 2 AS action, n % 3 AS reward, 0.5 AS propensity FROM counted"""
+    source = ["sqlite://", "--query", sql]
+    for command in (
+        ["inspect", *source],
+        ["convert", *source, "--out=rows.csv"],
+        ["train", *source, "--algorithm=constant", "--out=p"],
+        ["train", *source, "--algorithm=linear", "--out=q"],
+        ["evaluate", "p", *source, "--against=q"],
+        ["act", "p", *source, "--out=acted.csv"],
+    ):
+        connections.clear()
+        done = cli(*command)
+        assert (done.status, len(connections)) == (0, 1), done.err
+
+
 def test_an_sqlite_column_may_change_its_type_far_down():
     sql = """WITH RECURSIVE counted(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counted WHERE n < 3000)
         SELECT n % 2 AS action, iif(n < 3000, 1, 0.5) AS reward, iif(n > 2000, 'x', NULL) AS plan
@@ -233,7 +255,7 @@ class TestPostgreSQL:
         for command in (
             ["inspect", *source, *roles, "--report=logs.html"],
             ["convert", *source, *roles, "--out=store"],
-            ["train", *source, *roles, "--algorithm=bc", "--updates=0", "--hidden=4", "--out=p"],
+            ["train", *source, *roles, "--algorithm=linear", "--out=p"],
             ["evaluate", "p", *source, "--report=verdict.html", "--json"],
             ["act", "p", *source, "--out=acted.csv"],
         ):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from backtrail.logs import read
 from backtrail.spec import LogError
-from tests.logs.formats.samples import ends
+from tests.interop.samples import ends
 
 
 def png(shade):

@@ -5,7 +5,7 @@ import pytest
 
 from backtrail.logs import read
 from backtrail.spec import LogError
-from tests.logs.formats.samples import ends
+from tests.interop.samples import ends
 
 STATES = np.arange(10, dtype="f4").reshape(5, 2)
 STEPS = {"actions": [0, 1, 1, 0], "rewards": [1.0, 2.0, 4.0, 8.0]}

@@ -131,7 +131,7 @@ def test_logs_and_stores_in_a_bucket(bucket, cli):
 def test_a_policy_in_a_bucket(bucket, cli):
     put(bucket, "training/a.csv", CSV)
     logs, policy = f"{bucket.url}/training/a.csv", f"{bucket.url}/policy"
-    settings = ["--episode=user", "--algorithm=bc", "--updates=0", "--hidden=4"]
+    settings = ["--episode=user", "--algorithm=constant"]
     trained = cli("train", logs, *settings, "--out", policy, *bucket.flags)
     assert trained.status == 0, trained.err
     acted = cli("act", policy, logs, "--out", f"{bucket.url}/acted.csv", *bucket.flags)

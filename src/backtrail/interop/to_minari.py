@@ -15,9 +15,7 @@ from backtrail.interop.writing import (
     action_parts,
     blocks,
     complete_steps,
-    dropped,
     observations_at,
-    sign_note,
     step_losses,
     tally_block,
     whole_numbers,
@@ -53,8 +51,7 @@ def write(source: WritableLogs, folder: Path, name: str) -> list[str]:
             tally.update(tally_block(episodes))
             observations, actions = _observations(episodes), _actions(episodes)
             _write_episodes(root, episodes, observations, actions, tally)
-    if not tally["steps"]:
-        raise LogError("No step has a known next observation, which Minari needs.")
+    notes = step_losses(tally, "Minari")
     labels = {
         ".".join((top, *part.path)): part.labels
         for top, parts in (("obs", observations), ("action", actions))
@@ -75,11 +72,6 @@ def write(source: WritableLogs, folder: Path, name: str) -> list[str]:
         "backtrail": {"version": LABELS_VERSION, "labels": labels},
     }
     (folder / METADATA).write_text(json.dumps(metadata))
-    notes = [
-        *dropped(tally, "Minari", ()),
-        *step_losses(tally, "Minari"),
-        *sign_note(tally, "Minari"),
-    ]
     if tally["gaps"]:
         notes.append(
             f"Episodes were split at {tally['gaps']:,} gaps, since Minari cannot hold a gap."

@@ -14,14 +14,12 @@ from backtrail.interop.writing import (
     WritableLogs,
     blocks,
     complete_steps,
-    dropped,
     observations_at,
-    sign_note,
     step_losses,
     tally_block,
     whole_numbers,
 )
-from backtrail.spec import ContinuousActions, DiscreteActions, Feature, LogError, LogSpec, spell
+from backtrail.spec import ContinuousActions, DiscreteActions, Feature, LogSpec, spell
 from backtrail.tables.arrays import with_lengths
 
 LAYOUT = r"steps-\d+\.parquet"
@@ -36,14 +34,7 @@ def write(source: WritableLogs, folder: Path, name: str) -> list[str]:
         if len(table := _table(episodes, before, tally)):
             pq.write_table(table, folder / f"steps-{index:06d}.parquet")
         before += len(episodes)
-    if not tally["steps"]:
-        raise LogError("No step has a known next observation, which RLlib needs.")
-    return [
-        *dropped(tally, "RLlib's layout", ("propensity",)),
-        *step_losses(tally, "RLlib"),
-        *sign_note(tally, "RLlib"),
-        *_recodings(source.spec, tally),
-    ]
+    return [*step_losses(tally, "RLlib", ("propensity",)), *_recodings(source.spec, tally)]
 
 
 def _table(episodes: Episodes, before: int, tally: Tally) -> pa.Table:

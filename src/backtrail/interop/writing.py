@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from backtrail.episodes import Column, End, Episodes, EpisodeSource
-from backtrail.spec import Actions, ContinuousActions, DiscreteActions, ReadOptions
+from backtrail.spec import Actions, ContinuousActions, DiscreteActions, LogError, ReadOptions
 
 _OPTIONAL = {
     "key": "the episode keys",
@@ -66,12 +66,6 @@ def dropped(tally: Tally, target: str, kept: tuple[str, ...]) -> list[str]:
     return [f"Dropped, since {target} cannot hold them: {', '.join(lost)}."] if lost else []
 
 
-def sign_note(tally: Tally, target: str) -> list[str]:
-    return (
-        [f"Rewards were negated, since {target} takes more as better."] if tally["minimise"] else []
-    )
-
-
 def action_parts(
     actions: Actions, values: Column, name: str
 ) -> list[tuple[str, DiscreteActions | ContinuousActions, Column]]:
@@ -126,8 +120,13 @@ def observations_at(values: Column, positions: Column) -> Column:
     return np.asarray(picked)
 
 
-def step_losses(tally: Tally, target: str) -> list[str]:
-    notes = []
+def step_losses(tally: Tally, target: str, kept: tuple[str, ...] = ()) -> list[str]:
+    """Warnings of all that a library which stores complete steps could not hold."""
+    if not tally["steps"]:
+        raise LogError(f"No step has a known next observation, which {target} needs.")
+    notes = dropped(tally, target, kept)
+    if tally["minimise"]:
+        notes.append(f"Rewards were negated, since {target} takes more as better.")
     if tally["cut"]:
         notes.append(
             f"Dropped the last decision and reward of {tally['cut']:,} truncated or open episodes: "

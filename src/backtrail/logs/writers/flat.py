@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +18,7 @@ from backtrail.interop.writing import (
 )
 from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS
 from backtrail.spec import CompositeActions, DiscreteActions, Feature, ReadOptions, spell
-from backtrail.tables.arrays import from_ndarray, with_lengths
+from backtrail.tables.arrays import from_ndarray, label_array, with_lengths
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _KEPT = (
@@ -190,23 +189,18 @@ def _actions(episodes: Episodes, name: str) -> Iterator[tuple[str, pa.Array]]:
             columns.append((part, _nested(values)))
         elif space.parts and isinstance(space.labels[0], tuple):
             by_part = zip(space.parts, zip(*space.labels, strict=True), strict=True)
-            columns += [(title, _labels(labels).take(values)) for title, labels in by_part]
+            columns += [(title, label_array(labels).take(values)) for title, labels in by_part]
         else:
-            columns.append((part, _labels(space.labels).take(values)))
+            columns.append((part, label_array(space.labels).take(values)))
     if actions.kind == "composite" and not actions.parts:
         entries = [column.to_numpy(zero_copy_only=False) for _, column in columns]
         columns = [(name, _nested(np.column_stack(entries)))]
     yield from columns
 
 
-def _labels(labels: Sequence[Any]) -> pa.Array:
-    try:
-        return pa.array(labels)
-    except (pa.ArrowException, OverflowError):
-        return pa.array(map(spell, labels), pa.string())
-
-
 def _allowed(actions: DiscreteActions, masks: Column) -> pa.Array:
     labels = actions.labels
-    named = _labels([spell(label) for label in labels] if isinstance(labels[0], tuple) else labels)
+    named = label_array(
+        [spell(label) for label in labels] if isinstance(labels[0], tuple) else labels
+    )
     return with_lengths(named.take(np.nonzero(masks)[1]), masks.sum(axis=1))

@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from backtrail.logs import read
-from tests.logs.formats.samples import ends, timeline_row, write_lines
+from tests.interop.samples import ends, timeline_row, write_lines
 
 
 def test_a_reagent_row_without_an_action_is_the_final_state(tmp_path):

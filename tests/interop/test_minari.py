@@ -8,7 +8,7 @@ from PIL import Image
 
 from backtrail.logs import read
 from backtrail.spec import LogError
-from tests.logs.formats.samples import box, discrete, ends, write_minari, write_minari_table
+from tests.interop.samples import box, discrete, ends, write_minari, write_minari_table
 
 OBSERVATIONS = np.arange(4, dtype="f4")[:, None]
 

@@ -4,7 +4,7 @@ import pytest
 
 from backtrail.logs import read
 from backtrail.spec import LogError
-from tests.logs.formats.samples import ends, write_hdf5
+from tests.interop.samples import ends, write_hdf5
 
 FLAT = {
     "observations": np.arange(6.0)[:, None],

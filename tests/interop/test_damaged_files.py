@@ -14,7 +14,7 @@ from backtrail.interop.decoding.damage import parsing
 from backtrail.interop.decoding.pickles import unpickle
 from backtrail.logs import read
 from backtrail.spec import LogError
-from tests.logs.formats import samples
+from tests.interop import samples
 
 BATCH = ([1, 1, 1], [1, 2, 3], [False, False, True])
 OBSERVATIONS = np.arange(4, dtype="f4")[:, None]

@@ -13,7 +13,7 @@ from backtrail.interop.decoding.damage import Unreadable
 from backtrail.interop.decoding.pickles import unpickle
 from backtrail.logs import read
 from backtrail.spec import LogError
-from tests.logs.formats.samples import pack, sample_batch, write_lines
+from tests.interop.samples import pack, sample_batch, write_lines
 
 DTYPES = st.sampled_from(["<f4", ">f8", "<f2", "<i8", "|u1", "|b1", "<U3"])
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, max_dims=3, max_side=3))

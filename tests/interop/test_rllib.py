@@ -7,7 +7,7 @@ import pytest
 
 from backtrail.logs import read
 from backtrail.spec import LogError
-from tests.logs.formats.samples import (
+from tests.interop.samples import (
     ends,
     episode_state,
     pack,
