@@ -22,7 +22,9 @@ CLONE, BEST_EPISODES = "clone", "best-episodes"
 
 Candidate = tuple[str, dict[str, Any]]
 
-_BEST: Candidate = "bc", {"best_episodes": 0.22}
+# The best episodes are too few to spare any, and a clone's play improves beyond its least loss.
+_BEST: Candidate = "bc", {"best_episodes": 0.22, "held_out": 0, "averaging": 1000}
+_FALLBACK_UPDATES = 3000
 # The likeliest winners come first, since a budget drops the last.
 _FEW_DIMENSIONS: dict[str, list[Candidate]] = {
     "discrete": [
@@ -39,7 +41,7 @@ _FEW_DIMENSIONS: dict[str, list[Candidate]] = {
     "composite": [("iql", {"temperature": 10}), ("iql", {"temperature": 3})],
 }
 _MANY_DIMENSIONS = _FEW_DIMENSIONS | {
-    "continuous": [("iql", {"temperature": 3}), ("rebrac", {"temperature": 1})]
+    "continuous": [("rebrac", {"temperature": 1}), ("iql", {"temperature": 3})]
 }
 
 
@@ -74,8 +76,9 @@ def ladder(logs: Logs, options: TrainOptions) -> dict[str, TrainOptions]:
     fields = {name: find_algorithm(name, actions).model_fields for name, _ in [_BEST, *candidates]}
     given = {key.replace("-", "_").removeprefix("algorithm."): v for key, v in options.set.items()}
     anyones = set().union(*fields.values())
-    if not options.env and not _can_simulate(logs, options):
-        candidates = candidates[:1]  # Nothing could show that another is better.
+    # Nothing could then show that another is better, and the clone only stands by.
+    is_settled = not options.env and not _can_simulate(logs, options) and is_control(logs)
+    candidates = candidates[:1] if is_settled else candidates
 
     found: dict[str, TrainOptions] = {}
     for algorithm, own in [*candidates, ("bc", {})]:
@@ -88,6 +91,8 @@ def ladder(logs: Logs, options: TrainOptions) -> dict[str, TrainOptions]:
         )
         resolve_settings(chosen, actions)  # A wrong key stops all before any trains.
         found.setdefault(name, chosen)
+    if is_settled and options.updates is None:
+        found[CLONE] = found[CLONE].replace(updates=_FALLBACK_UPDATES)
     return found
 
 
