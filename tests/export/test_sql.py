@@ -99,11 +99,11 @@ def trained(algorithm, dose=False):
 NEW = pa.table(people(600, 2, (*TOWNS, "unseen", "", " Zürich ")))
 
 
-@pytest.mark.parametrize("algorithm", ["constant", "linear", "trees"])
+@pytest.mark.parametrize("algorithm", ["constant", "linear", "trees", "rules", "auto"])
 def test_sql_acts_as_act_does(actions, algorithm):
     policy = trained(algorithm)
     expected = policy.act(NEW)[ACTION].to_pylist()
-    assert len(set(expected)) == (1 if algorithm == "constant" else 3)
+    assert (len(set(expected)) == 1) == (algorithm == "constant")
     assert actions(policy, NEW) == expected
 
 

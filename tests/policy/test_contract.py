@@ -67,6 +67,7 @@ KINDS = {
     "constant": (lambda: trained("constant"), ["up"] * 4, 1 / 6),
     "linear": (lambda: trained("linear"), BEST, 1.06),
     "trees": (lambda: trained("trees"), BEST, 1.06),
+    "rules": (lambda: trained("rules"), BEST, 1.06),
     "network": (lambda: trained("dqn"), BEST, 1.06),
     "outside": (lambda: trained("neighbours"), BEST, 1.06),
     "sum": (summed, BEST, 1.06),

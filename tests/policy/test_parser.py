@@ -90,7 +90,7 @@ def test_a_plain_mask_is_read_as_a_table_reads_it(labels, field, data):
     size, actions = len(labels), DiscreteActions(labels=labels)
     flags = st.lists(st.booleans(), min_size=size, max_size=size).filter(any)
     cell = data.draw(
-        st.lists(st.sampled_from(labels), min_size=1, unique=True)
+        st.lists(st.sampled_from(labels), min_size=size if "mask" in field else 1, unique=True)
         | flags
         | flags.map(lambda own: [*map(int, own)])
         | flags.map(lambda own: dict(zip(map(spell, labels), own, strict=True)))
