@@ -42,3 +42,7 @@ def a_then_b(features):
 
 def without(log, column):
     return {name: values for name, values in log.items() if name != column}
+
+
+def holds(interval, truth):
+    return interval.low <= truth <= interval.high

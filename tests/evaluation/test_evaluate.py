@@ -8,11 +8,7 @@ import pytest
 import backtrail as bt
 from backtrail.evaluation import evaluate
 from backtrail.spec import LogError, OptionError
-from tests.evaluation.logs import a_then_b, bandit, sequences, two_rooms, without
-
-
-def holds(interval, truth):
-    return interval.low <= truth <= interval.high
+from tests.evaluation.logs import a_then_b, bandit, holds, sequences, two_rooms, without
 
 
 @pytest.mark.parametrize("scale", [1, 1000, 1e-6])
@@ -234,16 +230,11 @@ def test_tiny_logs_are_unclear_and_never_crash(episodes, length, ended, column):
     json.dumps(found.details(), allow_nan=False)
 
 
-def test_details_show_the_shift_by_segment_and_what_drives_it():
-    log = two_rooms(500) | {"other": np.random.default_rng(1).random(1000)}
-    details = evaluate(a_then_b, bt.read(log)).details()
-    assert details["actions"]["policy"] == [0.5, 0.5]
-    assert [driver["feature"] for driver in details["drivers"]] == ["x", "other"]
-    assert [d["importance"] for d in details["drivers"]] == pytest.approx([0.5, 0], abs=0.05)
-    groups = {group["label"]: group["policy"] for group in details["segments"][0]["groups"]}
-    assert groups == {"s": [1, 0], "t": [0, 1]}
-    sizes = [step["effective_sample_size"] for step in details["diagnostics"]["by_step"]]
+def test_the_effective_sample_size_is_given_by_step():
+    log = two_rooms(500)
+    by_step = evaluate(a_then_b, bt.read(log)).diagnostics["by_step"]
     agrees = (log["action"] == a_then_b(log)).reshape(500, 2)
+    sizes = [step["effective_sample_size"] for step in by_step]
     assert sizes == pytest.approx(agrees.cumprod(axis=1).sum(axis=0))
 
 

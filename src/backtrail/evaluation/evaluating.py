@@ -12,7 +12,7 @@ from backtrail.evaluation.judgement import Judgement
 from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.result import Evaluation, Subject
 from backtrail.evaluation.sample import sample_of
-from backtrail.evaluation.study import Judged, Study, one_thread, steps_of  # noqa: F401
+from backtrail.evaluation.study import Judged, Study, one_thread
 from backtrail.evaluation.summary import summarise, summarise_nothing
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.logs import Logs, read, read_for
@@ -93,7 +93,7 @@ def evaluate(
 def evaluation_of(
     study: Study,
     policy: TargetPolicy,
-    against: Judged = None,
+    against: TargetPolicy | None = None,
     limits: Sequence[Limit] = (),
     logged: Judged = None,
 ) -> Evaluation:
@@ -101,7 +101,7 @@ def evaluation_of(
     comparison = study.compare(policy, against)
     result = summarise(Judgement.of(study, comparison, limits, logged))
     # The models are too large to outlive the call, for a report that may never be asked for.
-    subject = Subject(study.refit, policy)
+    subject = Subject(study.refit, policy, against)
     return Evaluation(result, comparison.difference, subject, policy.policies[-1].training)
 
 

@@ -84,11 +84,6 @@ class Spread:
             low, high = min(low, other[0]), max(high, other[1])
         return low - self.room[0], high + self.room[1]
 
-    @property
-    def slack(self) -> float:
-        """The room for bias below."""
-        return self.room[0]
-
     def widened(self, below: float, above: float) -> "Spread":
         return replace(self, room=(self.room[0] + below, self.room[1] + above))
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from backtrail.evaluation.comparison import Verdict
-from backtrail.evaluation.explain import explain
 from backtrail.evaluation.intervals import Interval, Spread
 from backtrail.evaluation.study import Study
 from backtrail.evaluation.target import TargetPolicy
@@ -24,6 +23,7 @@ class Subject:
     study: Callable[[], Study]
     """Fits the study again."""
     policy: TargetPolicy
+    against: TargetPolicy | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,10 +122,11 @@ class Evaluation:
         actions = {"kind": "discrete", "labels": [], "logged": [], "policy": []}
         nothing = {"actions": actions, "segments": [], "drivers": []}
         found: dict[str, Any] = nothing | {"training": dict(self.training)}
-        if self.subject is not None:
-            study, policy = self.subject.study(), self.subject.policy
-            final = TargetPolicy(policy.name, policy.policies[-1:])
-            found |= explain(final, study.episodes, study.steps.seed)
+        if (subject := self.subject) is not None:
+            from backtrail.explanation.analysis import Analysis
+
+            analysis = Analysis(subject.study(), subject.policy, subject.against)
+            found |= analysis.details([each["limit"] for each in self.limits])
         return plain(found)  # type: ignore[no-any-return]
 
     def report(self, path: AnyPath, **storage: Any) -> None:

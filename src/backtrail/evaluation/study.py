@@ -208,7 +208,3 @@ def steps_of(
         )
         return Steps.of(episodes, gamma, horizon, seed, silence)
     return steps
-
-
-Study.side = lambda self, target: target  # type: ignore  # Until `auto` has moved.
-Study.logger = None  # type: ignore

@@ -7,7 +7,7 @@ import numpy as np
 from backtrail.evaluation import advice, wording
 from backtrail.evaluation.checks import Check
 from backtrail.evaluation.estimators import FITTED, LABELS, MARGINALISED, SEQUENTIAL
-from backtrail.evaluation.intervals import Estimate, Interval, Spread, effective_size
+from backtrail.evaluation.intervals import Estimate, Interval, effective_size
 from backtrail.evaluation.judgement import Judgement
 from backtrail.evaluation.overlap import effective_rows, step_table
 from backtrail.evaluation.sample import Sample
@@ -90,10 +90,6 @@ def summarise_nothing(
         ],
         "diagnostics": diagnostics,
     }
-
-
-def shown(spread: Spread, withheld: bool) -> dict[str, float | None]:
-    return (Interval(spread.value) if withheld else spread.interval()).to_dict()
 
 
 def _parts(*intervals: Interval) -> dict[str, Any]:
