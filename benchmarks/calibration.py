@@ -1,30 +1,65 @@
 """Are the intervals and verdicts right as often as they say, on processes with exact values?"""
 
 import argparse
+import json
 import tempfile
+import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import binom
 
-import backtrail as bt
-from benchmarks.harness import Results, hardware, print_table, run_peer
+from benchmarks.calibration_logs import CASES, Case
+from benchmarks.harness import Results, hardware, print_table, release_python, run_json, run_peer
 from benchmarks.processes import ACTIONS, PROCESSES, Process
 
-BATCH = 10
+BATCH = 20
 FIRST_SEED = 1000
 """The estimators were developed on logs with lower seeds."""
 PEER_UPDATES = {"bandit, rare clicks": 2000, "5 steps": 3000, "40 steps": 8000, "open": 8000}
 """d3rlpy copies its target every 100 updates, and each copy looks one step further."""
 
 
-def judge(process: Process, seeds: range) -> list[dict]:
-    found = []
-    for seed in seeds:
-        logs = bt.read(process.simulate(seed), **process.reading)
-        result = bt.evaluate(process.rule, logs, gamma=process.gamma).to_dict()
-        found.append({key: result[key] for key in ("verdict", "value", "difference")})
-    return found
+def _case(process: Process) -> Case:
+    gain, options = process.truth()[1], {"gamma": process.gamma}
+    return Case(process.simulate, process.rule, gain, process.reading, options)
+
+
+def all_cases() -> dict[str, Case]:
+    cases = {name: _case(process) for name, process in PROCESSES.items()}
+    for name in ("40 steps", "40 steps, no effect"):
+        options = cases[name].options | {"effect_steps": 0}
+        cases[f"{name}, effects of 0 steps"] = replace(cases[name], options=options)
+    return cases | CASES
+
+
+def judge(name: str, first: int) -> list[dict]:
+    case, keys = all_cases()[name], ("verdict", "value", "difference")
+    warnings.simplefilter("ignore")
+    results = (case.judge(seed).to_dict() for seed in range(first, first + BATCH))
+    return [{key: result[key] for key in keys} for result in results]
+
+
+def judge_as_released(name: str, first: int) -> list[dict]:
+    command = [release_python(), "-m", "benchmarks.calibration", "--batch", name, first]
+    return run_json(command)["runs"]
+
+
+def row(name: str, case: Case, runs: list[dict], released: list[dict]) -> list[str]:
+    """A `better` is power where the true gain is above zero, and an error elsewhere."""
+    better = sum(run["verdict"] == "better" for run in runs)
+    alarming = case.gain <= 0 and binom.sf(better - 1, len(runs), 0.025) < 0.05
+    shares = [
+        np.mean([covers(run["difference"], case.gain) for run in runs]),
+        np.mean([run["difference"]["low"] is None for run in runs]),
+        better / len(runs),
+    ]
+    held, withheld, said = (f"{share:.0%}" for share in shares)
+    power, error = (said, "") if case.gain > 0 else ("", said + " (too high)" * bool(alarming))
+    before = f"{np.mean([run['verdict'] == 'better' for run in released]):.0%}" if released else ""
+    return [name, str(len(runs)), f"{case.gain:.3g}", held, withheld, power, error, before]
 
 
 def peer_estimate(process: Process, seed: int, updates: int) -> float:
@@ -56,35 +91,37 @@ def covers(interval: dict, truth: float) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", type=int, default=100, help="per process, in tens")
+    parser.add_argument("--logs", type=int, default=100, help=f"per process, in steps of {BATCH}")
+    parser.add_argument("--release-logs", type=int, default=100, help="judged by the release too")
     parser.add_argument("--peer-logs", type=int, default=3, help="per process that d3rlpy runs on")
-    arguments, results = parser.parse_args(), Results("calibration")
-    rows, runs = [], {}
-    for name, process in PROCESSES.items():
-        value, gain = process.truth()
-        runs[name] = [
-            run
-            for first in range(FIRST_SEED, FIRST_SEED + arguments.logs, BATCH)
-            for run in results.measure(
-                f"{name}/{first}", partial(judge, process, range(first, first + BATCH))
-            )
-        ]
-        tallies = [
-            [covers(run["value"], value) for run in runs[name]],
-            [covers(run["difference"], gain) for run in runs[name]],
-            [run["difference"]["low"] is None for run in runs[name]],
-            *([run["verdict"] == said for run in runs[name]] for said in ("better", "worse")),
-        ]
-        shares = [f"{np.mean(tally):.0%}" for tally in tallies]
-        rows.append([name, f"{process.episodes:,}", f"{gain:.3g}", *shares])
-    print(
-        f"{len(runs[name])} logs per process, on {hardware()}. A withheld interval counts as held.\n"
-    )
-    header = ["Process", "Episodes", "True gain", "Value held", "Gain held", "Withheld"]
-    print_table([*header, "`better`", "`worse`"], rows)
+    parser.add_argument("--only", nargs="+", choices=list(all_cases()), metavar="PROCESS")
+    parser.add_argument("--batch", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.batch:
+        print(json.dumps({"runs": judge(arguments.batch[0], int(arguments.batch[1]))}))
+        return
+    results, rows, runs = Results("calibration"), [], {}
+
+    def measured(work, name: str, logs: int) -> list[dict]:
+        batches = (
+            results.measure(f"{work.__name__}/{name}/{first}", partial(work, name, first))
+            for first in range(FIRST_SEED, FIRST_SEED + logs, BATCH)
+        )
+        return [run for batch in batches for run in batch]
+
+    for name, case in all_cases().items():
+        if arguments.only and name not in arguments.only:
+            continue
+        runs[name] = measured(judge, name, arguments.logs)
+        has_new_flags = {*case.reading, *case.options} - {"gamma", "idle"}
+        released = measured(judge_as_released, name, 0 if has_new_flags else arguments.release_logs)
+        rows.append(row(name, case, runs[name], released))
+    print(f"On {hardware()}. A withheld interval counts as held.\n")
+    header = ["Process", "Logs", "True gain", "Gain held", "Withheld", "Power", "False `better`"]
+    print_table([*header, "The release's `better`"], rows)
 
     rows = []
-    for name, updates in PEER_UPDATES.items() if arguments.peer_logs else ():
+    for name, updates in PEER_UPDATES.items() if arguments.peer_logs and not arguments.only else ():
         process, seeds = PROCESSES[name], range(FIRST_SEED, FIRST_SEED + arguments.peer_logs)
         value = process.truth()[0]
         ours = [run["value"]["estimate"] for run in runs[name][: len(seeds)]]

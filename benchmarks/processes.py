@@ -60,7 +60,7 @@ class Process:
         moves, reward = (a.mean(axis=1, keepdims=True) for a in (self.moves, self.reward))
         return replace(self, moves=moves.repeat(3, axis=1), reward=reward.repeat(3, axis=1))
 
-    def simulate(self, seed: int) -> dict[str, np.ndarray]:
+    def simulate(self, seed: int | np.random.Generator) -> dict[str, np.ndarray]:
         rng, states = np.random.default_rng(seed), len(self.start)
         user = np.arange(self.episodes)
         state = rng.choice(states, self.episodes, p=self.start)

@@ -1,9 +1,13 @@
 """Logs as people really keep them, each of which invites a wrong `better`."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 import pytest
+from scipy.stats import norm
 
 import backtrail as bt
+from backtrail.evaluation import Interval
 from benchmarks import calibration_logs as made
 from benchmarks.calibration_logs import CASES
 from tests.evaluation.logs import bandit, holds, sequences, without
@@ -33,9 +37,8 @@ def test_ramp_up_between_files_without_times(tmp_path):
     late = log["time"] >= made.START + np.timedelta64(7, "D")
     for name, rows in {"early": ~late, "late": late}.items():
         part = {key: column[rows] for key, column in without(log, "time").items()}
-        bt.read(part).write(tmp_path / f"{name}.csv", to="flat")
-    roles = {"features": ["x0"], "episode": (), "action": "action", "reward": "reward"}
-    found = bt.evaluate("always:new", bt.read(tmp_path, **roles))
+        pyarrow.csv.write_csv(pa.table(part), tmp_path / f"{name}.csv")
+    found = bt.evaluate("always:new", bt.read(tmp_path))
     assert holds(found.difference, -0.0195)
 
 
@@ -52,8 +55,6 @@ def test_an_honest_log_without_propensities_is_better_and_says_what_would_undo_i
     assert found.verdict == "better"
     odds = found.diagnostics["hidden_cause"]
     # With normal noise, the odds L cost (L - 1/L) * pdf(quantile of 1 / (1 + L)) on half the rows.
-    from scipy.stats import norm
-
     cost = 0.5 * (odds - 1 / odds) * norm.pdf(norm.ppf(1 / (1 + odds)))
     assert cost == pytest.approx(found.difference.low, rel=0.1)
     assert any(f"{odds:.2f}" in reason for reason in found.reasons)
@@ -150,7 +151,7 @@ def test_minimise_keeps_the_users_sign():
     assert holds(found.value, 2) and holds(found.baseline, 2.5) and holds(found.difference, -0.5)
     assert found.lower_bound() == pytest.approx(-found.difference.high)
     assert holds(found.estimators["self_normalised"], 2)
-    assert holds(bt.Interval(**found.comparisons[0]["difference"]), -1)
+    assert holds(Interval(**found.comparisons[0]["difference"]), -1)
     assert "below zero" in found.reasons[0] and "Less is better" in found.quantity
 
 

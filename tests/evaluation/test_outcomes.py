@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import backtrail as bt
+from backtrail.evaluation import Interval
 from backtrail.evaluation.limits import Limit
 from backtrail.spec import OptionError
 from tests.evaluation.logs import a_then_b, bandit, holds, sequences, two_rooms
@@ -23,7 +24,7 @@ def test_personalising_pays_only_if_it_beats_every_single_action():
     crossing = bandit(2000, lambda x, a, rng: a * (x - 0.5) * 4 + rng.normal(size=len(x)))
     found = bt.evaluate(above_half, bt.read(crossing))
     assert list(by_name(found)) == ["always:a", "always:b"]
-    assert all(holds(bt.Interval(**each["difference"]), 0.5) for each in found.comparisons)
+    assert all(holds(Interval(**each["difference"]), 0.5) for each in found.comparisons)
     assert found.reasons[1].startswith("Personalising pays")
     flat = bt.evaluate(
         above_half, bt.read(bandit(2000, lambda x, a, rng: a + rng.normal(size=len(x))))
@@ -78,7 +79,7 @@ def test_each_outcome_has_its_value_baseline_and_difference(campaign):
     assert holds(found.difference, 0.4)
     assert "reward less cost" in found.quantity
     for part, truth in {"value": 0.2, "baseline": 0.15, "difference": 0.05}.items():
-        assert holds(bt.Interval(**found.outcomes["leaves"][part]), truth)
+        assert holds(Interval(**found.outcomes["leaves"][part]), truth)
     assert list(found.outcomes["cost"]["value"].values()) == pytest.approx([0.2] * 3)
 
 

@@ -155,7 +155,7 @@ def show_evaluation(result: Mapping[str, Any]) -> None:
         _show_estimates(result)
         _show_outcomes(result)
     for advice in result["would_settle"]:
-        show(f"To settle it: {advice}")
+        show(f"To settle it: {advice[0].lower()}{advice[1:]}")
     if result["verdict"] == "better":
         show("\nThis assumes:")
         for assumption in result["assumptions"]:

@@ -72,9 +72,11 @@ class Comparison:
             found.append(checks.one_weight_each(steps))
         if models.behaviour.propensity is None:
             return found
+        found += [checks.logged_actions(side.policy) for side in self.judged]
+        # Hidden effects leave only whole-episode weights, whose poor overlap is then a symptom.
+        found += [c for c in self.headline.checks if c.name in ("markov", "effect_steps")]
         for side in self.judged:
             found += [
-                checks.logged_actions(side.policy),
                 checks.overlap(side, self.headline.weighting),
                 checks.weights_average_one(side.policy),
             ]

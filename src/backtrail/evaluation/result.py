@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -152,10 +152,3 @@ class Evaluation:
         )
         reasons = "".join(f"<li>{escape(reason)}</li>" for reason in self.reasons)
         return f"<p>Verdict: <b>{self.verdict}</b></p><table>{rows}</table><ul>{reasons}</ul>"
-
-
-def with_notes(evaluation: Evaluation, notes: list[str]) -> Evaluation:
-    """The same evaluation, with these ahead of its reasons."""
-    return replace(
-        evaluation, _result=evaluation.to_dict() | {"reasons": notes + evaluation.reasons}
-    )

@@ -49,13 +49,16 @@ def quantity(options: ReadOptions, gamma: float, horizon: int | None, steps: Ste
 
 def sample_notes(sample: Sample) -> list[str]:
     notes, used = [], 0 if sample.episodes is None else len(sample.episodes)
+    noun = "row" if sample.episodes is not None and sample.episodes.rows == used else "episode"
+    trained_on = sample.left_out["trained_on"]
     if sample.staged:
         notes.append(
-            f"The policy learned from {counted(sample.staged, 'episode')} here, so each was judged "
-            "with an earlier stage of it, fitted without that episode."
+            f"The policy was trained on these logs, so {counted(sample.staged, noun)} were each "
+            "judged by an earlier stage of it that had not seen them."
+            + (f" Another {trained_on:,} served only for training." if trained_on else "")
         )
-    if count := sample.left_out["trained_on"]:
-        notes.append(f"Left out: {counted(count, 'episode')} that a policy was trained on.")
+    elif trained_on:
+        notes.append(f"Left out: {counted(trained_on, noun)} that a policy was trained on.")
     if sample.unchecked:
         notes.append(
             "It could not be checked whether a policy was trained on these rows, since too many "
@@ -65,7 +68,7 @@ def sample_notes(sample: Sample) -> list[str]:
         notes.append(f"Left out: {counted(count, 'episode')} that began before these logs.")
     if count := sample.left_out["not_sampled"]:
         notes.append(
-            f"To fit in memory, a random sample of {used:,} of the {used + count:,} episodes was used."
+            f"To fit in memory, a random sample of {used:,} of the {used + count:,} {noun}s was used."
         )
     return notes
 
