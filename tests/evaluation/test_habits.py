@@ -39,7 +39,9 @@ def test_ramp_up_between_files_without_times(tmp_path):
         part = {key: column[rows] for key, column in without(log, "time").items()}
         pyarrow.csv.write_csv(pa.table(part), tmp_path / f"{name}.csv")
     found = bt.evaluate("always:new", bt.read(tmp_path))
-    assert holds(found.difference, -0.0195)
+    new = log["action"] == "new"
+    by_file = [rows.mean() * log["reward"][rows & new].mean() for rows in (late, ~late)]
+    assert found.value.estimate == pytest.approx(sum(by_file), abs=0.003)
 
 
 @pytest.mark.parametrize("name", ["segment rule", "interaction", "many stores"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc, ndtri
@@ -16,7 +17,7 @@ _SCREENED = 48
 _BINS = 32
 _FALSE_ALARM = 0.01
 _PRODUCTS = 4
-SETTINGS = {"learning_rate": 0.3, "max_iter": 80, "n_iter_no_change": 5}
+SETTINGS: dict[str, Any] = {"learning_rate": 0.3, "max_iter": 80, "n_iter_no_change": 5}
 
 
 @dataclass(frozen=True)

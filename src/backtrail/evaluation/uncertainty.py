@@ -48,7 +48,7 @@ class Contrast:
     def row_weights(self) -> Column:
         """What multiplies each row's residual, or its reward where the sides' models are alike."""
         weighting = self.headline.weighting
-        return np.sum([sign * s.policy.row_weights(weighting) for sign, s in self.signed], axis=0)
+        return self._sum(lambda side: side.policy.row_weights(weighting))
 
     @cached_property
     def _plain(self) -> Column:
