@@ -1,15 +1,16 @@
-"""Shuffled Parquet rows to an episode store, against DuckDB alone sorting and writing them.
+"""Shuffled Parquet rows to an episode store, against DuckDB alone and the latest release.
 
 python -m benchmarks.convert [--rows 10000000] [--repeats 3]
 """
 
 import argparse
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Results, hardware, print_table
+from benchmarks.harness import Results, hardware, print_table, release_python
 from benchmarks.shuffled_log import STEPS, measure, write_shuffled_log
 
 _DUCKDB = """
@@ -21,22 +22,25 @@ database.read_parquet(sys.argv[1]).order("episode, time").write_parquet(sys.argv
 
 
 def compare(rows: int, repeats: int) -> dict[str, Any]:
-    """Both run as fresh processes, in turn, so start-up counts. The best time of each is kept."""
+    """All run as fresh processes, in turn, so start-up counts. The best time of each is kept."""
     with tempfile.TemporaryDirectory(prefix="backtrail-benchmark-") as scratch:
         log, store, sorted_file = (Path(scratch) / x for x in ("log", "store", "sorted.parquet"))
         write_shuffled_log(log, rows)
-        runs: dict[str, list[dict[str, Any]]] = {"duckdb": [], "backtrail": []}
+        runs: dict[str, list[dict[str, Any]]] = {"duckdb": [], "release": [], "backtrail": []}
         for _ in range(repeats):
             runs["duckdb"].append(measure("-c", _DUCKDB, log / "*.parquet", sorted_file))
             sorted_file.unlink()
-            ours = measure("-m", "backtrail", "convert", log, "--out", store, "--json")
-            shutil.rmtree(store)
-            found = ours.pop("result")
-            if (found["rows"], found["episodes"]) != (rows, -(-rows // STEPS)):
-                raise RuntimeError(
-                    f"Converted {found['rows']} rows in {found['episodes']} episodes."
+            for name, python in (("release", release_python()), ("backtrail", sys.executable)):
+                run = measure(
+                    "-m", "backtrail", "convert", log, "--out", store, "--json", python=python
                 )
-            runs["backtrail"].append(ours)
+                shutil.rmtree(store)
+                found = run.pop("result")
+                if (found["rows"], found["episodes"]) != (rows, -(-rows // STEPS)):
+                    raise RuntimeError(
+                        f"{name} made {found['episodes']} episodes of {found['rows']} rows."
+                    )
+                runs[name].append(run)
     return {name: min(times, key=lambda run: run["seconds"]) for name, times in runs.items()}
 
 
@@ -48,18 +52,28 @@ def main() -> None:
     results, table = Results("convert"), []
     for rows in (arguments.rows // 10, arguments.rows):
         found = results.measure(f"{rows}", lambda rows=rows: compare(rows, arguments.repeats))
-        theirs, ours = found["duckdb"], found["backtrail"]
+        theirs, release, ours = found["duckdb"], found["release"], found["backtrail"]
         table.append(
             [
                 f"{rows:,}",
                 *(
                     f"{run['seconds']:.1f} s, {run['peak_bytes'] / 1e9:.2f} GB"
-                    for run in (theirs, ours)
+                    for run in (theirs, release, ours)
                 ),
-                f"{ours['seconds'] / theirs['seconds']:.2f}",
+                *(f"{ours['seconds'] / peer['seconds']:.2f}" for peer in (theirs, release)),
             ]
         )
-    print_table(["Rows", "DuckDB alone", "backtrail convert", "Time against DuckDB"], table)
+    print_table(
+        [
+            "Rows",
+            "DuckDB alone",
+            "The release",
+            "backtrail convert",
+            "Against DuckDB",
+            "Against the release",
+        ],
+        table,
+    )
     print(f"Target at 10 million rows: at most 1.5. Measured on {hardware()}.")
 
 

@@ -37,12 +37,12 @@ def write_shuffled_log(folder: Path, rows: int) -> None:
         )
 
 
-def measure(*arguments: object) -> dict[str, Any]:
+def measure(*arguments: object, python: object = sys.executable) -> dict[str, Any]:
     """Run Python in a process of its own. Gives its time, its peak resident size and its JSON."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
         # A child's peak starts at its parent's, so a small process stands between the two.
-        command = [sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)]
+        command = [sys.executable, "-c", _MEASURE, *map(str, (python, *arguments))]
         status = subprocess.run(command, stdout=output, stderr=errors).returncode
         seconds = time.perf_counter() - start
         output.seek(0)

@@ -1,14 +1,13 @@
 """Things in a log that are valid, and probably not what its owner meant."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
-from backtrail.logs.ingest.names import fold
-from backtrail.spec import ContinuousActions, DiscreteActions, ReadOptions, spell
+from backtrail.spec import ContinuousActions, ReadOptions, spell
 
 _ENOUGH_ROWS = 20
 
@@ -63,12 +62,9 @@ def of_totals(summary: Mapping[str, Any]) -> Iterator[str]:
 
 def of_sample(episodes: Episodes) -> Iterator[str]:
     for feature in episodes.spec.features:
-        yield from _of_spelling(f"The feature {feature.name!r}", feature.categories)
         if episodes.rows >= _ENOUGH_ROWS and feature.kind in ("number", "vector"):
             yield from _of_outliers(feature.name, episodes.features[feature.name])
     actions = episodes.spec.actions
-    if isinstance(actions, DiscreteActions):
-        yield from _of_spelling("The action", [x for x in actions.labels if isinstance(x, str)])
     if isinstance(actions, ContinuousActions) and not actions.declared and episodes.rows >= 100:
         low, high = np.nanquantile(episodes.action[:, 0], [0.1, 0.9])
         if actions.high[0] - actions.low[0] > 50 * (high - low) > 0:
@@ -76,15 +72,6 @@ def of_sample(episodes: Episodes) -> Iterator[str]:
                 f"Most actions lie within {low:.3g}..{high:.3g}, but they reach {actions.low[0]:.3g}.."
                 f"{actions.high[0]:.3g}. If they were clipped when applied, give --action-bounds."
             )
-
-
-def _of_spelling(subject: str, texts: Sequence[str]) -> Iterator[str]:
-    plain: dict[str, str] = {}
-    for text in texts if len(texts) <= 1000 else ():
-        twin = plain.setdefault(fold(text).rstrip("."), text)
-        if twin != text and len(text) > 1:
-            yield f"{subject} has both {twin!r} and {text!r}, which count as different."
-            return
 
 
 def _of_outliers(name: str, values: Column) -> Iterator[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from backtrail.episodes import Column, End, Episodes, concatenate
 from backtrail.episodes.blocks import episode_range
 from backtrail.logs import diagnosis
+from backtrail.logs.ingest.facts import near_twins
 from backtrail.logs.ingest.roles import NONE, ROLES
 from backtrail.spec import DiscreteActions, Feature
 from backtrail.spec.plain import plain
@@ -172,6 +173,7 @@ def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
         warnings += diagnosis.of_ends(logs.options, summary, totals.terminated_at, stranded, sample)
         warnings += diagnosis.of_totals(summary)
         warnings += diagnosis.of_sample(sample)
+        warnings += [x for x in near_twins(logs.spec) if x not in warnings]
     if feature_statistics:
         summary["findings"] = [finding.to_dict() for finding in logs.findings]
         warnings += [finding.message for finding in logs.findings]

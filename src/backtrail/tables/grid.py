@@ -1,5 +1,6 @@
 """What CSV files and spreadsheets share: a grid of text, with a header somewhere near its top."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.spec import LogError
-from backtrail.tables.arrays import UNTYPED, by_distinct, text_bytes, untyped_field
+from backtrail.tables.arrays import UNTYPED, by_distinct, text_bytes, untyped_field, whole
 from backtrail.tables.escaping import unescape
+from backtrail.tables.numbers import is_marker, read_numbers
 from backtrail.tables.options import TableOptions
 from backtrail.tables.totals import total_rows
 
@@ -73,6 +75,9 @@ def tidy_rows(
     for batch in batches:
         schema = pa.schema(field.with_metadata(metadata) for field in batch.schema)
         table = _data_rows(pa.Table.from_arrays([*map(_tidy, batch.columns)], schema=schema))
+        if not size and _starts_with_units(table):
+            warnings.append(f"{name}: passed over the row of units below the header.")
+            table = table.slice(1)
         if (size := size + table.nbytes) > _REPORT_BYTES and table.num_rows:
             yield from held
             held = []
@@ -88,6 +93,15 @@ def tidy_rows(
         )
         table = table.take(np.delete(np.arange(table.num_rows), totals))
     yield table
+
+
+def _starts_with_units(table: pa.Table) -> bool:
+    """Whether the first row has words above several columns of numbers, and no digit at all."""
+    if not table.num_rows or any(re.search(r"\d", x[0].as_py() or "") for x in table.columns):
+        return False
+    tops = [whole(column.slice(0, 6)) for column in table.columns]
+    units = [x[:1] for x in tops if len(x) > 3 and np.isfinite(read_numbers(x[1:]).read(".")).all()]
+    return sum(is_marker(unit)[0].as_py() is False for unit in units) > 1
 
 
 def _data_rows(table: pa.Table) -> pa.Table:

@@ -20,7 +20,7 @@ from backtrail.tables.options import TableOptions
 _GAP = r"(?:[\s,]|(?:```|#|//)[^\n]*+)*+"
 """Between objects there may be comments, and the fence of a block of code."""
 _START = re.compile(_GAP + r'(\[\s*)?\{\s*["}]')
-_STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"')
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 
 
 def parse_objects(text: bytes) -> pa.Table | None:
@@ -65,21 +65,21 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
 
 
 def _batches(file: LogFile, encoding: str) -> Iterator[pa.Table]:
-    line = 1
-    if head_text(file).lstrip().startswith("["):
-        yield _parse_slowly(file, "".join(text_blocks(file, encoding, longest=-1)), line)
-        return
-    for block in text_blocks(file, encoding):
+    line, blocks = 1, text_blocks(file, encoding)
+    is_array = head_text(file).lstrip().startswith("[")
+    for block in ["".join(text_blocks(file, encoding, longest=-1))] if is_array else blocks:
         text = unicodedata.normalize("NFC", block)
-        table = parse_objects(text.encode())
+        table = None if is_array else parse_objects(text.encode())
         yield _parse_slowly(file, text, line) if table is None else table
         line += text.count("\n")
 
 
 def _parse_slowly(file: LogFile, text: str, line: int) -> pa.Table:
     """Python's parser takes columns of mixed types, and says where a fault is."""
-    if _depth(_STRING.sub(b"", text.encode())) > MAX_NESTING:
+    if _depth(re.sub(_STRING, "", text).encode()) > MAX_NESTING:
         raise LogError(f"{file.name}: values are nested more than {MAX_NESTING} levels deep.")
+    if re.search(r",\s*[]}]", text):  # People leave a comma after the last item.
+        text = re.sub(rf"({_STRING})|,(?=\s*[]}}])", r"\1", text)
     decoder, gap = json.JSONDecoder(strict=False), re.compile(_GAP)
     records: list[Any] = []
     at = 0

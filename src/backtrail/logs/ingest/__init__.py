@@ -19,10 +19,7 @@ from backtrail.logs.ingest.spill import partition_hashes
 from backtrail.logs.ingest.survey import Survey
 from backtrail.logs.ingest.typed import typed_tables
 
-Batch = InputBatch
-
 __all__ = [
-    "Batch",
     "Facts",
     "Input",
     "InputBatch",

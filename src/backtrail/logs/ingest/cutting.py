@@ -94,9 +94,8 @@ def cut_episodes(
     tally["lone"] += int((marks.only & ~pending & ~_earlier(closed_by_row, False)).sum())
     is_last = is_decision & (marks.closes | closed_by_row)
     if facts.plan.step_flags and "reward" in table.column_names:
-        tally["paid_last"] += np.count_nonzero(
-            to_numpy(table["reward"])[order.rows[marks.only & ~pending]]
-        )
+        closing_rewards = to_numpy(table["reward"])[order.rows[marks.only & ~pending]]
+        tally["paid_last"] += int(np.count_nonzero(closing_rewards))
     limit = facts.plan.options.time_limit
     clocked = np.zeros(len(is_last), bool)
     if limit and not facts.plan.keyed:

@@ -1,12 +1,14 @@
 """What holds for a log as a whole, so that its parts can be assembled apart."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from backtrail.episodes import Column
 from backtrail.logs.ingest.actions import action_space, by_label
 from backtrail.logs.ingest.inputs import Request
+from backtrail.logs.ingest.names import fold
 from backtrail.logs.ingest.ordering import goes_by_time
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.reward_table import RewardTable, read_reward_table
@@ -73,6 +75,7 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
     spec = LogSpec(
         features=surveyed_features(plan, survey), actions=action_space(plan, survey, warnings)
     )
+    warnings += near_twins(spec)
     rewards = read_reward_table(request, plan)
     warnings += rewards.warnings if rewards else ()
     propensity = plan.column("propensity") or plan.column("log_propensity")
@@ -126,6 +129,21 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
         source_names=_source_names(plan, survey),
         warnings=tuple(warnings),
     )
+
+
+def near_twins(spec: LogSpec) -> Iterator[str]:
+    """Warnings on labels and categories that differ in no more than case, spacing or a full stop."""
+    texts = {f"The feature {feature.name!r}": feature.categories for feature in spec.features}
+    texts["The action"] = tuple(
+        x for x in getattr(spec.actions, "labels", ()) if isinstance(x, str)
+    )
+    for subject, spellings in texts.items():
+        plain: dict[str, str] = {}
+        for text in spellings if len(spellings) <= 1000 else ():
+            twin = plain.setdefault(fold(text[:200]).rstrip(".") + text[200:], text)
+            if twin != text and len(text) > 1:
+                yield f"{subject} has both {twin[:60]!r} and {text[:60]!r}, which count as different."
+                break
 
 
 def _action_costs(request: Request, plan: Plan, actions: Actions) -> Column | None:
