@@ -1,9 +1,9 @@
 """Where a log's blocks come from: memory, or another source with a change applied to each block."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -51,15 +51,15 @@ class Held:
         return episode_range(self.whole, self._edges[index], self._edges[index + 1])
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Census:
     spec: LogSpec
-    kept: list[int]
-    block_rows: list[int]
-    episodes: int
-    nbytes: int
-    agents: tuple[str, ...]
-    has_next: bool
+    kept: list[int] = field(default_factory=list)
+    block_rows: list[int] = field(default_factory=list)
+    episodes: int = 0
+    nbytes: int = 0
+    agents: tuple[str, ...] = ()
+    has_next: bool = False
 
 
 class Changed:
@@ -70,44 +70,22 @@ class Changed:
 
     @cached_property
     def _census(self) -> _Census:
-        spec, rows, agents = self._source.spec, {}, set[str]()
-        episodes = size = after = 0
+        census = _Census(self._source.spec)
         for index in range(len(self._source.block_rows)):
             if len(block := self._change(self._source.block(index))):
-                spec, rows[index] = block.spec, block.rows
-                episodes, size, after = (
-                    episodes + len(block),
-                    size + nbytes(block),
-                    after + len(block.after_rows),
-                )
-                agents.update(_agents(block))
-        return _Census(
-            spec, [*rows], [*rows.values()], episodes, size, (*sorted(agents),), bool(after)
-        )
+                census.spec = block.spec
+                census.kept.append(index)
+                census.block_rows.append(block.rows)
+                census.episodes += len(block)
+                census.nbytes += nbytes(block)
+                census.agents = tuple(sorted({*census.agents, *_agents(block)}))
+                census.has_next |= bool(len(block.after_rows))
+        return census
 
-    @property
-    def spec(self) -> LogSpec:
-        return self._census.spec
-
-    @property
-    def block_rows(self) -> Sequence[int]:
-        return self._census.block_rows
-
-    @property
-    def episodes(self) -> int:
-        return self._census.episodes
-
-    @property
-    def nbytes(self) -> int:
-        return self._census.nbytes
-
-    @property
-    def agents(self) -> tuple[str, ...]:
-        return self._census.agents
-
-    @property
-    def has_next(self) -> bool:
-        return self._census.has_next
+    def __getattr__(self, name: str) -> Any:
+        if name not in _Census.__annotations__:
+            raise AttributeError(name)
+        return getattr(self._census, name)
 
     def block(self, index: int) -> Episodes:
         return self._change(self._source.block(self._census.kept[index]))

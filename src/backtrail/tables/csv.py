@@ -61,7 +61,7 @@ def _tables(file: LogFile, settings: TableOptions, warnings: list[str]) -> Itera
         yield from header_only(file.name, rows[at : at + 1])
         return
     names = column_names(file.name, _fitted(rows[at], body))
-    # Arrow needs each row in one block. A block of ours is longer than 2 MiB by one line at most.
+    # Arrow needs each row in one block, and a character may take four bytes.
     block_size = 2**21 + 4 * max(longest - 2**21, 0)
     dialect = settings.replace(delimiter=delimiter, encoding="utf-8" if rewrite else encoding)
     with _rewritten(file, encoding, rewrite) as path:

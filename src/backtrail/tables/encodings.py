@@ -24,13 +24,16 @@ def text_blocks(file: LogFile, encoding: str, longest: int = MAX_ROW_BYTES) -> I
     """Whole lines, a few megabytes at a time."""
     try:
         with file.local().open(encoding=encoding, newline="") as stream:
-            while text := stream.read(2**21):
+            size = 2**21
+            while text := stream.read(size):
                 if len(rest := stream.readline(longest)) == longest:
                     raise LogError(
                         f"{file.name}: a line is longer than the limit of {longest:,} bytes. "
                         "Rows this large belong in Parquet."
                     )
                 yield text.lstrip("\ufeff") + rest
+                # Each block costs something for every column, so wide tables get large ones.
+                size = max(size, min(512 * len(rest), 2**24))
     except UnicodeError:
         raise _undecodable(file, encoding) from None
 

@@ -17,12 +17,13 @@ _MARKERS = r"^(|na|n/a|n\.a\.|-?nan|nat|null|none|nil|<na>|\\n|-+|—|–|\.|\?|
 
 # With a decimal point. Swapping points and commas gives the other habit.
 _DIGITS = r"^(\d+|[1-9]\d{0,2}(,\d\d\d)+|[1-9]\d?(,\d\d)+,\d\d\d)(\.\d+)?([eE][+-]?\d+)?$"
-_PARTS = r"^(?P<before>\D{0,16})(?P<digits>\d(?:[\d.,' ’eE+-]{0,400}\d)?)(?P<after>\D{0,16})$"
+_BARE = r"^(-?\d([.,]?\d|[eE][-+]?\d)*)?$"
 _REWRITES = (
     (r"^([^-\d]+)-([^-\d]*)$|^-([^-\d]+)$", r"\10\2\3"),  # An accountant's zero: $ -
     (r"(^|[-+(\p{Sc}])([.,]\d)", r"\10\2"),  # .5
     (r"(\d)[.,]-*(\D*)$", r"\1\2"),  # 12. and 12,-
 )
+_LONGEST = 400
 _SIGNS = {"#": 1, "+#": 1, "-#": -1, "#-": -1, "(#)": -1}
 _LOOKALIKES = str.maketrans("−–٫٬", "--.,", "\u200e\u200f\u061c")
 
@@ -68,22 +69,39 @@ def read_numbers(text: pa.Array) -> Numbers:
     text = text.fill_null("")
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         text = pa.array(map(_in_plain_digits, text.to_pylist()), pa.string())
-    for pattern, replacement in _REWRITES:
-        text = pc.replace_substring_regex(text, pattern, replacement)
-    before, digits, after = pc.extract_regex(text, _PARTS).flatten()
-    frames = pc.binary_join_element_wise(before, after, "#").fill_null("").dictionary_encode()
-    meanings = np.array([*map(_meaning, frames.dictionary.to_pylist())], object).reshape(-1, 2)
-    factors, marks = meanings[to_numpy(frames.indices)].T
-    swapped = digits = pc.replace_substring_regex(digits, r"[ '’](\d\d\d)\b", r"\1")
-    for old, new in ((".", "_"), (",", "."), ("_", ",")):
+    if (is_short := pc.less(pc.binary_length(text), _LONGEST)).false_count:
+        text = pc.if_else(is_short, text, "")
+    if pc.match_substring_regex(text, _BARE).false_count:
+        digits, divisors, marks = _split(text)
+    else:
+        divisors = np.where(to_numpy(pc.starts_with(text, "-")), -1, 1)
+        digits, marks = pc.ascii_ltrim(text, "-"), np.full(len(text), "", object)
+    swapped = digits
+    for old, new in ((".", "\x01"), (",", "."), ("\x01", ",")):
         swapped = pc.replace_substring(swapped, old, new)
 
     def values(spelled: pa.Array) -> Column:
         valid = pc.if_else(pc.match_substring_regex(spelled, _DIGITS), spelled, None)
-        plain = pc.replace_substring(valid, ",", "").cast(pa.float64())
-        return np.asarray(to_numpy(plain) / factors.astype(float))
+        return np.asarray(
+            to_numpy(pc.replace_substring(valid, ",", "").cast(pa.float64())) / divisors
+        )
 
     return Numbers(values(digits), values(swapped), marks)
+
+
+def _split(text: pa.Array) -> tuple[pa.Array, Column, Column]:
+    """Each cell's digits, what to divide them by, and its mark."""
+    for pattern, replacement in _REWRITES:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    frames = pc.replace_substring_regex(text, r"\d(.*\d)?", "#").dictionary_encode()
+    meanings = np.array([*map(_meaning, frames.dictionary.to_pylist())], object).reshape(-1, 2)
+    divisors, marks = meanings[to_numpy(frames.indices)].T
+    digits = pc.replace_substring_regex(text, r"^\D+|\D+$", "")
+    return (
+        pc.replace_substring_regex(digits, r"[ '’](\d\d\d)\b", r"\1"),
+        divisors.astype(float),
+        marks,
+    )
 
 
 def _in_plain_digits(cell: str) -> str:
@@ -95,7 +113,12 @@ def _meaning(frame: str) -> tuple[float, str]:
     """What to divide the digits by, and the mark, where `#` stands for the digits: `($#)`."""
     signs = re.sub(r"[^-+()#]", "", frame)
     mark = re.sub(r"[-+()\s]", "", frame).strip("#")
-    if signs not in _SIGNS or not all(map(_may_mark, mark)) or mark.startswith((".", "/")):
+    if (
+        signs not in _SIGNS
+        or len(mark) > 12
+        or not all(map(_may_mark, mark))
+        or mark.startswith((".", "/"))
+    ):
         return np.nan, ""
     return _SIGNS[signs] * (100 if mark == "%" else 1), mark
 

@@ -1,5 +1,7 @@
 """`inspect` and `convert`."""
 
+import errno
+import os
 import subprocess
 import sys
 
@@ -147,3 +149,45 @@ def test_open_bandit_log(cli, data):
     kinds = [feature["kind"] for feature in found["features"]]
     assert kinds == ["number"] + ["category"] * 4 + ["number"] * 80
     assert len(found["warnings"]) == 1
+
+
+_CONVERT_AND_WAIT = """
+import sys, time
+from backtrail.cli.app import main
+from backtrail.logs import ingest
+
+def wait(*_):
+    print("spilled", flush=True)
+    time.sleep(60)
+
+ingest.settle = wait
+main()
+"""
+
+
+@pytest.mark.slow
+def test_left_behind(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    path = write(tmp_path, "episode,action,reward\n" + "1,a,1\n" * 5000)
+    arguments = ["convert", path, "--out", tmp_path / "store", "--memory", "10KB"]
+    with subprocess.Popen(
+        [sys.executable, "-c", _CONVERT_AND_WAIT, *arguments],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(scratch)},
+    ) as process:
+        assert process.stdout.readline() == b"spilled\n" and any(scratch.rglob("*.arrow"))
+        process.terminate()
+    assert process.returncode == 143
+    assert sorted(x.name for x in tmp_path.rglob("*")) == ["log.csv", "scratch"]
+
+
+def test_a_full_disk_is_not_bad_input(cli, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = write(tmp_path, LOG)
+    for target, memory in (("pyarrow.ipc.new_stream", "10"), ("os.fsync", "1GB")):
+        with monkeypatch.context() as patch:
+            patch.setattr(target, full)
+            arguments = ["convert", path, *ROLES, "--out", tmp_path / "store", "--memory", memory]
+            assert "space" in cli(*arguments, status=1).err

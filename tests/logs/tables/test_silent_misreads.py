@@ -373,3 +373,17 @@ def test_float_pixels_are_not_silently_a_vector():
 
 def test_read_shows_every_option_as_a_keyword():
     assert inspect.signature(bt.read).parameters.keys() >= ReadOptions.model_fields.keys()
+
+
+def test_a_row_of_units_is_passed_over(tmp_path):
+    logs = bt.read(write(tmp_path, "action,x,reward\n,years,EUR\n" + BODY))
+    assert logs.load().reward.tolist() == [1, 2, 3, 4] and warned(logs, "row of units")
+
+
+def test_json_as_people_type_it(tmp_path):
+    text = '[{"action": "e\u0301,]", "reward": 1,},\n {"action": "\u00e9,]", "reward": 2},\n]'
+    assert taken(bt.read(write(tmp_path, text, "log.json"))) == ["\u00e9,]"] * 2
+
+
+def test_labels_that_differ_only_in_case_are_told():
+    assert warned(bt.read(table(action=["mail", "MAIL"])), "both 'MAIL' and 'mail'")

@@ -203,8 +203,9 @@ class ColumnProfile:
         classes = {"marker": to_numpy(is_marker(distinct)), "word": words, "yes_no": yes_no}
         if pc.any(pc.match_substring_regex(distinct, r"\pN")).as_py():
             classes |= self._add_spelled_numbers(distinct, counts, source, example)
-            classes["date"] = to_numpy(is_date(distinct)) & ~classes["number"]
-            if classes["date"].any():
+            if not classes["number"].all():
+                classes["date"] = to_numpy(is_date(distinct)) & ~classes["number"]
+            if np.any(classes.get("date")):
                 orders = zip(
                     ("day_first", "month_first", "either"), date_orders(distinct), strict=True
                 )
