@@ -190,4 +190,5 @@ def test_a_full_disk_is_not_bad_input(cli, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(target, full)
             arguments = ["convert", path, *ROLES, "--out", tmp_path / "store", "--memory", memory]
-            assert "space" in cli(*arguments, status=1).err
+            done = cli(*arguments)
+        assert done.status == 1 and "space" in done.err
