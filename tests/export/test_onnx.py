@@ -7,7 +7,8 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from scipy import stats
 
-from backtrail.policy import Policy, mix
+from backtrail.policy import Policy, Regression, mix
+from backtrail.regression import Forest, Model
 from backtrail.spec import CompositeActions, DiscreteActions, Feature, PolicyError
 from tests.policy.examples import (
     ENCODERS,
@@ -202,3 +203,25 @@ def test_a_users_encoder_exports_or_says_why_not(export, tmp_path):
         chances(policy.act(rows, probabilities=True)),
         atol=1e-5,
     )
+
+
+@pytest.mark.parametrize("lowest", [0.1, 1000.0, 1e9])
+def test_a_value_that_is_a_trees_threshold_goes_the_same_way(lowest, tmp_path):
+    prices = lowest + np.arange(200) / 100
+    coding = make_coding(centre=lowest + 0.987, scale=0.577)
+    first = 3 * np.arange(200)
+    # Every threshold that a row is above turns the sign of its score.
+    stumps = Forest(
+        roots=first,
+        column=np.zeros(600, int),
+        threshold=np.repeat(coding.encode({"x": prices}, 200)["numbers"], 3),
+        left=np.column_stack([first + 1, first + 1, first + 2]).ravel(),
+        right=np.column_stack([first + 2, first + 1, first + 2]).ravel(),
+        value=np.tile([0.0, 0, 1, 0, 0, -1], 100)[:, None],
+        loadings=np.array([[0.0, 1, 0]]),
+    )
+    model = Model(np.array([0.5, 0, 0]), np.zeros((1, 3)), (stumps,))
+    Policy.of(coding, Regression(model)).export_onnx(tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    (actions,) = session.run(["action"], onnx_feed(session, [{"x": x} for x in prices]))
+    assert actions.tolist() == ["a", "b"] * 100

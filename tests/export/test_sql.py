@@ -12,7 +12,7 @@ import backtrail as bt
 from backtrail.policy import Policy, Regression, as_policy
 from backtrail.regression import Forest, Lookup, Model
 from backtrail.spec import DiscreteActions, PolicyError, ReadOptions
-from tests.policy.examples import LABELS, PLACE, PLAN, X, fixed_policy, make_coding
+from tests.policy.examples import LABELS, PLACE, PLAN, X, fixed_policy, make_coding, priced
 
 AGE, TOWN, ACTION = 'a"ge; DROP TABLE rows --', "select", "o'ffer ✉"
 OFFERS = ("it's", 'a "b" \\', "'); DROP TABLE rows; -- %s :x ?")
@@ -162,10 +162,6 @@ def test_a_deep_tree_and_a_large_forest_stay_within_the_engines_limits(actions):
     for forests in ((deep,), (deep, stumps)):
         policy = Policy.of(make_coding(), Regression(Model(np.zeros(3), np.zeros((1, 3)), forests)))
         assert actions(policy, table) == policy.act(table)["action"].to_pylist()
-
-
-def priced(policy, *mixture):
-    return policy.replace(deciders={"default": policy.decider_for().with_offsets(mixture)})
 
 
 def test_prices_move_the_choice(actions):

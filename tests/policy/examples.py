@@ -12,7 +12,7 @@ import numpy as np
 
 from backtrail import models
 from backtrail.coding import Coding
-from backtrail.policy import Component, Decider, Policy
+from backtrail.policy import Component, Decider, Policy, Regression
 from backtrail.policy.network import Network
 from backtrail.spec import ContinuousActions, DiscreteActions, Feature, ReadOptions
 
@@ -91,6 +91,16 @@ def fixed_policy(outputs, actions=LABELS, features=(X,), roles=ROLES, log_std=-1
         weights["head.output.bias"] = np.arctanh(outputs)
         weights["head.log_std"] += log_std
     return policy_of(coding, config, models.with_weights(actor, weights), roles, **rule)
+
+
+def priced(policy, *mixture):
+    """The policy's scorer under a mixture of offsets, each given as a share and a number per label."""
+    decider = policy.decider_for()
+    components = tuple(
+        Component(decider.scorers[0], share, offsets=Regression.constant(own, decider.coding))
+        for share, own in mixture
+    )
+    return policy.replace(deciders={"default": Decider(decider.coding, components)})
 
 
 def random_inputs(specs, leading, config, seed=0):

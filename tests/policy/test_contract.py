@@ -18,7 +18,7 @@ import pytest
 import backtrail as bt
 from backtrail.policy import Policy, WeightedSum, as_policy, mix
 from tests.policy import outside
-from tests.policy.examples import onnx_feed
+from tests.policy.examples import onnx_feed, priced
 from tests.serving.conftest import running
 
 ROWS = [{"x": x, "plan": plan} for x in (-1.5, 1.5) for plan in ("member", "guest")]
@@ -54,14 +54,6 @@ def summed():
     return Policy.of(coding, total, read_options=network.read_options)
 
 
-def priced():
-    """`up` costs more than it ever pays."""
-    policy = trained("trees")
-    return policy.replace(
-        deciders={"default": policy.decider_for().with_offsets([(1, [0, 0, -9])])}
-    )
-
-
 # What each does on ROWS, and its gain over the logger, whose value is 1/12.
 KINDS = {
     "constant": (lambda: trained("constant"), ["up"] * 4, 1 / 6),
@@ -71,7 +63,11 @@ KINDS = {
     "network": (lambda: trained("dqn"), BEST, 1.06),
     "outside": (lambda: trained("neighbours"), BEST, 1.06),
     "sum": (summed, BEST, 1.06),
-    "priced": (priced, ["down", "down", "stay", "stay"], 5 / 12),
+    "priced": (
+        lambda: priced(trained("trees"), (0.5, [0, 0, -9]), (0.5, [0, 0, -8])),
+        ["down", "down", "stay", "stay"],
+        5 / 12,
+    ),
     "mixture": (lambda: mix([(0.5, trained("linear")), (0.5, trained("trees"))]), BEST, 1.06),
     "always": (lambda: as_policy("always:stay", simulate(0).spec), ["stay"] * 4, -1 / 12),
 }
@@ -188,6 +184,12 @@ def test_stages_and_fingerprints_are_kept(tmp_path):
     assert (back.trained_on.tolist(), back.fingerprints.tolist()) == ([2**63 + 1], [3, 3])
     assert loaded.with_rule(explore=0.3).stages[0].decider_for().explore == 0.3
     assert mix([(0.5, loaded), (0.5, back)]).fingerprints.tolist() == [3, 3, 2**63 + 1]
+
+
+def test_a_scorer_at_several_prices_is_stored_once(tmp_path):
+    KINDS["priced"][0]().save(tmp_path / "policy")
+    first, second = bt.load(tmp_path / "policy").decider_for().components
+    assert first.scorer is second.scorer
 
 
 def test_scores_of_the_wrong_shape_are_refused():

@@ -12,7 +12,7 @@ from backtrail.policy import Policy, Regression, as_policy
 from backtrail.policy.quotas import within_quotas
 from backtrail.regression import Model
 from backtrail.spec import BacktrailWarning, DiscreteActions, OptionError, ReadOptions
-from tests.policy.examples import PRICES, fixed_policy, make_coding
+from tests.policy.examples import PRICES, fixed_policy, make_coding, priced
 
 CODING = make_coding(centre=0.0, scale=1.0)
 # a is worth 10, b is worth 10 + x, and c is worth 9 + x.
@@ -24,8 +24,7 @@ def scores_of(answer):
 
 
 def test_scores_are_values_in_the_rewards_units_before_any_price():
-    priced = LINE.replace(deciders={"default": LINE.decider_for().with_offsets([(1, [0, -5, -5])])})
-    answer = priced.act({"x": 2}, scores=True)
+    answer = priced(LINE, (1, [0, -5, -5])).act({"x": 2}, scores=True)
     assert (answer["action"], scores_of(answer)) == ("a", [10, 12, 11])
     assert scores_of(LINE.act({"x": 2, "allowed": ["a", "c"]}, scores=True)) == [10, None, 11]
     lower_is_better = LINE.replace(read_options=ReadOptions(minimise=True))

@@ -298,9 +298,5 @@ def _pixels(column: Column, feature: Feature) -> Column:
     return column.astype(np.uint8, copy=False)
 
 
-def category_code(vocabulary: Mapping[str, int], value: Any) -> int:
-    return MISSING if value is None or value != value else vocabulary.get(spell(value), UNKNOWN)
-
-
 def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip(_PADDING)

@@ -15,7 +15,6 @@ from backtrail.policy.decisions import PREFERENCE, PROBABILITY, SCORE, Decisions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.rule import Rule, best_labels
 from backtrail.policy.scorer import Arrays, Scorer, below
-from backtrail.policy.scorers import Regression
 from backtrail.spec import LogError, LogSpec, OptionError, PolicyError
 
 
@@ -208,27 +207,6 @@ class Decider:
 
     def distribution_over(self, episodes: Episodes) -> Any:  # Until callers ask the policy.
         return import_module("backtrail.policy.history").over_episodes(self, episodes)
-
-    def with_offsets(self, mixture: Sequence[tuple[float, Any]]) -> "Decider":
-        """The same scorers with offsets added, in place of any that they had.
-
-        Each entry is a share of the decisions and its offsets: a number for each label, or a scorer
-        where they depend on the row. With two entries, rows that the two decide differently are
-        drawn at random, so that even a constant policy can meet a share exactly.
-        """
-        if self.coding.actions.kind != "discrete":
-            raise PolicyError("Only discrete actions can be given offsets.")
-        offsets = [
-            (share, own if isinstance(own, Scorer) else Regression.constant(own, self.coding))
-            for share, own in mixture
-            if share
-        ]
-        components = tuple(
-            replace(component, share=share * component.share, offsets=own)
-            for component in self.components
-            for share, own in offsets
-        )
-        return Decider(self.coding, components, self.explore)
 
     def with_rule(self, sample: bool | None = None, explore: float | None = None) -> "Decider":
         components = self.components

@@ -8,10 +8,13 @@ import numpy as np
 from backtrail.coding.coding import CATEGORIES, CLIP, IMAGE, MISSING, NUMBERS, UNKNOWN, Coding
 from backtrail.export.onnx.graph import BATCH, Graph
 from backtrail.export.onnx.tracing import Value
+from backtrail.policy import Decider
+from backtrail.policy.scorer import NETWORK
 from backtrail.spec import Feature
 
 _FLOAT32_REACH = 4096
 """Up to this many deviations from zero, float32 keeps a value to a four-thousandth of one."""
+_ROUNDING, _MOST_ERROR = np.float32(2**-24), np.float32(4 * _FLOAT32_REACH)
 _TYPES: dict[str, Any] = {"category": np.str_, "image": np.uint8}
 
 
@@ -37,10 +40,11 @@ def _needing_doubles(coding: Coding) -> list[str]:
     return [name for name, lost in zip(owners, coarse, strict=True) if lost]
 
 
-def code_features(graph: Graph, coding: Coding, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def code_features(graph: Graph, decider: Decider, inputs: Mapping[str, Value]) -> dict[str, Value]:
     """What `Coding.encode` gives."""
+    coding = decider.coding
     width = len(coding.centre) + len(coding.flagged)
-    numbers = _numbers(graph, coding, inputs) if width else graph.filled(np.float32(0), (BATCH, 0))
+    numbers = _numbers(graph, decider, inputs) if width else graph.filled(np.float32(0), (BATCH, 0))
     coded = {NUMBERS: Value(numbers, (BATCH, width), np.float32)}
     if codes := [
         graph("Unsqueeze", graph.look_up(inputs[name].name, {"": MISSING} | known, UNKNOWN), [1])
@@ -51,8 +55,8 @@ def code_features(graph: Graph, coding: Coding, inputs: Mapping[str, Value]) -> 
     return coded | {IMAGE + f.name: inputs[f.name] for f in coding.features if f.kind == "image"}
 
 
-def _numbers(graph: Graph, coding: Coding, inputs: Mapping[str, Value]) -> str:
-    features = coding.numeric_features
+def _numbers(graph: Graph, decider: Decider, inputs: Mapping[str, Value]) -> str:
+    coding, features = decider.coding, decider.coding.numeric_features
     dtype = np.result_type(*(inputs[feature.name].dtype for feature in features)).type
     parts = []
     for feature in features:
@@ -65,6 +69,14 @@ def _numbers(graph: Graph, coding: Coding, inputs: Mapping[str, Value]) -> str:
     missing = graph("IsNaN", values)
     centred = graph("Sub", values, np.array(coding.centre, dtype))
     scaled = graph.cast(graph("Div", centred, np.array(coding.scale, dtype)), np.float32)
+    if any(scorer.kind != NETWORK for scorer in decider.scorers):
+        # A tree's threshold is often a logged value, which rounding must not lift over it.
+        coarse = [inputs[f.name].dtype == np.float32 for f in features for _ in range(f.size)]
+        blur = 2 * np.abs(coding.centre) / coding.scale * coarse
+        error = graph(
+            "Add", graph("Mul", graph("Abs", scaled), np.float32(6)), blur.astype(np.float32)
+        )
+        scaled = graph("Sub", scaled, graph("Mul", graph("Min", error, _MOST_ERROR), _ROUNDING))
     clipped = graph("Clip", scaled, np.float32(-CLIP), np.float32(CLIP))
     numbers = graph("Where", missing, np.float32(0), clipped)
     if not coding.flagged:

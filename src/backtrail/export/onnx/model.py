@@ -54,7 +54,7 @@ class _Export:
         self.inputs: dict[str, str] = {}
         self.outputs: dict[str, str] = {}
         given = self._declare(is_set(policy.read_options.allowed) if mask is None else mask)
-        given["coded"] = [code_features(graph, d.coding, self.features) for d in self.deciders]
+        given["coded"] = [code_features(graph, d, self.features) for d in self.deciders]
         self._finish(trace(graph, self._decide, given))
 
     def _input(self, role: str, dtype: Any, shape: tuple[int, ...] = ()) -> Value:
