@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from backtrail.coding import ACTION, REWARD
 from backtrail.episodes import gather
 from backtrail.replay.devices import across_devices
-from backtrail.replay.table import Layout, Table
+from backtrail.replay.table import BatchLayout, Table
 
 PerRow = Float[Array, " rows"]
 
@@ -93,7 +93,7 @@ def _as_rows(values: Array) -> Array:
     return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
 
 
-def gather_batch(table: Table, layout: Layout, items: Array, weights: Array) -> Batch:
+def gather_batch(table: Table, layout: BatchLayout, items: Array, weights: Array) -> Batch:
     next_inputs = next_slot = real = None
     if layout.sequence is None:
         rows = table.items[items]
@@ -137,7 +137,7 @@ def gather_batch(table: Table, layout: Layout, items: Array, weights: Array) -> 
     )
 
 
-def _inputs(table: Table, layout: Layout, rows: Array, ahead: int = 0) -> dict[str, Array]:
+def _inputs(table: Table, layout: BatchLayout, rows: Array, ahead: int = 0) -> dict[str, Array]:
     """The model's inputs at these rows, or with `ahead=1` at the states after them."""
     inputs, first, last = {}, table.first[rows], table.last[rows]
     for name, view in layout.views:

@@ -11,9 +11,9 @@ import numpy as np
 from backtrail.coding import Coding, coding_of
 from backtrail.episodes import Episodes, EpisodeSource, View
 from backtrail.replay.batch_options import BatchOptions
-from backtrail.replay.feed import Blocks, Feed, LatestPolicy, no_rows
+from backtrail.replay.feed import EpochBlocks, Feed, LatestPolicy, no_rows
 from backtrail.replay.gathering import BatchContents, drawable
-from backtrail.replay.groups import DEFAULT, Group, find_groups
+from backtrail.replay.groups import DEFAULT, PolicyAgents, find_groups
 from backtrail.replay.observations import ObservationLayout
 from backtrail.replay.sources import HasLogs, as_source
 from backtrail.replay.stream import BlockPlan, check_shard
@@ -96,7 +96,7 @@ class Batches(Iterator[dict[str, Any]]):
             source = _Held(source)
         block_rows = options.block_rows or _default_block_rows(source)
         plan = BlockPlan(source, block_rows=block_rows, seed=options.seed, shard=shard)
-        blocks = Blocks(plan, steps, options, hold == "transformed")
+        blocks = EpochBlocks(plan, steps, options, hold == "transformed")
         groups = find_groups(source, options.policy_of)
 
         self.specs: dict[str, LogSpec] = {name: group.spec for name, group in groups.items()}
@@ -170,7 +170,7 @@ def _together(
 
 def _common_length(
     source: EpisodeSource,
-    groups: Mapping[str, Group],
+    groups: Mapping[str, PolicyAgents],
     options: BatchOptions,
     block_rows: int,
     shards: int,

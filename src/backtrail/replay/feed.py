@@ -37,7 +37,7 @@ class LatestPolicy:
         return self._policy
 
 
-class Blocks:
+class EpochBlocks:
     """A shard's transformed episodes. They are held, or made anew each epoch."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Feed:
 
     def __init__(
         self,
-        blocks: Blocks,
+        blocks: EpochBlocks,
         select: Callable[[Episodes], Episodes],
         contents: BatchContents,
         options: BatchOptions,

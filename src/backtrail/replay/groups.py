@@ -12,7 +12,7 @@ DEFAULT = "default"
 
 
 @dataclass(frozen=True)
-class Group:
+class PolicyAgents:
     """The agents that share a policy, or all if `agents` is None, and what they use of the log."""
 
     spec: LogSpec
@@ -34,10 +34,10 @@ class Group:
         return filter(len, blocks)
 
 
-def find_groups(source: EpisodeSource, policy_of: Mapping[str, str]) -> dict[str, Group]:
+def find_groups(source: EpisodeSource, policy_of: Mapping[str, str]) -> dict[str, PolicyAgents]:
     """By policy name. Agents that `policy_of` leaves out share the policy "default"."""
     if not policy_of:
-        return {DEFAULT: Group(source.spec)}
+        return {DEFAULT: PolicyAgents(source.spec)}
     used: dict[str, list[LogSpec]] = {}
     for block in map(source.block, range(len(source.block_rows))):
         if block.agent is None:
@@ -49,7 +49,9 @@ def find_groups(source: EpisodeSource, policy_of: Mapping[str, str]) -> dict[str
     groups = {}
     for name in sorted({policy_of.get(agent, DEFAULT) for agent in used}):
         agents = tuple(agent for agent in used if policy_of.get(agent, DEFAULT) == name)
-        groups[name] = Group(_union(source.spec, [s for a in agents for s in used[a]]), agents)
+        groups[name] = PolicyAgents(
+            _union(source.spec, [s for a in agents for s in used[a]]), agents
+        )
     return groups
 
 

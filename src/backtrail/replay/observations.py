@@ -14,7 +14,7 @@ from backtrail.spec import Feature, LogError, warn
 
 
 @dataclass(frozen=True)
-class _Part:
+class _StoredColumn:
     """Stored compactly and widened batch by batch. The last entry stands for no observation."""
 
     values: Column
@@ -33,7 +33,7 @@ class _Part:
 class Observations:
     """The entries of `Episodes.observations`. Index -1 gives zeros."""
 
-    parts: dict[str, _Part]
+    parts: dict[str, _StoredColumn]
     joined: bool
 
     def take(self, index: Column) -> Any:
@@ -73,14 +73,14 @@ class ObservationLayout:
                 parts |= {feature.name: self._alone(episodes, feature) for feature in features}
         return Observations(parts, self._joined)
 
-    def _alone(self, episodes: Episodes, feature: Feature) -> _Part:
+    def _alone(self, episodes: Episodes, feature: Feature) -> _StoredColumn:
         if feature.kind == "category":
             return self._category(episodes, feature)
         if feature.kind == "image":
-            return _Part(_padded(_pieces(episodes, feature), 0))
+            return _StoredColumn(_padded(_pieces(episodes, feature), 0))
         return self._numbers(episodes, [feature])
 
-    def _numbers(self, episodes: Episodes, features: list[Feature]) -> _Part:
+    def _numbers(self, episodes: Episodes, features: list[Feature]) -> _StoredColumn:
         count = episodes.rows + len(episodes.after_rows)
         widths = [feature.size for feature in features]
         values = np.zeros((count + 1, sum(widths)), np.float32)
@@ -101,9 +101,9 @@ class ObservationLayout:
                     "the batches. Choose another number, or NaN, with missing=."
                 )
         shape = features[0].shape if len(features) == 1 else ()
-        return _Part(values.reshape(count + 1, *shape) if shape else values)
+        return _StoredColumn(values.reshape(count + 1, *shape) if shape else values)
 
-    def _category(self, episodes: Episodes, feature: Feature) -> _Part:
+    def _category(self, episodes: Episodes, feature: Feature) -> _StoredColumn:
         codes = _padded(_pieces(episodes, feature), -1)
         logged = next(f for f in episodes.spec.features if f.name == feature.name)
         if logged.categories != feature.categories:
@@ -112,7 +112,7 @@ class ObservationLayout:
             if ((places[codes] < 0) & (codes >= 0)).any():
                 self._warn_once(f"New categories of {feature.name!r} are all zeros in the batches.")
             codes = places[codes]
-        return _Part(codes, one_hot=len(feature.categories))
+        return _StoredColumn(codes, one_hot=len(feature.categories))
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -140,16 +140,20 @@ def features_of(observations: Any, features: tuple[Feature, ...]) -> dict[str, C
     }
 
 
-def _scaled(episodes: Episodes, coding: Coding) -> dict[str, _Part]:
+def _scaled(episodes: Episodes, coding: Coding) -> dict[str, _StoredColumn]:
     count = episodes.rows + len(episodes.after_rows)
     coded = coding.encode(episodes.observations(), count, episodes.spec.features)
-    parts = {NUMBERS: _Part(_padded([coded[NUMBERS]], 0))} if coding.numeric_features else {}
+    parts = (
+        {NUMBERS: _StoredColumn(_padded([coded[NUMBERS]], 0))} if coding.numeric_features else {}
+    )
     for place, (name, vocabulary) in enumerate(coding.vocabularies.items()):
         codes = _padded([coded[CATEGORIES][:, place]], -1)
-        parts[f"{CATEGORIES}:{name}"] = _Part(codes, one_hot=FIRST_CATEGORY + len(vocabulary))
+        parts[f"{CATEGORIES}:{name}"] = _StoredColumn(
+            codes, one_hot=FIRST_CATEGORY + len(vocabulary)
+        )
     for name in coded:
         if name.startswith(IMAGE):
-            parts[name] = _Part(_padded([coded[name]], 0), factor=1 / 255)
+            parts[name] = _StoredColumn(_padded([coded[name]], 0), factor=1 / 255)
     return parts
 
 

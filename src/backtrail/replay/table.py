@@ -13,7 +13,7 @@ from backtrail.spec import CompositeActions
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """What is fixed when the loop is compiled."""
 
     views: tuple[tuple[str, View], ...]
@@ -55,7 +55,7 @@ class Table(NamedTuple):
 def build_table(
     episodes: Episodes,
     coding: Coding,
-    layout: Layout,
+    layout: BatchLayout,
     gamma: float,
     n_step: int | None = 1,
     capacity: int | None = None,

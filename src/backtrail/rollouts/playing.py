@@ -132,10 +132,8 @@ def _fixed_rule(name: str, spaces: Spaces) -> Policy:
     actions, label = declared_spec(spaces).actions, name.removeprefix("always:")
     if label == name:
         raise OptionError(f"{name} reads a log's column, and an environment has none.")
-    if isinstance(actions, DiscreteActions) and label not in (
-        known := [*map(spell, actions.labels)]
-    ):
-        raise OptionError(
-            f"The environment has no action {label!r}. {suggest(label, known, 'actions')}"
-        )
+    known = [spell(own) for own in actions.labels] if isinstance(actions, DiscreteActions) else None
+    if known and label not in known:
+        hint = suggest(label, known, "actions")
+        raise OptionError(f"The environment has no action {label!r}. {hint}")
     return as_policy(name, LogSpec(features=(), actions=actions))

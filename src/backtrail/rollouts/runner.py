@@ -36,8 +36,6 @@ class AgentGroup:
 
 @dataclass(slots=True, eq=False)
 class _LiveAgent:
-    """A running agent."""
-
     copy: int
     episode: int
     agent: Any

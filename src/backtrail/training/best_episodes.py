@@ -1,5 +1,6 @@
 """Which episodes were played best, as opposed to those that began well or were lucky."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +11,18 @@ _NEIGHBOURS = 10
 _MOST_COMPARED = 2000
 _OPENING_STEPS = 20
 _LEAST_EXPLAINED, _LEAST_LEAD = 0.3, 0.6
+_SPREADINGS = 4
+"""Further rounds of averaging, which spread over all of one logger's episodes."""
 
 
-class Ranking(NamedTuple):
+class EpisodeRanks(NamedTuple):
     merit: Column
     """For each episode; more is better."""
     mixed: bool
     """Whether the opening actions tell loggers of different skill apart."""
 
 
-def rank_episodes(episodes: Episodes) -> Ranking:
+def rank_episodes(episodes: Episodes) -> EpisodeRanks:
     """By return, less what the start state explains.
 
     Where the opening actions explain much of the rest, they identify the logger, and an episode is
@@ -27,16 +30,24 @@ def rank_episodes(episodes: Episodes) -> Ranking:
     the best episodes share one style, which a clone cannot blur.
     """
     returns = episodes.returns()
-    if (expected := _explained(returns, _start_states(episodes))) is not None:
+    if len(episodes) < 3 * _NEIGHBOURS:
+        return EpisodeRanks(returns, mixed=False)
+    expected = _neighbours_mean(_start_states(episodes))(returns)
+    if _explains(expected, returns):
         returns = returns - expected
+
     steps = int(np.clip(np.median(episodes.lengths) // 10, 1, _OPENING_STEPS))
     opened = episodes.lengths >= steps
-    skill = _explained(returns[opened], _openings(episodes.take(opened), steps))
+    of_neighbours = _neighbours_mean(_openings(episodes.take(opened), steps))
+    skill = of_neighbours(returns[opened])
     # Openings may also just foretell a few early failures, which leaves the best like the rest.
-    if skill is None or np.quantile(skill, 0.95) - skill.mean() < _LEAST_LEAD * returns.std():
-        return Ranking(returns, mixed=False)
+    best_lead = np.quantile(skill, 0.95) - skill.mean() > _LEAST_LEAD * returns.std()
+    if not (best_lead and _explains(skill, returns[opened])):
+        return EpisodeRanks(returns, mixed=False)
+    for _ in range(_SPREADINGS):
+        skill = of_neighbours(skill)
     returns[opened] = skill
-    return Ranking(returns, mixed=True)
+    return EpisodeRanks(returns, mixed=True)
 
 
 def best_rows(episodes: Episodes, share: float) -> Column:
@@ -72,16 +83,16 @@ def _openings(episodes: Episodes, steps: int) -> Column:
     return np.nan_to_num(actions.reshape(len(episodes), -1).astype(float))
 
 
-def _explained(values: Column, places: Column) -> Column | None:
-    """The mean value of each one's nearest neighbours, if that predicts its own well."""
+def _neighbours_mean(places: Column) -> Callable[[Column], Column]:
+    """From a value for each place to the mean value of the other places nearest to it."""
     from scipy.spatial import KDTree
 
-    if len(values) < 3 * _NEIGHBOURS:
-        return None
     # Shuffled, or among equal places the neighbours would be those next to it in the file.
-    compared = np.random.default_rng(0).permutation(len(values))[:_MOST_COMPARED]
+    compared = np.random.default_rng(0).permutation(len(places))[:_MOST_COMPARED]
     nearest = compared[KDTree(places[compared]).query(places, _NEIGHBOURS + 1)[1]]
-    is_other = nearest != np.arange(len(values))[:, None]
-    predicted = (values[nearest] * is_other).sum(axis=1) / is_other.sum(axis=1)
-    unexplained = np.mean((values - predicted) ** 2)
-    return predicted if unexplained < (1 - _LEAST_EXPLAINED) * values.var() else None
+    is_other = nearest != np.arange(len(places))[:, None]
+    return lambda values: values[nearest].mean(axis=1, where=is_other)
+
+
+def _explains(predicted: Column, values: Column) -> bool:
+    return bool(np.mean((values - predicted) ** 2) < (1 - _LEAST_EXPLAINED) * values.var())

@@ -13,7 +13,7 @@ from backtrail.models import Actor, Layers, weights_of
 from backtrail.models.encoder_configs import AnyEncoder
 from backtrail.policy import LearnerState, Policy
 from backtrail.policy.network import Network
-from backtrail.replay.groups import Group
+from backtrail.replay.groups import PolicyAgents
 from backtrail.spec import (
     ContinuousActions,
     Frozen,
@@ -54,7 +54,7 @@ class FirstModel(NamedTuple):
 
 def continued(
     name: str,
-    group: Group,
+    group: PolicyAgents,
     log: LogStatistics,
     options: TrainOptions,
     settings: Settings,
@@ -163,7 +163,9 @@ def with_absent_parts(policy: Policy, start: Policy) -> Policy:
     )
 
 
-def _warn_of_what_stays(task: Task, coding: Coding, group: Group, common: CommonSettings) -> None:
+def _warn_of_what_stays(
+    task: Task, coding: Coding, group: PolicyAgents, common: CommonSettings
+) -> None:
     kept = dict(task.layers) | {"shared": task.shared, "reward_scale": coding.reward_scale}
     kept |= {"embedding": getattr(task.encoder, "embedding", common.embedding)}
     if changed := [key for key, value in common.given().items() if kept.get(key, value) != value]:

@@ -23,7 +23,7 @@ CLONE, BEST_EPISODES = "clone", "best-episodes"
 Candidate = tuple[str, dict[str, Any]]
 
 # The best episodes are too few to spare any, and a clone's play improves beyond its least loss.
-_BEST: Candidate = "bc", {"best_episodes": 0.22, "held_out": 0, "averaging": 1000}
+_BEST: Candidate = "bc", {"best_episodes": 0.2, "held_out": 0, "averaging": 1000}
 _FALLBACK_UPDATES = 3000
 # The likeliest winners come first, since a budget drops the last.
 _FEW_DIMENSIONS: dict[str, list[Candidate]] = {
@@ -63,7 +63,7 @@ def _can_simulate(logs: Logs, options: TrainOptions) -> bool:
     )
 
 
-def ladder(logs: Logs, options: TrainOptions) -> dict[str, TrainOptions]:
+def ladder(logs: Logs, options: TrainOptions, sampler: Any = None) -> dict[str, TrainOptions]:
     """The candidates by name, likeliest winner first. A `--set` key goes to those that have it."""
     from backtrail.algorithms.registry import find_algorithm
     from backtrail.training.settings import resolve_settings
@@ -89,7 +89,9 @@ def ladder(logs: Logs, options: TrainOptions) -> dict[str, TrainOptions]:
         chosen = options.replace(
             algorithm=algorithm, set=settings, budget=None, ray=None, workers=None
         )
-        resolve_settings(chosen, actions)  # A wrong key stops all before any trains.
+        resolve_settings(
+            chosen, actions, sampler=sampler
+        )  # A wrong key stops all before any trains.
         found.setdefault(name, chosen)
     if is_settled and options.updates is None:
         found[CLONE] = found[CLONE].replace(updates=_FALLBACK_UPDATES)

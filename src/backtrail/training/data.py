@@ -9,7 +9,7 @@ from backtrail.episodes import Column, Episodes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.logs import Logs
 from backtrail.logs.memory import memory_budget
-from backtrail.replay.groups import Group
+from backtrail.replay.groups import PolicyAgents
 from backtrail.replay.stream import BlockPlan
 from backtrail.replay.transforms import PolicyGetter, Transforms
 from backtrail.spec import LogError, TrainOptions, warn
@@ -75,7 +75,9 @@ class TrainingData:
         self._best_share = common.best_episodes
         self._held_out_below = 0.0
 
-    def statistics(self, groups: Mapping[str, Group], gamma: float) -> dict[str, LogStatistics]:
+    def statistics(
+        self, groups: Mapping[str, PolicyAgents], gamma: float
+    ) -> dict[str, LogStatistics]:
         """Transforms that need a policy cannot run yet, so scalers see the logs without them."""
         found: dict[str, list[LogStatistics]] = {name: [] for name in groups}
         for block in self._one_pass():

@@ -18,7 +18,7 @@ from backtrail.replay.table import Table
 from backtrail.spec import RunError, parse_duration
 from backtrail.training.checkpoints import CHECKPOINT
 from backtrail.training.data import TrainingData
-from backtrail.training.loop import MOST_UPDATES_PER_CALL, Steps, run_updates
+from backtrail.training.loop import MOST_UPDATES_PER_CALL, StepRange, run_updates
 from backtrail.training.monitor import Callback, Monitor, Progress, asks_to_stop, own_metrics
 from backtrail.training.run import Run
 from backtrail.training.selection import Validation
@@ -104,7 +104,7 @@ class Driver:
 
     def _updates(self, count: int) -> tuple[Any, Any, bool]:
         run, processes = self._run, self._run.processes
-        steps = Steps(*map(np.int32, (run.step, count, run.first_step, run.last_step)))
+        steps = StepRange(*map(np.int32, (run.step, count, run.first_step, run.last_step)))
         seed, steps = processes.replicate((np.uint32(run.options.seed), steps))
         learning, sums, finite = run_updates(
             self._programs, self._traced, run.learning, self._tables, seed, steps, processes.mesh

@@ -19,7 +19,7 @@ from backtrail.models import Actor
 from backtrail.replay.batch import Batch, gather_batch
 from backtrail.replay.devices import AXIS, across_devices
 from backtrail.replay.samplers import Sampler
-from backtrail.replay.table import Layout, Table
+from backtrail.replay.table import BatchLayout, Table
 
 MOST_UPDATES_PER_CALL = 1000
 _MOST_METRICS = 16
@@ -34,7 +34,7 @@ class Program:
     algorithm: Algorithm
     optimiser: Optimiser
     sampler: Sampler
-    layout: Layout
+    layout: BatchLayout
     items: int
     """Rows or sequences per update, on each device."""
     averaging: int
@@ -52,7 +52,7 @@ class Learning(NamedTuple):
     """The sampler's state on each device."""
 
 
-class Steps(NamedTuple):
+class StepRange(NamedTuple):
     """Arrays, and not a scan's fixed length, so that one compilation serves any numbers."""
 
     first: Any
@@ -69,13 +69,13 @@ def run_updates(
     learning: dict[str, Learning],
     tables: Mapping[str, Table],
     seed: ArrayLike,
-    steps: Steps,
+    steps: StepRange,
     mesh: Mesh | None,
 ) -> tuple[dict[str, Learning], dict[str, Metrics], Array]:
     """Update every policy. Gives the sums of their metrics, and whether all is finite."""
     arrays, rest = eqx.partition(learning, eqx.is_array)
 
-    def on_device(arrays: Any, tables: Any, settings: Any, seed: Any, steps: Steps) -> Any:
+    def on_device(arrays: Any, tables: Any, settings: Any, seed: Any, steps: StepRange) -> Any:
         tables, numbers = _own(tables), steps.first + jnp.arange(MOST_UPDATES_PER_CALL)
         # Drawn for the whole call at once, which costs a small fraction of drawing them one by one.
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
@@ -118,7 +118,7 @@ def run_updates(
 
 
 def _algorithm_at(
-    program: Program, settings: Mapping[str, ArrayLike], step: Array, steps: Steps
+    program: Program, settings: Mapping[str, ArrayLike], step: Array, steps: StepRange
 ) -> Algorithm:
     """With its traced settings, and this step's learning rate."""
     algorithm = program.algorithm.model_copy(update=settings)
@@ -169,7 +169,7 @@ def update_once(
     table: Table,
     weights: Array,
     seed: ArrayLike,
-    steps: Steps,
+    steps: StepRange,
 ) -> tuple[Learning, Report]:
     """One update on the table's first rows, one for each weight."""
     batch = gather_batch(table, program.layout, jnp.arange(len(weights)), weights)

@@ -10,8 +10,8 @@ import numpy as np
 from backtrail.algorithms import Task
 from backtrail.episodes import Column, Episodes, with_actions
 from backtrail.policy import Policy
-from backtrail.replay.groups import Group
-from backtrail.replay.table import Layout, Table, build_table
+from backtrail.replay.groups import PolicyAgents
+from backtrail.replay.table import BatchLayout, Table, build_table
 from backtrail.spec import LogError, OptionError, TrainOptions
 from backtrail.training.continuing import Blueprint, FirstModel, blueprint_of, continued
 from backtrail.training.defaults import (
@@ -30,7 +30,7 @@ _UPDATES_PER_STEP_OF_HORIZON = 200
 
 @dataclass(frozen=True)
 class PolicySetup:
-    group: Group
+    group: PolicyAgents
     log: LogStatistics
     options: TrainOptions
     settings: Settings
@@ -91,7 +91,7 @@ class PolicySetup:
 
 def set_up(
     name: str,
-    group: Group,
+    group: PolicyAgents,
     log: LogStatistics,
     options: TrainOptions,
     settings: Settings,
@@ -130,7 +130,7 @@ def set_up(
 
 def _defaults(
     settings: Settings,
-    group: Group,
+    group: PolicyAgents,
     log: LogStatistics,
     options: TrainOptions,
     earlier: Blueprint | None,
@@ -144,7 +144,7 @@ def _defaults(
 
 
 def _fresh(
-    group: Group,
+    group: PolicyAgents,
     log: LogStatistics,
     options: TrainOptions,
     settings: Settings,
@@ -168,12 +168,12 @@ def _fresh(
 
 def _layout(
     task: Task, log: LogStatistics, options: TrainOptions, settings: Settings
-) -> tuple[Layout, int]:
+) -> tuple[BatchLayout, int]:
     """The layout, and how many items make a batch."""
     algorithm, views = settings.algorithm, tuple(task.encoder.views.items())
     if any(view.after for _, view in views):
         raise OptionError("An encoder cannot view later rows, since acting has not seen them.")
-    layout = Layout(views, algorithm.bootstraps and log.has_future, extras=algorithm.extras)
+    layout = BatchLayout(views, algorithm.bootstraps and log.has_future, extras=algorithm.extras)
     if not task.encoder.recurrent:
         return layout, options.batch_size
     length, burn_in = min(log.longest, options.sequence_length), 0

@@ -18,7 +18,7 @@ from backtrail.spec import DiscreteActions, LogError, LogSpec, OptionError, RunE
 from backtrail.storage import AnyPath
 from backtrail.training.continuing import blueprint_of
 from backtrail.training.fitting import begin_run
-from backtrail.training.loop import Steps, update_once
+from backtrail.training.loop import StepRange, update_once
 from backtrail.training.parallel import ProcessGroup
 from backtrail.training.settings import resolve_settings
 
@@ -81,7 +81,7 @@ class Trainer:
         episodes = _transitions(batch, self._spec)
         table = setup.table(episodes, slots=2 * episodes.rows, round_up=False)
         weights = np.asarray(batch.get("weight", np.ones(episodes.rows)), np.float32)
-        steps = Steps(*map(np.int32, (run.step, 1, run.first_step, run.last_step)))
+        steps = StepRange(*map(np.int32, (run.step, 1, run.first_step, run.last_step)))
         seed, before = np.uint32(run.options.seed), run.learning[self._name]
         with jax.enable_x64(False):
             after, report = update_once(
