@@ -37,7 +37,16 @@ def percent(share: Any, signed: bool = False) -> str:
     return f"{share:{'+' if signed else ''},.{digits}%}".replace("-", "−")
 
 
+def estimate(interval: Mapping[str, Any], signed: bool = False, key: str = "estimate") -> str:
+    """With as many decimals as the interval's width makes worth reading."""
+    value, low, high = interval[key], interval["low"], interval["high"]
+    if not (known(low) and known(high) and 1e-6 + 1e-5 * abs(value) < high - low < 1e12):
+        return number(value, signed)
+    decimals = max(1 - math.floor(math.log10((high - low) / 2)), 0)
+    return f"{value:{'+' * signed}z,.{decimals}f}".replace("-", "−")
+
+
 def span(interval: Mapping[str, Any] | None, signed: bool = False) -> str:
     if not interval or not (known(interval["low"]) and known(interval["high"])):
         return "no reliable range"
-    return f"{number(interval['low'], signed)} to {number(interval['high'], signed)}"
+    return " to ".join(estimate(interval, signed, key) for key in ("low", "high"))

@@ -7,8 +7,9 @@ from typing import Any
 import jinja2
 
 from backtrail._version import __version__
+from backtrail.reports import decision
 from backtrail.reports.charts import Axis, Lines, interval_axis
-from backtrail.reports.numbers import known, number, percent, round_number, span
+from backtrail.reports.numbers import estimate, known, number, percent, round_number, span
 from backtrail.spec import spell
 from backtrail.spec.plain import plain
 
@@ -16,7 +17,7 @@ _MOST_ACTIONS, _MOST_CURVES = 30, 4
 
 
 def evaluation_page(result: Mapping[str, Any]) -> str:
-    """The report on `Evaluation.details()`, verdict first."""
+    """The report on `Evaluation.details()`: the decision, what the policy does, then the evidence."""
     found = plain(result)
     headline = found["diagnostics"]["headline"]
     estimates = [
@@ -27,14 +28,17 @@ def evaluation_page(result: Mapping[str, Any]) -> str:
         )
         for name, one in sorted(found["estimators"].items(), key=lambda item: item[0] != headline)
     ]
-    gain, baseline = found["difference"]["estimate"], found["baseline"]
-    # A share of a baseline that may be zero or less would mislead.
-    relative = known(gain) and known(baseline["low"]) and baseline["low"] > 0
+    groups = [group for panel in found.get("segments", ()) for group in panel["groups"]]
+    ends = [end for group in groups for end in group["difference"].values()]
     return _render(
         "evaluation.html",
         found,
+        heading=decision.heading(found),
+        what_it_does=decision.what_it_does(found),
+        personalising=decision.personalising(found),
+        relative_gain=decision.relative_gain(found),
+        segment_axis=Axis.over([0, *ends]),
         estimates=estimates,
-        relative_gain=gain / baseline["estimate"] if relative else None,
         curves=_curves((found.get("training") or {}).get("curves") or {}),
     )
 
@@ -93,7 +97,13 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=number, round_number=round_number, percent=percent, span=span, column=_column
+        number=number,
+        round_number=round_number,
+        percent=percent,
+        span=span,
+        estimate=estimate,
+        column=_column,
+        spell=spell,
     )
     environment.tests.update(known=known)
     environment.globals.update(
