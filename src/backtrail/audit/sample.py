@@ -32,11 +32,13 @@ class Variable:
         return np.asarray(~np.isnan(self.values))
 
     @cached_property
+    def distinct(self) -> Column:
+        return np.unique(self.values[self.present])
+
+    @cached_property
     def groups(self) -> Column:
         """A number from 1 for each distinct value, and 0 for a missing one."""
-        groups = np.zeros(len(self.values), np.intp)
-        groups[self.present] = 1 + np.unique(self.values[self.present], return_inverse=True)[1]
-        return groups
+        return np.where(self.present, 1 + np.searchsorted(self.distinct, self.values), 0)
 
     @cached_property
     def levels(self) -> Column:

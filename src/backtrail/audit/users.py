@@ -41,7 +41,7 @@ def repeat_users(sample: Sample, options: ReadOptions) -> Finding | None:
     sample = sample.by_episode()
     candidates = [x for x in sample.variables if _could_name_users(x, sample)]
     # The coarsest grouping holds the others, as users hold sessions.
-    candidates.sort(key=lambda x: x.groups.max())
+    candidates.sort(key=lambda x: len(x.distinct))
     needed = critical(len(candidates)) + 1
     findings = (_grouped_by(x, sample, needed, bool(options.episode)) for x in candidates)
     return max(filter(None, findings), key=lambda finding: finding.undermines, default=None)
@@ -49,6 +49,8 @@ def repeat_users(sample: Sample, options: ReadOptions) -> Finding | None:
 
 def _could_name_users(variable: Variable, sample: Sample) -> bool:
     if variable.kind == "time" or variable.is_entry or not variable.is_whole:
+        return False
+    if len(variable.distinct) < _FEWEST:
         return False
     sizes = np.bincount(variable.groups)[1:]
     if np.count_nonzero(sizes > 1) < max(_FEWEST, 2 * len(np.unique(sample.arm))):
@@ -115,7 +117,7 @@ def _is_id(variable: Variable) -> bool:
     """Text that seldom repeats, or whole numbers that never do, though by chance they would."""
     if variable.is_entry or not variable.is_whole:
         return False
-    values, distinct = variable.values[variable.present], int(variable.groups.max())
+    values, distinct = variable.values[variable.present], len(variable.distinct)
     if distinct < _FEWEST:
         return False
     if variable.kind == "category":

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from backtrail.audit.balance import Balance
 from backtrail.audit.echoes import ALMOST_ALL
 from backtrail.audit.finding import Finding, flag, ignoring
@@ -36,7 +34,7 @@ def _could_be_weights(variable: Variable) -> bool:
     values = variable.values
     if variable.kind != "number" or variable.is_entry or not values.min() > 0:
         return False
-    return 2 <= len(np.unique(values)) <= min(20, len(values) / 20)
+    return 2 <= len(variable.distinct) <= min(20, len(values) / 20)
 
 
 def _thins(variable: Variable, sample: Sample) -> bool:

@@ -15,13 +15,14 @@ from backtrail.evaluation.target import TargetPolicy
 from backtrail.explanation.budget import budget_curve
 from backtrail.explanation.choices import Shares, excerpt, importance
 from backtrail.explanation.imitation import Imitation, can_imitate
-from backtrail.explanation.segments import ROW, Segments
+from backtrail.explanation.segments import Segments
 from backtrail.policy import Policy
 from backtrail.spec.plain import plain
 
 _ROWS = 20_000
 """Shares, rules and importance describe this many rows. Gains rest on all."""
-_DRIVERS = 20
+_DRIVERS, _PANELS = 20, 4
+_ROW = ":row"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,7 @@ class Analysis:
     @cached_property
     def shown(self) -> Episodes:
         episodes = self.study.episodes
-        numbered = episodes.replace(extras={**episodes.extras, ROW: np.arange(episodes.rows)})
+        numbered = episodes.replace(extras={**episodes.extras, _ROW: np.arange(episodes.rows)})
         return excerpt(numbered, _ROWS, self.study.steps.seed)
 
     @cached_property
@@ -58,8 +59,13 @@ class Analysis:
 
     @cached_property
     def segments(self) -> tuple[list[dict[str, Any]], list[str]]:
-        segments = Segments(self.study, self.comparison, self.shown, self.shares)
-        return segments.asked(self.by) if self.by else segments.found(self.importance)
+        """For each column its segments, and notes on them."""
+        own = self.comparison
+        if self.target.acting is not None:
+            own = self.study.compare(TargetPolicy(self.target.name, [self.policy]), self.against)
+        segments = Segments(self.study, self.comparison, own, self.shares, self.shown.extras[_ROW])
+        panels = segments.asked(self.by) if self.by else segments.found(self.importance)
+        return panels, list(segments.notes)
 
     @cached_property
     def imitation(self) -> Imitation | None:
@@ -125,7 +131,7 @@ class Analysis:
                 },
                 **self.rules,
                 "explore": max(decider.explore for decider in self.policy.deciders.values()),
-                "segments": self.segments[0],
+                "segments": self.segments[0][: len(self.by) or _PANELS],
                 "segment_notes": self.segments[1],
                 "drivers": [{"feature": name, "importance": value} for name, value in drivers],
                 "untargeted": self._against_untargeted() if limits and is_discrete else None,

@@ -144,7 +144,7 @@ def _check_feasible(pricing: Pricing) -> None:
         np.array([getattr(x, name) for x in pricing.tried]) for name in ("excess", "error")
     )
     meter = pricing.meter
-    is_noisy = [not meter.is_linear or meter.by_label(limit) is None for limit in meter.limits]
+    is_noisy = [not meter.is_known(limit) for limit in meter.limits]
     if not pricing.mixture(excess - 2 * error * is_noisy).shortfall.any():
         return
     shortfalls = pricing.mixture(excess).shortfall

@@ -8,7 +8,8 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.evaluation.estimating import Reweighting
-from backtrail.evaluation.limits import Limit
+from backtrail.evaluation.intervals import Estimate, mean_by_user
+from backtrail.evaluation.limits import SHARE_TOLERANCE, Limit
 from backtrail.evaluation.study import Study
 from backtrail.learners.limits.plans import Plan, as_decider
 from backtrail.learners.rows import CodedRows
@@ -51,21 +52,45 @@ class Meter:
     def by_label(self, limit: Limit) -> Column | None:
         return self.study.models.by_label(limit.name)
 
+    def is_known(self, limit: Limit) -> bool:
+        """Whether the actions alone settle what is spent, so that no outcome need be estimated."""
+        return self.is_linear and self.by_label(limit) is not None
+
     def __call__(self, plan: Plan) -> Spending:
         policy = self._as_judged(plan)
         excess, error, margin = np.zeros((3, len(self.limits)))
         for place, limit in enumerate(self.limits):
+            estimate, tolerance = self._limited(policy, limit)
+            excess[place] = limit.sign * (estimate.value - limit.bound)
+            excess[place] -= 3e-7 * abs(limit.bound)  # Chances are rounded to 32 bits.
+            if (residuals := self._residuals[place]) is not None:
+                excess[place] -= limit.sign * self._optimism(plan, residuals)
+            error[place] = np.nan_to_num(estimate.error, posinf=0)
+            errors = _MARGIN_IF_KNOWN if self.is_known(limit) else _MARGIN
+            margin[place] = max(errors * error[place] - tolerance, error[place])
+        return Spending(plan, excess, error, margin)
+
+    def _limited(self, policy: Reweighting | Policy, limit: Limit) -> tuple[Estimate, float]:
+        """The quantity that is held against the limit's bound, and how far it may pass that."""
+        steps, level = self.study.steps, limit.bound
+        if isinstance(policy, Reweighting) and self.is_known(limit) and steps.known.all():
+            # The verdict's own figure, without the checks that take most of its time.
+            table = self.by_label(limit)
+            assert policy.choices is not None and table is not None
+            logged = limit.relative * table[self.rows.action]
+            spent = policy.choices.expected[: len(steps)] @ table - logged
+            estimate = mean_by_user(spent, steps.row_weight, self._users)
+            level += np.average(logged, weights=steps.row_weight)
+        else:
             judged = self.study.limit(policy, limit)
             estimate = judged.terms.estimate()
-            excess[place] = limit.sign * (estimate.value - limit.bound)
-            tolerance = judged.room.estimate().value + excess[place]
-            error[place] = np.nan_to_num(estimate.error, posinf=0)
-            is_known = self.is_linear and self.by_label(limit) is not None
-            errors = _MARGIN_IF_KNOWN if is_known else _MARGIN
-            margin[place] = max(errors * error[place] - tolerance, error[place])
-            if self._residuals[place] is not None:
-                excess[place] -= limit.sign * self._optimism(plan, self._residuals[place])
-        return Spending(plan, excess, error, margin)
+            level += limit.relative * ((judged.value.estimate or 0) - estimate.value)
+        return estimate, SHARE_TOLERANCE * abs(level) * (limit.label is not None)
+
+    @cached_property
+    def _users(self) -> Column:
+        episodes = self.rows.episodes
+        return np.unique(episodes.key_hash, return_inverse=True)[1][episodes.episode_of_row]
 
     def _as_judged(self, plan: Plan) -> Reweighting | Policy:
         rows = self.rows
@@ -75,12 +100,8 @@ class Meter:
         chances = sum(share * (greedy.taken[:, None] == labels) for share, greedy in plan)
         allowed = np.ones((1, rows.options)) if rows.allowed is None else rows.allowed
         even = allowed / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
-        chances = ((1 - self.explore) * chances + self.explore * even)[: self._observations]
-        return self.study.choosing("the policy", chances)
-
-    @property
-    def _observations(self) -> int:
-        return len(self.study.steps.observation_rows)
+        chances = (1 - self.explore) * chances + self.explore * even
+        return self.study.choosing("the policy", chances[: len(self.study.steps.observation_rows)])
 
     @cached_property
     def _residuals(self) -> list[Column | None]:
@@ -96,9 +117,8 @@ class Meter:
             found.append(scores.weight / scores.weight.sum() * scores.importance * surprise)
         return found
 
-    def _optimism(self, plan: Plan, residuals: Column | None) -> float:
+    def _optimism(self, plan: Plan, residuals: Column) -> float:
         """What the estimate owes to the policy having seen these very outcomes."""
-        assert residuals is not None
         action, rows = self.rows.action, slice(len(self.rows))
         extra = sum(
             share * (1.0 * (greedy.taken[rows] == action) - (greedy.held_out[rows] == action))

@@ -1,6 +1,7 @@
 """The learner `rules`: the shallow tree with the highest estimated value."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,8 @@ def corrected(problem: Problem, stack: Stack, predicted: Column) -> tuple[Column
     least = 0.002 * float(np.ptp(predicted, axis=1).mean())
     if problem.looks_ahead or rows.grid is not None or len(problem.personalised) < rows.options:
         return predicted, least
-    advantages, held_out = problem.advantages(problem.reward), stack.predictions
+    advantages = replace(problem, kinds=()).advantages(problem.reward)  # No trees: they are slow.
+    held_out = stack.predictions
     taken = np.arange(len(rows)), rows.action
     expected = held_out[taken] - held_out @ rows.counts / rows.counts.sum()
     residual = (advantages.taken - expected) * (advantages.weight > 0)
