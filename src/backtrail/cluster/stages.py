@@ -88,7 +88,7 @@ class Scatter:
         for one in self.shares[number]:
             with named_errors(one.name):
                 content = one.read(self.request.stated)
-            yield from read_batches(one, content, shapes)
+            yield from read_batches(one, content, shapes, self.request)
 
     def _places(self, table: pa.Table) -> Column:
         """By key, or else in runs that keep the log's order: of rows, or of whole files."""
