@@ -226,6 +226,14 @@ class Scenarios:
         assert value.estimate == pytest.approx(evaluate("uniform", logs).value.estimate)
         assert list(played.returns) == list(bt.rollout("random", "CartPole-v1", episodes=6).returns)
 
+    def auto_and_its_verdict_are_the_same_as_on_one_machine(self):
+        logs = bt.read(decisions(), **ROLES, minimise=True)
+        self.ray  # noqa: B018
+        spread, alone = bt.train(logs, ray=ADDRESS, workers=1), bt.train(logs)
+        assert (spread.version, len(spread.stages)) == (alone.version, 4)
+        found, expected = (one.training["evaluation"]["difference"] for one in (spread, alone))
+        assert found == pytest.approx(expected)
+
     def ctrl_c_leaves_nothing_running(self):
         logs, out = write_files(decisions(), self.folder / "endless"), self.folder / "policy"
         bt.read(logs, **ROLES).write(store := self.folder / "endless-store")

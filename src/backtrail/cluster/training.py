@@ -39,7 +39,7 @@ def fit(
     **arguments: Any,
 ) -> Policy:
     """As `training.fit`. Callbacks run here, on the driver, while the workers wait."""
-    from backtrail.cluster.worker import TrainingRequest, work
+    from backtrail.cluster.worker import Assignment, work
 
     began, options = time.perf_counter(), _shared_among(options, workers)
     if not options.policy_of:  # A mistyped name should not wait for workers to start.
@@ -50,7 +50,7 @@ def fit(
         # Workers always resume, since they cannot tell a restart from the start.
         (checkpoints / CHECKPOINT).unlink(missing_ok=True)
     actors = max(options.transform_workers or 0, workers)
-    job = TrainingRequest(
+    job = Assignment(
         logs=logs,
         options=options,
         arguments=arguments | {"workspace": checkpoints, "resume": resume or True},

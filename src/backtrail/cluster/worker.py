@@ -24,7 +24,7 @@ from backtrail.training.parallel import ProcessGroup
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingRequest:
+class Assignment:
     logs: Logs
     options: TrainOptions
     arguments: Mapping[str, Any]
@@ -51,7 +51,7 @@ def work(stored: Any, coordinator: Any) -> None:
         raise
 
 
-def _train(job: TrainingRequest, processes: ProcessGroup, coordinator: Any) -> Policy:
+def _train(job: Assignment, processes: ProcessGroup, coordinator: Any) -> Policy:
     job.driver.enter()
     logging.disable(logging.INFO)  # Ray Train turns these on, and they would reach the user.
     leads, transforms = processes.rank == 0, job.transforms
