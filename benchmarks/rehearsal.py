@@ -1,9 +1,10 @@
-"""Rehearse the recurring loop from a random start, and count promotions where nothing matters.
+"""Rehearse the recurring loop: years of nightly looks at the gate and the watch, and whole projects.
 
-Run `python -m benchmarks.rehearsal [PART ...]`. Nothing here is timed.
+Run `python -m benchmarks.rehearsal [PART ...]`.
 """
 
 import argparse
+import sys
 import tempfile
 import warnings
 from datetime import timedelta
@@ -11,12 +12,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
+from scipy.stats import binomtest
 
 import backtrail as bt
 from backtrail.demo import Process
 from backtrail.demo.process import FIRST_DAY
-from benchmarks.harness import Results, print_table
+from benchmarks import rehearsal_years as quick
+from benchmarks.harness import ROOT, Results, print_table, release_python, run_json
+from benchmarks.rehearsal_project import Trial, whole_project
 
 SCHEDULE = f"[schedule]\nstart = {FIRST_DAY.isoformat()}\nkeep = 2\n"
 
@@ -55,7 +60,7 @@ set = {held_out = 0, reward_scale = 10}
     ),
 }
 
-SHOP = """window = {window}
+SHOP = """window = 14
 [logs]
 path = "logs"
 episode = "user"
@@ -63,13 +68,12 @@ time = "sent_at"
 action = "offer"
 reward = "spend"
 terminated = "terminated"
-[training]
-algorithm = "{algorithm}"
-updates = {updates}
-hidden = {hidden}
-batch_size = 128
-set = {{held_out = 0}}
 """
+
+NO_EFFECT = {
+    "normal, 1,000 a day": Trial([0] * 365, users=1000),
+    "2% conversion, 1,000 a day": Trial([0] * 365, users=1000, conversion=0.02),
+}
 
 
 def make_project(folder: str, config: str) -> bt.Project:
@@ -94,9 +98,12 @@ def control(name: str, seed: int, runs: int) -> dict[str, Any]:
 
 def shop(process: Process, config: str, customers: int, seed: int, days: int) -> dict[str, Any]:
     """Each day's customers are served by the live policy, and arrive as one exported file."""
-    values = []
+    values, greedy = [], process.logging
     with tempfile.TemporaryDirectory() as folder:
-        project, live = make_project(folder, f"{config}seed = {seed}\n"), process.logging
+        project, live = (
+            make_project(folder, f"{config}[training]\nseed = {seed}\n"),
+            process.logging,
+        )
         for day in range(days):
             start = FIRST_DAY + timedelta(days=day)
             log = process.simulate(
@@ -112,16 +119,16 @@ def shop(process: Process, config: str, customers: int, seed: int, days: int) ->
             runs = project.run(start + timedelta(days=1))["runs"]
             if runs[-1]["promoted"]:
                 live = process.probabilities(bt.load(project.current))
+                greedy = process.probabilities(bt.load(project.current).with_rule(explore=0))
             values.append(process.value(live))
     return {
         "values": values,
         "promoted": [run["id"] for run in runs if run["promoted"]],
-        "judged": sum(run["verdict"] is not None for run in runs),
-        "better": sum(run["verdict"] == "better" for run in runs),
+        "share": process.share_of_gain(greedy),
     }
 
 
-def report_control(results: Results, name: str, options: argparse.Namespace) -> None:
+def report_control(results: Results, options: argparse.Namespace, name: str) -> None:
     env, target, _ = CONTROL[name]
     rows = []
     for seed in range(options.seeds):
@@ -136,52 +143,104 @@ def report_control(results: Results, name: str, options: argparse.Namespace) -> 
 
 def report_shop(results: Results, options: argparse.Namespace) -> None:
     process, rows = Process(), []
-    config = SHOP.format(window=14, algorithm="dqn", updates=1000, hidden=[64, 64])
     low, high = process.value(process.logging), process.value(process.best())
     for seed in range(options.seeds):
-        work = partial(shop, process, config, 2000, seed, options.days)
+        work = partial(shop, process, SHOP, 2000, seed, options.days)
         found = results.measure(f"shop/{options.days}/{seed}", work)
         shares = [(value - low) / (high - low) for value in found["values"]]
         fell = sum(after < before for before, after in zip([0, *shares], shares, strict=False))
-        rows.append(
-            [seed, ", ".join(map(str, found["promoted"])), fell, f"{shares[-1]:.0%}", "80%"]
-        )
-    header = ["Seed", "Runs promoted", "Of those, truly worse", "Gain taken, exploring", "Target"]
+        promoted = ", ".join(map(str, found["promoted"]))
+        rows.append([seed, promoted, fell, f"{shares[-1]:.0%}", f"{found['share']:.0%}"])
+    header = ["Seed", "Runs promoted", "Of those, truly worse", "Gain taken", "Exploration aside"]
     print_table(header, rows)
 
 
-def report_no_effect(results: Results, options: argparse.Namespace) -> None:
-    config = SHOP.format(window=7, algorithm="dqn", updates=100, hidden=[16])
-    projects = [
-        results.measure(
-            f"no-effect/{options.days}/{seed}",
-            partial(shop, Process(effect=False), config, 200, seed, options.days),
-        )
-        for seed in range(options.projects)
-    ]
-    totals = [sum(project[key] for project in projects) for key in ("judged", "better")]
-    promoting = sum(bool(project["promoted"]) for project in projects)
-    header = ["Projects", "Runs judged", "Verdicts of better", "Projects that promoted", "Target"]
-    print_table(header, [[len(projects), *totals, promoting, "at most 2 of 20"]])
+def report_years(results: Results, options: argparse.Namespace) -> None:
+    """Years in which something is falsely promoted, or a policy that is no worse is taken back."""
+    rows, seeds = [], range(options.years)
+    for name, trial in NO_EFFECT.items():
+        work = partial(quick.false_alarms, trial, seeds)
+        counts = results.measure(f"years/{name}/{options.years}", work)
+        chances = [binomtest(n, len(seeds), 0.05, "greater").pvalue for n in counts[:2]]
+        rows.append([name, len(seeds), *counts, f"{min(chances):.2f}"])
+    header = ["Outcome", "Years", "With a false promotion", "With a false rollback"]
+    print_table([*header, "Promotion by the held-out gate", "Least p, against 5%"], rows)
+
+
+def report_check(results: Results, options: argparse.Namespace) -> None:
+    """Whole projects beside the quick simulation, on the same days."""
+    rows = []
+    for effect in (0, 0.05):
+        for seed in range(options.seeds):
+            trial = Trial([effect] * options.days, seed=seed)
+            whole = results.measure(
+                f"check/{effect}/{options.days}/{seed}", partial(whole_project, trial, True)
+            )
+            bounds = quick.nightly_bounds(trial, len(whole["bounds"]))
+            gaps = np.subtract(bounds, np.array(whole["bounds"], float)) / trial.error
+            first = next((run for run, bound in enumerate(bounds, 1) if bound > 0), None)
+            rows.append(
+                [effect, seed, len(bounds), whole["promoted"], first, f"{np.nanmedian(gaps):+.2f}"]
+            )
+    header = ["Effect", "Seed", "Runs", "Promoted in run", "In the simulation"]
+    print_table([*header, "Simulated bound less the project's, in a day's errors"], rows)
+
+
+def report_delay(results: Results, options: argparse.Namespace) -> None:
+    """The run in which a real gain is promoted, with the same small network in both versions."""
+    rows, script = [], ROOT / "benchmarks" / "rehearsal_project.py"
+    for effect in (0.5, 0.15, 0.08):
+        runs = [
+            results.measure(
+                f"delay/{name}/{effect}/{options.projects}",
+                partial(run_json, [python, script, effect, options.projects, options.days]),
+            )["runs"]
+            for name, python in (("release", release_python()), ("now", sys.executable))
+        ]
+        rows.append([effect, *(f"{np.median(own):g} ({', '.join(map(str, own))})" for own in runs)])
+    print_table(["Effect", "Median run under the release", "Now"], rows)
+
+
+def report_reversal(results: Results, options: argparse.Namespace) -> None:
+    """An effect of half a deviation turns round, with 4,000 decisions a day."""
+    rows = []
+    for good in (3, options.good_days):
+        effects = [0.5] * good + [-0.5] * 3
+        whole = results.measure(f"reversal/{good}", partial(whole_project, Trial(effects)))
+        waits = [
+            quick.night_of_rollback(Trial(effects, seed=seed)) for seed in range(options.years)
+        ]
+        within = [
+            sum(wait is not None and good < wait <= good + n for wait in waits) for n in (1, 3)
+        ]
+        runs = whole["rolled_back"] and whole["rolled_back"] - good
+        rows.append([good, runs, len(waits), *within])
+    header = ["Good days", "Runs that a whole project needs", "Simulations", "Out in 1 run", "In 3"]
+    print_table(header, rows)
 
 
 def main() -> None:
-    parts = [*CONTROL, "shop", "no-effect"]
+    reports = {name: partial(report_control, name=name) for name in CONTROL} | {
+        "shop": report_shop,
+        "years": report_years,
+        "check": report_check,
+        "delay": report_delay,
+        "reversal": report_reversal,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all.")
+    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(reports)}. Default: all.")
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--projects", type=int, default=20)
-    parser.add_argument("--days", type=int, default=30, help="Runs of each shop project.")
+    parser.add_argument("--years", type=int, default=200, help="Quick simulations of each kind.")
+    parser.add_argument("--projects", type=int, default=5, help="For each effect, under delay.")
+    parser.add_argument("--days", type=int, default=30, help="Runs of a whole project.")
+    parser.add_argument("--good-days", type=int, default=100, help="Before the late reversal.")
     parser.add_argument("--runs", type=int, default=8, help="Runs in each environment.")
     options, results = parser.parse_args(), Results("rehearsal")
-    if unknown := set(options.parts) - set(parts):
+    if unknown := set(options.parts) - set(reports):
         parser.error(f"There is no part {min(unknown)!r}.")
     warnings.simplefilter("ignore")
-    for part in options.parts or parts:
-        if part in CONTROL:
-            report_control(results, part, options)
-        else:
-            (report_shop if part == "shop" else report_no_effect)(results, options)
+    for part in options.parts or reports:
+        reports[part](results, options)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+import backtrail as bt
 from backtrail.pipeline import Project
 
 START = datetime(2026, 3, 2)
@@ -82,3 +83,24 @@ def deliver_days(folder, periods, **options):
 
 def column(status, key):
     return [run.get(key) for run in status["runs"]]
+
+
+def played_day(project, period, effect, rows=1000, **columns):
+    """A day that the live policy decides, or else a coin. `push` adds `effect` to normal noise."""
+    rng = np.random.default_rng([period, rows])
+    day = bandit_day(period, rows, reward=None)
+    if project.current:
+        day = bt.load(project.current).act(day.select(["at", "x"]), seed=period)
+    pushed = np.array(day["offer"].to_pylist()) == "push"
+    columns["reward"] = lambda pushed: effect * pushed + rng.normal(size=rows)
+    for name, make in columns.items():
+        day = day.append_column(name, pa.array(make(pushed)))
+    return day
+
+
+def play(project, effects, **options):
+    """Deliver and run one day after another. Gives the last status."""
+    for period, effect in enumerate(effects, len(project.status()["runs"]) + 1):
+        deliver(project.path, f"day-{period}", played_day(project, period, effect, **options))
+        status = project.run(end_of(period))
+    return status

@@ -12,7 +12,9 @@ from tests.pipeline.projects import bandit_day, column, configure, deliver, deli
 
 
 def judging(folder, rule="better", **promotion):
-    return configure(folder, schedule={"window": 1}, promotion={"rule": rule, **promotion})
+    return configure(
+        folder, schedule={"window": 1}, promotion={"rule": rule, "held_out": 0.3, **promotion}
+    )
 
 
 def test_only_a_policy_that_beats_the_live_one_is_promoted(tmp_path):
@@ -72,7 +74,7 @@ def test_episodes_that_an_ancestor_saw_under_another_rule_are_no_evidence(tmp_pa
     deliver_days(tmp_path, [1], rows=1000)
     configure(tmp_path).run(end_of(1))
     deliver_days(tmp_path, [2], rows=100)
-    project = configure(tmp_path, promotion={"rule": "better"})
+    project = configure(tmp_path, promotion={"rule": "better", "held_out": 0.3})
     project.run(end_of(2))
     diagnostics = read_output(project.path, 2, "evaluate").result["evaluation"]["diagnostics"]
     assert 15 < diagnostics["episodes"] < 45

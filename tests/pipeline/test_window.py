@@ -120,7 +120,9 @@ def test_rewards_from_a_second_table_are_taken_up_when_they_come(tmp_path, shown
 @pytest.mark.parametrize("key", [None, "user"])
 def test_held_out_rows_stay_out_as_the_window_moves_and_the_file_grows(tmp_path, shown, key):
     logs = {"episode": key, "ends": key and "terminated"}
-    project = configure(tmp_path, logs=logs, promotion={"rule": "better"}, schedule={"window": 2})
+    project = configure(
+        tmp_path, logs=logs, promotion={"rule": "better", "held_out": 0.3}, schedule={"window": 2}
+    )
     days = []
     for day in (1, 2, 3):
         ids = np.arange(200) + 1000 * day

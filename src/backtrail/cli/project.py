@@ -77,13 +77,14 @@ def status(
     if as_json:
         show_json(result)
     else:
-        _show_status(result, len(result["runs"]) if every_run else _SHOWN_RUNS)
+        _show_status(result, len(result["runs"]) if every_run else _SHOWN_RUNS, with_warnings=True)
 
 
 def promote(
     project: ProjectFolder,
     number: Annotated[
-        int | None, typer.Argument(metavar="[RUN]", help="Default: the latest trained run.")
+        int | None,
+        typer.Argument(metavar="[RUN]", help="Default: the latest trained. 0: the logger's clone."),
     ] = None,
     number_flag: Annotated[int | None, typer.Option("--run", help="The same, as a flag.")] = None,
     as_json: JsonFlag = False,
@@ -113,8 +114,8 @@ def _plan(planned: Mapping[str, Any]) -> list[object]:
     return [planned["id"], *planned["period"], periods, ", ".join(planned["steps"])]
 
 
-def _show_status(result: Mapping[str, Any], latest: int) -> None:
-    from backtrail.reports.numbers import number, span
+def _show_status(result: Mapping[str, Any], latest: int, with_warnings: bool = False) -> None:
+    from backtrail.pipeline.wording import with_range
 
     def row(one: Mapping[str, Any]) -> list[object]:
         gain = one.get("difference")
@@ -125,7 +126,7 @@ def _show_status(result: Mapping[str, Any], latest: int) -> None:
             f"{one['rows']:,}",
             f"{one['global_step']:,}",
             one["verdict"] or "",
-            f"{number(gain['estimate'], True)} ({span(gain, True)})" if gain else "",
+            with_range(gain) if gain else "",
             "rolled back" if one["rolled_back"] else "yes" if one["promoted"] else "no",
         ]
 
@@ -133,11 +134,26 @@ def _show_status(result: Mapping[str, Any], latest: int) -> None:
         header = ["run", "from (UTC)", "state", "rows", "step", "verdict", "gain", "promoted"]
         show_table(header, map(row, runs[-latest:]))
         show(f"\nRun {runs[-1]['id']}: {runs[-1]['reason'] or 'It has not finished.'}")
+        for finding in runs[-1]["warnings"] if with_warnings else ():
+            show(f"- {finding}")
     else:
         show(f"No runs yet. The first is due at {result['next_due']}.")
+    for note in result["notes"]:
+        show(note)
     _show_live(result)
 
 
 def _show_live(result: Mapping[str, Any]) -> None:
-    live = f"The policy of run {result['live_run']} is live: {result['current']}"
-    show(live if result["current"] else "No policy is live.")
+    from backtrail.pipeline.layout import name_of_run
+    from backtrail.pipeline.wording import gains_of, with_range
+
+    if not (live := result["live"]):
+        show("No policy is live.")
+        return
+    show(f"{name_of_run(live['run']).capitalize()} is live: {result['current']}")
+    if gains := gains_of(live):
+        show_table(
+            ["its gain", "estimate (95% interval)"],
+            [[label, with_range(gain)] for label, gain in gains],
+        )
+    show(live["reason"])

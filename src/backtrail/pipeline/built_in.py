@@ -6,25 +6,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from backtrail.evaluation.limits import Limit
+from backtrail.evaluation.study import findings_of
 from backtrail.learners.registry import learner_names
 from backtrail.logs import Logs
-from backtrail.pipeline import learning, window
+from backtrail.pipeline import judging, learning, window
 from backtrail.pipeline.changes import Change, Profile, find_changes, profiles
+from backtrail.pipeline.cohorts import last_complete
 from backtrail.pipeline.config import Config
+from backtrail.pipeline.history import discard, share_held_out
 from backtrail.pipeline.ingest import Ingest
-from backtrail.pipeline.layout import CONFIG, RUNS, work_folder
-from backtrail.pipeline.promotion import evaluate_step, promote_step
+from backtrail.pipeline.layout import CLONE, CONFIG, RUNS, policy_folder, work_folder
+from backtrail.pipeline.live import read_promotions, whole_policy
+from backtrail.pipeline.promotion import promote_step
 from backtrail.pipeline.rows import PERIOD, Part, rows_folder
 from backtrail.pipeline.sources import Fetch, absent_columns, recent_outcomes
 from backtrail.pipeline.steps import Need, Skip, Step, StepContext
-from backtrail.policy import Policy, load
+from backtrail.policy import Policy, is_policy
 from backtrail.spec import (
+    BacktrailError,
     ContinuousActions,
     DiscreteActions,
     LogSpec,
     OptionError,
     PolicyError,
     ReadOptions,
+    TrainOptions,
+    parse_duration,
     suggest,
 )
 from backtrail.storage import Location
@@ -36,6 +44,8 @@ _LINEAGE: dict[str, Any] = {
     "global_step": 0,
     "profile": None,
     "shares": {},
+    "rewards": {},
+    "line": {},
 }
 
 
@@ -55,16 +65,20 @@ class BuiltInSteps:
             self.options = self.options.replace(algorithm=name)
         else:
             _check_algorithm(self.options.algorithm, project)
+        judging.limits_of(config)  # A mistyped one shows at once.
+        self.held_out = share_held_out(project, config.promotion)
         self.ingest = Ingest(project, config, fetch)
         self._opened: dict[int, Logs] = {}
 
     def steps(self) -> list[Step]:
-        promote = partial(promote_step, promotion=self.config.promotion)
+        promote = partial(
+            promote_step, promotion=self.config.promotion, freeze_clone=self.freeze_clone
+        )
         return [
             Step("ingest", self.ingest),
             Step("train", self.train, ["ingest"], _LINEAGE),
-            Step("evaluate", self.evaluate, ["ingest", "train"]),
-            Step("promote", promote, ["train", Need("evaluate", required=False)]),
+            Step("evaluate", self.evaluate, ["ingest", "train"], judging.STATE),
+            Step("promote", promote, ["ingest", "train", Need("evaluate", required=False)]),
         ]
 
     def train(self, context: StepContext) -> dict[str, Any]:
@@ -72,32 +86,18 @@ class BuiltInSteps:
         ingested = _result(context, "ingest")
         notes = self._check_periods(periods, ingested["parts"])
         notes += self._check_columns(periods, ingested["parts"], at_first=not state["latest"])
-        design = learning.design_of(self.config, self.options)
-        changed = [key for key, value in state["design"].items() if design.get(key) != value]
-        ancestor = None
-        if changed:
-            notes.append(f"{', '.join(changed)} changed in the config, so training starts afresh.")
-        elif state["latest"]:
-            try:
-                ancestor = learning.load_ancestor(self.project, state["latest"])
-            except PolicyError as error:
-                notes.append(f"Training starts afresh. {error}")
+        ancestor = self._ancestor(state, notes)
         spec = _spec_of(ancestor) if ancestor else None
         logs = self._window(context, spec)
         by_period = profiles(logs.blocks(), PERIOD)
-        share = self.config.promotion.share_held_out
-        trained_on = window.for_training(logs, share)
+        trained_on = window.for_training(logs, self.held_out)
         self._check_size(logs, trained_on, spec)
 
+        # Nothing was frozen before a first window, so stages within it must judge it.
+        staged = ancestor is None and self.config.promotion.rule != "always" and not self.held_out
         workspace = work_folder(self.project, context.run) / "training"
-        policy = learning.learn(
-            trained_on,
-            self.options,
-            ancestor,
-            workspace,
-            progress=self.progress,
-            objects=self.objects,
-        )
+        more = {"progress": self.progress, "objects": self.objects, "stages": staged}
+        policy = learning.learn(trained_on, self._aimed(trained_on), ancestor, workspace, **more)
         policy = policy.replace(read_options=self._as_delivered(logs, ingested))
         policy.save(context.out / "policy")
         first = state["first"] if ancestor else context.run
@@ -105,45 +105,102 @@ class BuiltInSteps:
         learning.collect_events(workspace, events)
 
         changes = self._changes(by_period, state["profile"], logs.options)
-        newest = max(by_period)
+        newest, rewards = max(by_period), {p: found["reward"] for p, found in by_period.items()}
+        complete = min(last_complete(rewards, state["rewards"]), context.run - self._reward_wait())
         state.update(
             latest=context.run,
             first=first,
-            design=design,
+            design=learning.design_of(self.config, self.options),
             global_step=state["global_step"] + policy.training["updates"],
             profile=[newest, by_period[newest]],
-            shares=state["shares"] | {str(share): periods[-1]},
+            rewards=rewards,
+            line=self._line(context, first, staged and bool(policy.stages)),
+            shares=state["shares"] | {str(self.held_out): periods[-1]},
         )
         files = [part["file"] for part in ingested["parts"] if part["period"] in periods]
         summary = {
             "rows": sum(profile["rows"] for profile in by_period.values()),
             "periods": list(by_period),
             "fingerprint": hashlib.sha256(" ".join(files).encode()).hexdigest()[:16],
-            "mean_reward": by_period[newest]["reward"]["mean"][0],
+            "mean_reward": rewards[newest]["mean"][0],
             "global_step": state["global_step"],
             "algorithm": policy.training.get("chosen", policy.training["algorithm"]),
             "policy_version": policy.version,
         }
         used = {f.name for decider in policy.deciders.values() for f in decider.spec.features}
         watched = {*used, logs.options.reward} - {*self.config.promotion.ignore_changes}
+        findings = [finding.message for finding in findings_of(logs)]
         return {
             "summary": summary,
-            "warnings": [*notes, *logs.warnings, *(change.message for change in changes)],
+            "warnings": [*notes, *logs.warnings, *findings, *(c.message for c in changes)],
             "unsafe": [c.message for c in changes if c.unsafe and c.column in watched],
             "shares": state["shares"],
+            "line": state["line"],
+            "complete": complete,
             "metrics": policy.training,
         }
 
     def evaluate(self, context: StepContext) -> dict[str, Any]:
-        share = self.config.promotion.share_held_out
-        if not share:
-            raise Skip("The rule 'always' holds nothing out.")
-        trained = context.input("train")
-        assert trained is not None
-        policy = load(trained.folder / "policy")
-        logs = self._window(context, _spec_of(policy))
-        unseen = window.held_out(logs, share, trained.result["shares"])
-        return evaluate_step(context, self.config, policy, unseen)
+        if (policy := whole_policy(self.project, context.run)) is None:
+            raise Skip("Its policy is damaged.")
+        logs, trained = self._window(context, _spec_of(policy)), _result(context, "train")
+        return judging.Judging(context, self.config, logs, policy, trained, self.held_out)()
+
+    def freeze_clone(self, context: StepContext, will_promote: bool) -> list[str]:
+        """Keep a clone of the logger from before any policy was live. Gives warnings."""
+        ever = read_promotions(self.project).ever
+        last = min(set(ever) - {CLONE}, default=context.run)
+        is_due = (will_promote and not ever) or whole_policy(self.project, CLONE) is None
+        in_window = self.config.schedule.window_of(context.run).start <= last
+        policy = is_due and in_window and whole_policy(self.project, context.run)
+        if not policy or not judging.watches(self.config):
+            return []
+        logs = self._window(context, _spec_of(policy)).select(partial(window.ended_by, last))
+        workspace = work_folder(self.project, context.run) / "clone"
+        try:
+            with window.silenced():
+                clone = learning.clone(logs, self.options, workspace, self.objects)
+        except BacktrailError as error:
+            return [
+                f"The logging policy could not be cloned, to compare later policies with: {error}"
+            ]
+        if (folder := policy_folder(self.project, CLONE)).exists() and not is_policy(folder):
+            discard(folder)
+        clone.replace(read_options=policy.read_options).save(folder)
+        return []
+
+    def _ancestor(self, state: Mapping[str, Any], notes: list[str]) -> Policy | None:
+        design = learning.design_of(self.config, self.options)
+        if changed := [key for key, value in state["design"].items() if design.get(key) != value]:
+            notes.append(f"{', '.join(changed)} changed in the config, so training starts afresh.")
+        elif state["latest"]:
+            try:
+                return learning.load_ancestor(self.project, state["latest"])
+            except PolicyError as error:
+                notes.append(f"Training starts afresh. {error}")
+        return None
+
+    def _aimed(self, logs: Logs) -> TrainOptions:
+        options = self.options
+        is_relative = any(Limit.parse(text).relative for text in options.limit)
+        has_moved = is_relative and read_promotions(self.project).stack
+        if has_moved and (clone := whole_policy(self.project, CLONE)):
+            return options.replace(limit=learning.limits_from_start(logs, options, clone))
+        return options
+
+    def _line(self, context: StepContext, first: int, staged: bool) -> dict[str, Any]:
+        """The runs since weights or settings last began anew, each with the last period that it saw."""
+        line, periods = context.state["line"], self.config.schedule.window_of(context.run)
+        settings = [first, learning.settings_of(self.config, self.held_out)]
+        newest = max([periods[-1], *context.state["shares"].values()])
+        if line.get("settings") != settings:
+            line = {"settings": settings, "began": context.run, "staged": staged, "frozen": []}
+        return {**line, "frozen": [*line["frozen"][-len(periods) :], [context.run, newest]]}
+
+    def _reward_wait(self) -> int:
+        """The periods for which `reward_window` leaves a decision's reward open."""
+        seconds = parse_duration(wait) if (wait := self.config.read.reward_window) else 0
+        return round(seconds / self.config.schedule.length.total_seconds())
 
     def _check_periods(self, periods: range, parts: list[Part]) -> list[str]:
         """Skip a run whose newest period is empty, and name the older ones that are."""
@@ -174,7 +231,8 @@ class BuiltInSteps:
                 f"The column {lost[0]!r} is missing from the whole window. Restore it, or add it to "
                 "`ignore` under [logs] to train afresh without it."
             )
-        count, fewest = window.count_transitions(trained_on), self.config.schedule.min_transitions
+        count = window.count_transitions(trained_on, self.options.gamma)
+        fewest = self.config.schedule.min_transitions
         if count < fewest:
             raise Skip(
                 f"Too few transitions to train on: {count:,}, and min_transitions is {fewest:,}."

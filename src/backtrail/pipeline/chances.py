@@ -10,7 +10,7 @@ from backtrail.logs import read
 from backtrail.logs.ingest.profile import BY_POLICY
 from backtrail.logs.ingest.roles import UNIFORM
 from backtrail.policy import Policy
-from backtrail.spec import ReadOptions, spell
+from backtrail.spec import Actions, ReadOptions, spell
 from backtrail.tables.parquet import DETAILS
 
 _ROUNDING = 1e-3
@@ -31,16 +31,23 @@ def written_by_any(policies: Sequence[Policy], table: pa.Table, roles: ReadOptio
     """Whether each row's propensity is the chance that one of these gives to the action taken."""
     try:
         episodes = read(table, **roles.given()).load()
-        labels = [spell(label) for label in getattr(episodes.spec.actions, "labels", ())]
+        if episodes.propensity is None:
+            return False
         matched = np.zeros(episodes.rows, bool)
         for policy in policies:
             for places, distribution in policy.distributions_over(episodes):
-                own = [spell(label) for label in distribution.actions.labels]
+                own = _labels(distribution.actions)
                 is_row = places < episodes.rows
                 rows = places[is_row]
-                taken = np.array([own.index(label) for label in labels])[episodes.action[rows]]
+                taken = np.array([*map(own.index, _labels(episodes.spec.actions))])[
+                    episodes.action[rows]
+                ]
                 chances = distribution.probabilities[is_row][np.arange(len(rows)), taken]
                 matched[rows] |= np.abs(chances - episodes.propensity[rows]) < _ROUNDING
     except ValueError:  # They lack a column or an action of the policy, so it did not write them.
         return False
     return bool(matched.all())
+
+
+def _labels(actions: Actions) -> list[str]:
+    return [spell(label) for label in getattr(actions, "labels", ())]

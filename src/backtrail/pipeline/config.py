@@ -5,9 +5,9 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from backtrail.pipeline.layout import CONFIG
 from backtrail.pipeline.schedule import Schedule
@@ -47,19 +47,25 @@ class Simulation(Frozen):
     noise_correlation: float = Field(0.0, ge=0, lt=1)
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class Promotion(Frozen):
     """`[promotion]`."""
 
     rule: Literal["better", "always", "manual"] = "better"
     margin: float = Field(0.0, allow_inf_nan=False)
-    held_out: float = Field(0.3, gt=0, lt=1)
+    rollback: bool = False
+    """Whether a live policy that is shown to be worse, or to break a limit, is taken back."""
+    held_out: float | None = Field(None, ge=0, lt=1)
+    """Above 0, policies are judged on this share of users, and not on each new period."""
     horizon: PositiveInt | None = None
+    effect_steps: NonNegativeInt | None = None
+    limit: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    """Limits that are only judged. Training also meets those under `[training]`."""
     ignore_changes: Names = ()
     """Columns whose changes are reported, but never stop a promotion."""
-
-    @property
-    def share_held_out(self) -> float:
-        return 0.0 if self.rule == "always" else self.held_out
 
 
 class Hooks(Frozen):

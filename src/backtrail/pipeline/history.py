@@ -2,11 +2,13 @@
 
 import shutil
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from backtrail.pipeline.config import Config
+from backtrail.pipeline import wording
+from backtrail.pipeline.config import Config, Promotion
 from backtrail.pipeline.layout import (
+    CLONE,
     CONFIG,
     RUNS,
     ProjectError,
@@ -21,7 +23,9 @@ from backtrail.pipeline.steps import read_step
 from backtrail.storage.atomic import atomic_path
 
 FINISHED = ("done", "skipped")
-_RUN, _SETTINGS = "run.json", "config.json"
+_RUN, _SETTINGS, _MARK = "run.json", "config.json", "format.json"
+_FIRST_HELD_OUT = 0.3
+"""What a project of format version 1 holds out by default."""
 
 
 def started_runs(project: Path) -> list[int]:
@@ -47,7 +51,7 @@ def last_finished(project: Path) -> Record | None:
 
 def check_folder(project: Path, schedule: Schedule | None = None) -> None:
     """Refuse runs of a newer format, or a schedule under which their numbers mean other periods."""
-    mark = project / RUNS / "format.json"
+    mark = project / RUNS / _MARK
     if read_record(mark) is None and not mark.exists() and started_runs(project):
         raise ProjectError(f"{project / RUNS} was not made by backtrail. Move it aside.")
     last = last_finished(project)
@@ -59,8 +63,17 @@ def check_folder(project: Path, schedule: Schedule | None = None) -> None:
 
 
 def mark_folder(project: Path) -> None:
-    if not (project / RUNS / "format.json").exists():
-        write_record(project / RUNS / "format.json", {})
+    if not started_runs(project):
+        write_record(project / RUNS / _MARK, {"held_out": 0})
+
+
+def share_held_out(project: Path, promotion: Promotion) -> float:
+    """Unless its config says otherwise, a project keeps the gate that it began with."""
+    if promotion.rule == "always":
+        return 0.0
+    if promotion.held_out is not None or not started_runs(project):
+        return promotion.held_out or 0.0
+    return float((read_record(project / RUNS / _MARK) or {}).get("held_out", _FIRST_HELD_OUT))
 
 
 def planned(schedule: Schedule, run: int) -> Record:
@@ -89,7 +102,7 @@ def begin_run(project: Path, run: int, config: Config, before: Record | None) ->
 
 
 def _blank(state: str, reason: str | None) -> Record:
-    nothing = {"rows": 0, "global_step": 0, "verdict": None, "warnings": []}
+    nothing: Record = {"rows": 0, "global_step": 0, "verdict": None, "warnings": []}
     return {"state": state, "reason": reason, **nothing}
 
 
@@ -126,6 +139,30 @@ def history(project: Path) -> list[Record]:
         record["report"] = str(report) if report.is_file() else None
         runs.append(record)
     return runs
+
+
+def account_of_live(runs: Sequence[Record], stack: Sequence[int]) -> Record | None:
+    """The live policy's forecast, and what the watch has seen since it last went live."""
+    if not stack:
+        return None
+    live, unknown = stack[-1], dict.fromkeys(("estimate", "low", "high"))
+    own = next((run for run in runs if run["id"] == live), {})
+    account: Record = {
+        "run": live,
+        "forecast": own.get("forecast") or own.get("difference") or unknown,
+        "forecast_against": own.get("against"),
+        "observed": unknown,
+        "over_start": unknown,
+        "verdict": "unclear",
+        "against": stack[-2] if len(stack) > 1 else CLONE,
+        "since": None,
+        "broken_limits": [],
+        "doubt": None,
+    }
+    watch = next((run["watch"] for run in reversed(runs) if "watch" in run), None)
+    if watch and watch["stack"] == list(stack):
+        account |= {key: watch[key] for key in account.keys() & watch.keys()}
+    return account | {"reason": wording.of_live(account)}
 
 
 def _damaged(project: Path, run: int) -> Record:

@@ -23,6 +23,12 @@ class ProjectError(BacktrailError):
     """A project folder that cannot be used in this way."""
 
 
+def name_of_run(run: int | None) -> str:
+    if run is None:
+        return "the logging policy"
+    return "the clone of the first logging policy" if run == CLONE else f"the policy of run {run}"
+
+
 def run_folder(project: Path, run: int) -> Path:
     return project / RUNS / f"{run:06d}"
 

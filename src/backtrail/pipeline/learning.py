@@ -1,11 +1,17 @@
 """Training a run's policy from where the latest trained run left off."""
 
+import hashlib
+import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from backtrail import cluster
+from backtrail.evaluation.limits import Limit
+from backtrail.evaluation.study import Study
 from backtrail.jobs import learning
+from backtrail.learners import clone_logger
 from backtrail.logs import Logs
 from backtrail.pipeline.config import Config
 from backtrail.pipeline.layout import policy_folder
@@ -21,6 +27,10 @@ _MODEL_OPTIONS = {
     ),
     "set": ("activation", "layer_norm", "embedding", "shared", "reward_scale"),
 }  # fmt: skip
+_OPERATIONAL = {
+    "memory", "hold", "devices", "ray", "workers", "transform_workers", "log_every",
+    "checkpoint_every",
+}  # fmt: skip
 
 
 def design_of(config: Config, options: TrainOptions) -> dict[str, Any]:
@@ -31,6 +41,17 @@ def design_of(config: Config, options: TrainOptions) -> dict[str, Any]:
         "set": options.set,
     }
     return {key: tables[table].get(key) for table, keys in _MODEL_OPTIONS.items() for key in keys}
+
+
+def settings_of(config: Config, held_out: float) -> str:
+    """A digest of all that shapes a policy or its gain. Evidence is not carried across a change."""
+    parts = [
+        config.read.model_dump(mode="json", exclude_defaults=True),
+        config.training.model_dump(mode="json", exclude_defaults=True, exclude=_OPERATIONAL),
+        config.promotion.model_dump(mode="json", include={"horizon", "effect_steps"}),
+        held_out,
+    ]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def load_ancestor(project: Path, run: int) -> Policy:
@@ -56,6 +77,26 @@ def learn(
         return learning.learn(
             logs, options, machines, start=start, workspace=workspace, resume=True, **more
         )
+
+
+def clone(logs: Logs, options: TrainOptions, workspace: Path, objects: Mapping[str, Any]) -> Policy:
+    """A policy that draws its actions as the logging policy did."""
+    kept = {k: v for k, v in options.given().items() if k not in ("set", "limit", "holdout", "env")}
+    cloning = TrainOptions.parse(kept | {"algorithm": "bc", "sample": True, "explore": 0})
+    encoder = {name: own for name, own in objects.items() if name == "encoder"}
+    return clone_logger(logs, cloning) or learn(logs, cloning, None, workspace, objects=encoder)
+
+
+def limits_from_start(logs: Logs, options: TrainOptions, start: Policy) -> list[str]:
+    """The limits, with `logged` standing for `start`. Otherwise each promotion would loosen them."""
+    study, texts = Study.of(logs, gamma=options.gamma, seed=options.seed, memory=options.memory), []
+    for limit in map(Limit.parse, options.limit):
+        text = limit.text
+        if limit.relative:
+            drift = study.limit(None, limit, logged=start).terms.estimate().value
+            text = f"{limit.name}{'<=' if limit.sign > 0 else '>='}logged{limit.bound - drift:+.6g}"
+        texts.append(text)
+    return texts
 
 
 def collect_events(workspace: Path, events: Path) -> None:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from filelock import FileLock, Timeout
 
-from backtrail.pipeline import history, live, promotion
+from backtrail.pipeline import history, live, promotion, wording
 from backtrail.pipeline.config import Config, load_config
-from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, Record, work_folder
+from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, Record, name_of_run, work_folder
 from backtrail.pipeline.steps import Need, Step, carry_out, in_order
 from backtrail.pipeline.user_code import importable, named_object, training_objects
 from backtrail.spec import ReadOptions, RunError, warn
@@ -108,32 +108,51 @@ class Project:
                 if record["state"] == "done":
                     self._tidy(config, built_in)
             self._tidy(config, built_in)
-        return self.status() | {"plan": plan}
+        status = self.status()
+        if not plan and status["live"] and (wrong := wording.alarm(status["live"])):
+            warn(wrong)
+        return status | {"plan": plan}
 
     def status(self) -> dict[str, Any]:
-        """The `runs` that were started, the `current` policy and its `live_run`, and `next_due`."""
-        schedule = load_config(self.path).schedule
+        """The `runs` that were started, the `current` policy and its `live_run`, and `next_due`.
+
+        `live` has that policy's forecast and observed gains, and `outlook` says how long the
+        latest verdict will take. `notes` holds what else the user should know, in words.
+        """
+        config, status = load_config(self.path), self._standing()
         last = history.last_finished(self.path)
-        return self._standing() | {
-            "next_due": schedule.end(last["id"] + 1 if last else 1).isoformat()
-        }
+        outlook = last and last.get("outlook")
+        notes = [wording.of_outlook(outlook)] if outlook else []
+        if history.share_held_out(self.path, config.promotion):
+            notes.append(wording.HOW_TO_MOVE)
+        next_due = config.schedule.end(last["id"] + 1 if last else 1).isoformat()
+        return status | {"next_due": next_due, "outlook": outlook, "notes": notes}
 
     def _standing(self) -> dict[str, Any]:
         """The status less what needs the config, since a mistake there must not stop a rollback."""
         history.check_folder(self.path)
         runs, current = history.history(self.path), self.current
+        stack = live.read_promotions(self.path).stack
         return {
             "project": self.path.name,
             "runs": runs,
             "current": current and str(current),
-            "live_run": live.read_promotions(self.path).live,
+            "live_run": stack[-1] if stack else None,
+            "live": history.account_of_live(runs, stack),
         }
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write the status as an HTML page, with the trend."""
         from backtrail.reports import status_page
 
-        write_atomically(path, status_page(self.status()))
+        status = self.status()
+        gains = wording.gains_of(status["live"]) if status["live"] else []
+        headline = (
+            f"{name_of_run(status['live_run'])} is live"
+            if status["live"]
+            else "no policy is live yet"
+        )
+        write_atomically(path, status_page(status | {"gains": gains, "headline": headline}))
 
     def promote(self, run: int | None = None) -> dict[str, Any]:
         """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""
@@ -217,8 +236,11 @@ class Project:
         """Clear away what kills left behind, and what the retention setting lets go."""
         schedule, last, oldest = config.schedule, history.last_finished(self.path), None
         if last and schedule.keep:
-            trained = last["handed_on"]["train"]["latest"]
-            history.prune(self.path, last["id"] - schedule.keep + 1, spared=[trained])
+            states = last["handed_on"]
+            judged = states.get("evaluate", {}).get("gate", {}).get("needed", [])
+            history.prune(
+                self.path, last["id"] - schedule.keep + 1, [states["train"]["latest"], *judged]
+            )
             oldest = schedule.window_of(last["id"]).start - schedule.history
         built_in.ingest.store.tidy(oldest)
         with live.holding_switch(self.path) as promotions:

@@ -1,68 +1,77 @@
-"""The steps that judge a run's policy and decide whether it goes live, and the switch by hand."""
+"""The step that decides what goes live, and the switch by hand."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from backtrail.pipeline.config import Config, Promotion
+from backtrail.pipeline.config import Promotion
 from backtrail.pipeline.history import started_runs
-from backtrail.pipeline.layout import ProjectError, policy_folder
-from backtrail.pipeline.live import Promotions, holding_switch, read_promotions, switch
-from backtrail.pipeline.steps import Skip, StepContext
-from backtrail.spec import LogError, PolicyError
-
-if TYPE_CHECKING:
-    from backtrail.logs import Logs
-    from backtrail.policy import Policy
-
-FALSE_PROMOTION_CHANCE = 0.05 / 30
-"""Per run. Chances of events add up at worst, however they depend on each other, so any 30 runs
-together risk 5% although their windows overlap."""
-
-
-def evaluate_step(
-    context: StepContext, config: Config, policy: "Policy", held_out: "Logs"
-) -> dict[str, Any]:
-    """Compare the run's policy with the live one, or else with the logging policy."""
-    from backtrail import jobs
-    from backtrail.policy import load
-
-    live = read_promotions(context.project).live
-    try:
-        evaluation = jobs.evaluate(
-            policy,
-            held_out,
-            against=None if live is None else load(policy_folder(context.project, live)),
-            horizon=config.promotion.horizon,
-            seed=config.training.seed,
-            memory=config.training.memory,
-            ray=config.training.ray,
-            workers=config.training.workers,
-        )
-    except LogError as error:  # Such as a live policy that needs a column which is gone.
-        raise Skip(f"The policy could not be evaluated: {error}") from None
-    evaluation.report(context.out / "report.html")
-    found = evaluation.to_dict()
-    summary = {key: found[key] for key in ("verdict", "value", "baseline", "difference")}
-    bound = evaluation.lower_bound(FALSE_PROMOTION_CHANCE)
-    return {"summary": summary | {"lower_bound": bound, "against": live}, "evaluation": found}
+from backtrail.pipeline.layout import CLONE, ProjectError, Record, name_of_run, policy_folder
+from backtrail.pipeline.live import (
+    Promotions,
+    holding_switch,
+    read_promotions,
+    switch,
+    whole_policy,
+)
+from backtrail.pipeline.steps import StepContext
+from backtrail.pipeline.wording import alarm
+from backtrail.spec import PolicyError
 
 
-def promote_step(context: StepContext, promotion: Promotion) -> dict[str, Any]:
-    trained, judged = context.input("train"), context.input("evaluate")
+def promote_step(
+    context: StepContext,
+    promotion: Promotion,
+    freeze_clone: Callable[[StepContext, bool], list[str]],
+) -> Record:
+    """`freeze_clone` is told whether this run is about to promote."""
+    trained, evaluated = context.input("train"), context.input("evaluate")
     assert trained is not None
+    judged: Any = evaluated.result if evaluated else None
+    watch = judged and judged["summary"].get("watch")
+    warnings = []
+    if watch and (wrong := alarm(watch)):
+        if promotion.rollback and watch["back_to"] is not None:
+            reason = f"{wrong} {_take_back(context.project, watch['run'], watch['back_to'])}"
+            return {"summary": {"reason": reason}, "warnings": [reason]}
+        warnings.append(f"{wrong} {_advice(watch['back_to'])}")
+    promote, reason = decide(promotion, trained.result["unsafe"], judged)
+    if promote and whole_policy(context.project, context.run) is None:
+        promote, reason = False, "Not promoted: its policy is damaged."
+    warnings += freeze_clone(context, promote)
     with holding_switch(context.project) as promotions:
-        promote, reason = decide(promotion, trained.result["unsafe"], judged and judged.result)
         if context.run in promotions.ever:  # A kill came after the switch, or a person was quicker.
             reason = reason if promote else "Promoted by hand."
-        elif promote and judged and judged.result["summary"]["against"] != promotions.live:
+        elif (
+            promote
+            and promotion.rule == "better"
+            and judged["summary"]["against"] != promotions.live
+        ):
             reason = "Not promoted: the live policy was switched by hand during the run."
         elif promote:
             switch(context.project, promotions.adding(context.run))
-    return {"summary": {"reason": reason}}
+    return {"summary": {"reason": reason}, "warnings": warnings}
+
+
+def _take_back(project: Path, run: int, back_to: int) -> str:
+    with holding_switch(project) as promotions:
+        if promotions.live == run:
+            earlier = (CLONE,) if back_to == CLONE else promotions.stack[:-1]
+            _switch_if_whole(project, Promotions(earlier, promotions.ever))
+        elif promotions.live != back_to:  # Otherwise a kill came after the switch.
+            return "It was replaced by hand during the run."
+    return f"It was rolled back, and {name_of_run(back_to)} is live."
+
+
+def _advice(back_to: int | None) -> str:
+    if back_to is None:
+        return "No earlier policy is left to go back to."
+    command = f"promote --run {CLONE}" if back_to == CLONE else "rollback"
+    return f"Take it back with `backtrail {command}`, or set rollback = true under [promotion]."
 
 
 def decide(promotion: Promotion, unsafe: list[str], judged: Any) -> tuple[bool, str]:
-    """Whether to promote, and why, from the unsafe changes and the result of `evaluate_step`."""
+    """Whether to promote, and why, from the unsafe changes and the evaluate step's result."""
     if unsafe:
         return False, f"Not promoted, because the data changed. {' '.join(unsafe)}"
     if promotion.rule == "always":
@@ -72,9 +81,7 @@ def decide(promotion: Promotion, unsafe: list[str], judged: Any) -> tuple[bool, 
     if judged is None:
         return False, "Not promoted: the policy could not be evaluated."
     summary = judged["summary"]
-    rival = (
-        f"the policy of run {summary['against']}" if summary["against"] else "the logging policy"
-    )
+    rival = name_of_run(summary["against"])
     if summary["verdict"] != "better":
         why = " ".join(judged["evaluation"]["reasons"][:1])
         return False, f"Not promoted: against {rival}, the verdict is {summary['verdict']}. {why}"
@@ -84,6 +91,8 @@ def decide(promotion: Promotion, unsafe: list[str], judged: Any) -> tuple[bool, 
             f"Not promoted: it looks better than {rival}, but allowing for repeated testing, "
             f"the gain is not surely above the margin of {margin:g}."
         )
+    if objection := judged.get("objection"):
+        return False, f"Not promoted: {objection}"
     return True, f"Promoted: it is better than {rival} by at least {bound:.3g}."
 
 
@@ -96,7 +105,9 @@ def promote_by_hand(project: Path, run: int | None) -> None:
         if not trained:
             raise ProjectError(f"No run of {project} has trained a policy yet.")
         chosen = trained[-1] if run is None else run
-        if chosen not in trained:
+        if chosen not in trained and not (
+            chosen == CLONE and policy_folder(project, CLONE).is_dir()
+        ):
             latest = ", ".join(map(str, trained[-10:]))
             raise ProjectError(
                 f"Run {chosen} has no policy: it was skipped, pruned or never started. "

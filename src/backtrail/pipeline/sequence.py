@@ -26,16 +26,15 @@ _STARTS_KEPT = 60
 _TIGHTEST_AFTER = 7
 """Periods as large as a sequence's first."""
 _RHO_SQUARED = float(-lambertw(-((ALPHA / 10) ** 2) / math.e, -1).real - 1) / _TIGHTEST_AFTER
-_SUMS = slice(2, None)
 
 
 class Tally(NamedTuple):
     """What one period, or several in a row, show of a gain. The gain is `total / weight`."""
 
     period: int
-    first_users: int
+    first_users: float
     """The first period, and its users, which tune the sequence that starts there."""
-    users: int
+    users: float
     weight: float
     total: float
     variance: float
@@ -44,8 +43,13 @@ class Tally(NamedTuple):
     bias_above: float = 0.0
     """How far the true total may lie from this one, beyond chance."""
 
+    @property
+    def sums(self) -> tuple[float, ...]:
+        """What adds up over periods."""
+        return self[2:]
+
     def then(self, later: "Tally") -> "Tally":
-        sums = map(operator.add, self[_SUMS], later[_SUMS])
+        sums = map(operator.add, self.sums, later.sums)
         return Tally(self.period, self.first_users, *sums)
 
     def __neg__(self) -> "Tally":
@@ -109,8 +113,10 @@ class Evidence:
         """The periods from the start that speaks most for a gain above this."""
         return self.since(self.tallies[int(self._weighted(gain).argmax())].period)
 
-    def interval(self) -> dict[str, float | None]:
+    def interval(self, sign: int = 1) -> dict[str, float | None]:
         """The mean gain of all these periods, with bounds that hold at all times with 95%."""
+        if sign < 0:
+            return (-self).interval()
         if not self.is_enough:
             return {"estimate": self.mean if self.tallies else None, "low": None, "high": None}
         return {"estimate": self.mean, "low": self._from_first(), "high": -(-self)._from_first()}
@@ -138,7 +144,7 @@ class Evidence:
     @cached_property
     def _stretches(self) -> tuple[Column, Column, Column]:
         """From each start up to now: the mean less its bias, its error, and the mixture's time."""
-        sums = np.array([tally[_SUMS] for tally in self.tallies], float)
+        sums = np.array([tally.sums for tally in self.tallies], float)
         users, weight, total, variance, bias, _ = np.cumsum(sums[::-1], axis=0)[::-1].T
         # A short stretch may hold none of the rare outcomes that make the variance.
         variance = np.maximum(variance, variance[0] * users / users[0])

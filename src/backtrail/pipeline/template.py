@@ -60,7 +60,8 @@ explore = 0.1                 # share of random choices; without any, later poli
 
 [promotion]
 rule = "better"               # only on evidence; or "always", or "manual"
-margin = 0                    # the gain per episode that the lower bound must exceed
+margin = 0                    # the gain that the lower bound must exceed
+# rollback = true             # take back a live policy that its own logs show to be worse
 """
 
 

@@ -120,6 +120,10 @@ def _cut_to_window(first_period: int, later_keys: Column, episodes: Episodes) ->
     return marked.take(inside[episodes.last_rows])
 
 
+def ended_by(period: int, episodes: Episodes) -> Column:
+    return np.asarray(episodes.extras[PERIOD][episodes.last_rows] <= period)
+
+
 def for_training(logs: Logs, share: float) -> Logs:
     """All but the held-out share of keys."""
     return logs.select(partial(_is_trained_on, share)) if share else logs
@@ -147,10 +151,10 @@ def _is_unseen(share: float, past_shares: Mapping[str, int], episodes: Episodes)
     return unseen
 
 
-def count_transitions(logs: Logs) -> int:
+def count_transitions(logs: Logs, gamma: float) -> int:
     def count(block: Episodes) -> int:
-        usable = block.has_target if block.trainable is None else block.has_target & block.trainable
-        return int(usable.sum())
+        usable = block.has_target | (gamma == 0)
+        return int((usable if block.trainable is None else usable & block.trainable).sum())
 
     return sum(map(count, logs.blocks()))
 

@@ -84,7 +84,7 @@ class DecisionLog:
             self._database.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
             self._ids = Ids()
             self._catch_up()
-        self._file = self.path.stat()
+        self._name, self._inode = str(self.path), self.path.stat().st_ino
 
     def register(self, policy: Description) -> int:
         """The number under which a policy's decisions are logged."""
@@ -127,7 +127,7 @@ class DecisionLog:
     def _attempt(self, write: Callable[..., Written], *arguments: Any) -> Written:
         try:
             # SQLite would go on writing to a file that has lost its name.
-            if not os.path.samestat(os.stat(self.path), self._file):
+            if os.stat(self._name).st_ino != self._inode:
                 raise FileNotFoundError
             written = write(*arguments)
         except (sqlite3.Error, OSError) as error:

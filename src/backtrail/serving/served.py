@@ -95,14 +95,13 @@ class Served:
     def _route(
         self, rows: Sequence[dict[str, Any]], contents: list[dict[str, Any]]
     ) -> dict[str, list[int]]:
-        names, agents = self._names, list[str | None]()
+        names = self._names
         for place, (row, content) in enumerate(zip(rows, contents, strict=True)):
             if key := episode_key(row, place, names.episode):
                 content["episode"] = key
-            agents.append(key_part(row, place, names.agent) if self._takes_agent else None)
-            if agents[-1]:
-                content["agent"] = agents[-1]
-        return self.policy.agents.route(agents)
+            if self._takes_agent and (agent := key_part(row, place, names.agent)):
+                content["agent"] = agent
+        return self.policy.agents.route([content.get("agent") for content in contents])
 
     def _group(
         self, name: str, places: list[int], rows: Sequence[dict[str, Any]], decided: Decided
