@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol
 
 import numpy as np
 
 from backtrail.coding.coding import Coding
-from backtrail.episodes import Column, Episodes, extend_actions, step_discounts
+from backtrail.episodes import Column, Episodes, EpisodeSource, extend_actions, step_discounts
 from backtrail.spec import Feature, LogSpec
 
 MAX_VOCABULARY = 10_000
@@ -130,20 +129,11 @@ class Statistics:
         return (scale if scale > 1e-6 * abs(reward) else abs(float(reward)) or 1.0), float(offset)
 
 
-class Blocks(Protocol):
-    """Logs, or anything else that gives episodes block by block."""
-
-    @property
-    def spec(self) -> LogSpec: ...
-
-    def blocks(self) -> Iterable[Episodes]: ...
-
-
-def fit_coding(logs: Blocks, gamma: float = 0.99, *old: float) -> Coding:
+def fit_coding(logs: EpisodeSource, gamma: float = 0.99, *old: float) -> Coding:
     """The vocabularies and scalers of these logs' features. `gamma` sets the scale of values."""
     if old:
         return coding_of(logs, gamma, *old)  # type: ignore[arg-type]
-    return coding_of(logs.blocks(), logs.spec, gamma)
+    return coding_of(map(logs.block, range(len(logs.block_rows))), logs.spec, gamma)
 
 
 def coding_of(blocks: Iterable[Episodes], spec: LogSpec, gamma: float) -> Coding:

@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from backtrail.coding import ACTION, REWARD, Coding
-from backtrail.episodes import Column, Episodes, View
+from backtrail.episodes import Column, View
 from backtrail.policy.decisions import PREFERENCE, PROBABILITY, SCORE, Decisions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.rule import Rule, best_labels
@@ -204,9 +203,6 @@ class Decider:
     def _mixed(self, each: Sequence[Column], allowed: Column | None, forbidden: float) -> Column:
         mean = np.tensordot(self.rule.shares, each, 1) if len(each) > 1 else each[0].astype(float)
         return mean if allowed is None else np.where(allowed, mean, forbidden)
-
-    def distribution_over(self, episodes: Episodes) -> Any:  # Until callers ask the policy.
-        return import_module("backtrail.policy.history").over_episodes(self, episodes)
 
     def with_rule(self, sample: bool | None = None, explore: float | None = None) -> "Decider":
         components = self.components

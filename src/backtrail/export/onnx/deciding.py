@@ -22,7 +22,7 @@ Arrays = dict[str, Array]
 _HALVINGS = 24
 
 
-class Memory:
+class PackedState:
     """A decider's history and recurrent state as one row of floats, all zeros at the start."""
 
     def __init__(self, decider: Decider) -> None:
@@ -74,7 +74,7 @@ def decide(
     uniform: Float[Array, "batch draws"],
 ) -> Arrays:
     """`action` and `propensity`, and where they apply `probabilities` and the next `state`."""
-    memory = Memory(decider)
+    memory = PackedState(decider)
     held = memory.unpack(packed) if packed is not None else {}
     latest = {column: values[:, None] for column, values in coded.items()}
     for column in memory.depths:

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from backtrail.coding.coding import ACTION, CLIP, REWARD
 from backtrail.episodes import Column
-from backtrail.export.onnx.deciding import Arrays, Memory, decide, draws_needed
+from backtrail.export.onnx.deciding import Arrays, PackedState, decide, draws_needed
 from backtrail.export.onnx.features import code_features, declare_features
 from backtrail.export.onnx.graph import BATCH, Graph
 from backtrail.export.onnx.tracing import Value, trace
@@ -46,7 +46,7 @@ class _Export:
         self.discrete = isinstance(self.actions, DiscreteActions)
         if mask and not self.discrete:
             raise OptionError("Only discrete actions can be masked.")
-        self.state_size = max(Memory(decider).size for decider in self.deciders)
+        self.state_size = max(PackedState(decider).size for decider in self.deciders)
         self.graph = graph = Graph()
         self.features = declare_features(
             graph, policy.spec.features, [decider.coding for decider in self.deciders]

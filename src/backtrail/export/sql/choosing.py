@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from backtrail.coding import Coding
-from backtrail.export.sql.columns import Design, just_above
+from backtrail.export.sql.columns import DesignColumns, just_above
 from backtrail.export.sql.syntax import cannot, case, number, total
 from backtrail.regression import Forest, Model
 
@@ -21,7 +21,7 @@ def best_choice(
     model: Model, coding: Coding, choices: Sequence[str], allowed: Sequence[str] | None
 ) -> str:
     """`choices` holds a literal for each output, and `allowed` a condition. Ties go to the first."""
-    design = Design(coding, model.lookups)
+    design = DesignColumns(coding, model.lookups)
     trees = sum(len(forest.roots) for forest in model.forests)
     if allowed is None and trees <= 1 and not model.linear.any():
         return _by_rules(model, design, choices)
@@ -42,7 +42,7 @@ def best_choice(
     return _nested([*layers, {"choice": choice}])
 
 
-def _by_rules(model: Model, design: Design, choices: Sequence[str]) -> str:
+def _by_rules(model: Model, design: DesignColumns, choices: Sequence[str]) -> str:
     """A constant or a single tree needs no scores, since each leaf's choice is known."""
     for forest in model.forests:
         for root in forest.roots:
@@ -51,7 +51,7 @@ def _by_rules(model: Model, design: Design, choices: Sequence[str]) -> str:
     return choices[int(model.intercept.argmax())]
 
 
-def _layers(model: Model, design: Design, scores: Sequence[str]) -> list[dict[str, str]]:
+def _layers(model: Model, design: DesignColumns, scores: Sequence[str]) -> list[dict[str, str]]:
     """Named expressions. Each layer reads the one before, and the last holds the scores."""
     linear = np.flatnonzero(model.linear.any(axis=1)).tolist()
     split = {int(c) for forest in model.forests for c in forest.column[~forest.is_leaf]}

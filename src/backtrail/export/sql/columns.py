@@ -26,7 +26,7 @@ def just_above(threshold: float) -> float:
     return (float(threshold) + float(above)) / 2
 
 
-class Design:
+class DesignColumns:
     """Numbers come first, then the flags of missing ones, then look-ups, as in `regression.design`."""
 
     def __init__(self, coding: Coding, lookups: Sequence[Lookup]) -> None:
