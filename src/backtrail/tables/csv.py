@@ -156,7 +156,7 @@ def _parse(
             ragged.append(
                 f"{name}, row {max(row.number - skip, 1):,}: {row.actual_columns} cells, where "
                 f"the header has {len(names)}: {row.text[:60]!r}. The file is cut off, a quote is "
-                "missing, or it needs --read-option delimiter=CHARACTER or skip_rows=N."
+                "missing, the row is a note, or it needs --read-option delimiter=CHARACTER or skip_rows=N."
             )
         return "error" if ragged else "skip"
 

@@ -1,5 +1,6 @@
 """Rows of totals and subtotals, known by their arithmetic in any language."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -12,15 +13,11 @@ from backtrail.tables.numbers import quick_cast, read_numbers
 
 _NAMES = {"total", "totals", "grand total", "sum"}
 """A last row of such a name is left out even if it does not add up, as after filtering."""
-_GROUPS_TRIED, _COLUMNS_ADDED = 8, 4
+_COLUMNS_TRIED = 6
 
 
 def total_rows(table: pa.Table, is_whole: bool) -> list[int]:
-    """Totals are the first row, the last, or all those which leave some column blank."""
-    rows = table.num_rows
-    sparse = [x for x in table.columns if 1 < x.null_count <= rows / 3 + 1]
-    blanks = {tuple(np.flatnonzero(to_numpy(x.is_null())).tolist()) for x in sparse}
-    groups = [*sorted(blanks, key=len)[:_GROUPS_TRIED], (rows - 1,), (0,)]
+    """The positions of the rows that only add up others."""
 
     @cache
     def readings(place: int) -> list[Column]:
@@ -28,31 +25,83 @@ def total_rows(table: pa.Table, is_whole: bool) -> list[int]:
             return [to_numpy(plain)]
         return [*map(read_numbers(text).read, ".,")]
 
-    for group in (list(x) for x in groups if is_whole and rows >= len(x) + 3):
-        cells = [column[group[0]].as_py() for column in table.columns]
+    for group in _candidates(table) if is_whole and table.num_rows > 2 else ():
+        # Chance makes small numbers add up, so totals must stand out in two ways besides.
+        signs = min(_oddities(table, row, len(group)) for row in {group[0], group[-1]})
+        if signs < (1 if table.num_rows > len(group) + 2 else 2):
+            continue
+        cells = _row(table, group[0])
         is_number = ~np.isnan(read_numbers(pa.array(cells, pa.string())).read("."))
-        # Chance makes small numbers add up, so a total must stand out in two ways besides.
-        signs = (None in cells) + any(
-            pc.sum(pc.equal(column, cell)).as_py() <= len(group)
-            for column, cell in zip(table.columns, cells, strict=True)
-            if cell and not any(map(str.isdigit, cell))
-        )
-        places = np.flatnonzero(is_number)[-_COLUMNS_ADDED:].tolist() if signs else []
-        added = [any(_adds_up(x, group, signs > 1) for x in readings(place)) for place in places]
-        if added and np.mean(added) >= 0.5:
+        places = np.flatnonzero(is_number)[-_COLUMNS_TRIED:].tolist()
+        votes = [max(_vote(x, group, signs > 1) for x in readings(place)) for place in places]
+        if 1 in votes and sum(votes) >= (0 if signs > 1 or len(group) > 3 else 1):
             return group
-    last = [column[-1].as_py() for column in table.columns] if rows else []
-    return (
-        [rows - 1]
-        if None in last and next(filter(None, last)).lower().rstrip(":") in _NAMES
-        else []
+    last = _row(table, -1) if table.num_rows else []
+    is_named = None in last and next(filter(None, last)).lower().rstrip(":") in _NAMES
+    return [table.num_rows - 1] if is_named else []
+
+
+def _oddities(table: pa.Table, row: int, most_alike: int) -> int:
+    """1 for a blank cell, and 1 for a label that few other rows have."""
+    cells = _row(table, row)
+    labels = (
+        (x, cell) for x, cell in zip(table.columns, cells, strict=True) if cell and _is_label(cell)
+    )
+    return (None in cells) + any(
+        pc.sum(pc.equal(x, cell)).as_py() <= most_alike for x, cell in labels
     )
 
 
-def _adds_up(values: Column, group: list[int], stands_out: bool) -> bool:
-    """Each level of totals comes to the sum of the other rows, so all come to a multiple of it."""
-    totals, others = np.nan_to_num(values[group]), np.nan_to_num(np.delete(values, group))
-    stands_out |= bool(np.abs(totals).max() > np.abs(others).max() or (totals % 1).any())
-    levels = np.arange(1, min(len(group), 3) + 1)
-    is_sum = np.isclose(totals.sum(), levels * others.sum(), rtol=1e-3 / len(group), atol=0)
-    return bool(stands_out and totals.any() and is_sum.any())
+def _is_label(cell: str) -> bool:
+    """Ids and times are all different too, but have no word without a digit."""
+    return any(len(word) > 1 and not any(map(str.isdigit, word)) for word in cell[:60].split())
+
+
+def _row(table: pa.Table, place: int) -> list[str | None]:
+    return [column[place].as_py() for column in table.columns]
+
+
+def _candidates(table: pa.Table) -> Iterator[list[int]]:
+    """Rows that leave one column blank, or share a word with one of the last two. Then each end."""
+    last = table.num_rows - 1
+    marks = [x.is_null() for x in table.columns if 1 < x.null_count <= last / 2 + 1][
+        :_COLUMNS_TRIED
+    ]
+    for column in table.columns[:_COLUMNS_TRIED]:
+        words = {
+            x for cell in column[-2:].to_pylist() for x in (cell or "")[:60].split() if _is_label(x)
+        }
+        marks += [pc.match_substring(column, word) for word in sorted(words)]
+    for marked in marks:
+        if len(group := np.flatnonzero(to_numpy(marked, False)).tolist()) <= last / 2 + 1:
+            yield from ([*group, last], group) if group[-1] == last - 1 else [group]
+    yield from ([last], [0])
+
+
+def _vote(values: Column, group: list[int], stands_out: bool) -> int:
+    """1 if each of the rows is the sum of the run above it or below it, 0 if the mean, else -1."""
+    totals, others = values[group], np.nan_to_num(np.delete(values, group))
+    stands_out |= bool(
+        np.fmax.reduce(np.abs(totals)) > np.abs(others).max(initial=0) or (totals % 1 > 0).any()
+    )
+    edges = np.array([0, *(np.array(group) - np.arange(len(group))), len(others)])
+    sums, counts = np.diff(np.append(0, others.cumsum())[edges]), np.diff(edges)
+    rounding = 1e-3 * min(len(group), 10)
+    for side in (slice(None, -1), slice(1, None)):
+        stated, added, count = (x[counts[side] > 0] for x in (totals, sums[side], counts[side]))
+        if count.sum() < len(others) or count.max(initial=0) < 2:
+            continue
+        # A row with no run of its own is about all rows, or about some of many subtotals.
+        rest = totals[counts[side] == 0, None]
+        is_explained = np.isclose(rest, [others.sum(), others.mean()], 0.02).any(axis=1).all()
+        is_explained |= len(stated) > 2
+        if (
+            stands_out
+            and is_explained
+            and stated.any()
+            and np.allclose(stated, added, rounding, 1e-9)
+        ):
+            return 1
+        if np.allclose(stated, added / count, 0.02, 0.01):
+            return 0
+    return -1

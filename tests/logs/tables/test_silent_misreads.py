@@ -111,6 +111,9 @@ BODY = "a,1,1\nb,5,2\na,2,3\nb,7,4\n"
         BODY + "合計,15,10\n",
         "Итого,,10\n" + BODY,
         "a,1,1\nb,5,2\nSous-total,,3\na,2,3\nb,7,4\nSous-total,,7\nTotal général,,10\n",
+        "a,1,1\nb,5,2\nNord Ergebnis,6,3\na,2,3\nb,7,4\nSüd Ergebnis,9,7\nGesamt,15,10\n",
+        BODY + "Suma,,10\nPromedio,,2.5\n",
+        BODY + "Gesamt,3.75,10\n",
         BODY + "Total,,99\n",
         BODY + 'Totaal,,"10,00"\n',
     ],
@@ -139,6 +142,8 @@ def test_number_dates():
     with pytest.raises(LogError, match=r"mixes times in s .* and in ms"):
         bt.read(days | {"time": [1774915200, 1774915260000]})
     assert bt.read(days | {"time": [1774915200, 1774915260]}).warnings == []
+    assert warned(bt.read(days | {"time": [31032026, 1042026]}), "date_format=%d%m%Y")
+    assert warned(bt.read(days | {"time": ["31/03/2569", "01/04/2569"]}), "year 2569")
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ class ColumnProfile:
                 parts = (text[:64], text)
                 if any(pc.any(pc.match_substring_regex(x, _SURE_POINT)).as_py() for x in parts):
                     self.decimals.setdefault(source, set()).add(".")
-                elif (row := pc.index(pc.match_substring(text, "."), True).as_py()) >= 0:
+                elif (row := pc.index(pc.match_substring_regex(text, r"\.\d"), True).as_py()) >= 0:
                     self.unsure.setdefault(source, f"{locate(row)}: {text[row].as_py()!r}")
                     self._add_points(text)
         elif any(quick_cast(text, kind) is not None for kind in (TIME, pa.timestamp("us", "UTC"))):

@@ -14,7 +14,12 @@ from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.reward_table import RewardTable, read_reward_table
 from backtrail.logs.ingest.roles import flag
 from backtrail.logs.ingest.survey import Survey
-from backtrail.logs.ingest.time_units import doubts_on_numbers, in_ticks, seconds_per_tick
+from backtrail.logs.ingest.time_units import (
+    doubts_on_dates,
+    doubts_on_numbers,
+    in_ticks,
+    seconds_per_tick,
+)
 from backtrail.spec import Actions, DiscreteActions, Feature, LogError, LogSpec, OptionError
 from backtrail.storage import natural_order
 
@@ -91,11 +96,13 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
             f"{survey.without_propensity:,} of {survey.decisions:,} rows have no {propensity!r}. "
             "It is estimated for those, and the other rows keep theirs."
         )
-    if (time := plan.column("time")) and not plan.has_clock:
+    if time := plan.column("time"):
         where = f"{plan.profile.where}: column {time!r}"
         measures = bool(options.idle or options.reward_window or options.gamma_per)
-        warnings += doubts_on_numbers(
-            where, survey.earliest, survey.latest, measures, plan.settings
+        warnings += (
+            doubts_on_dates(where, survey.latest)
+            if plan.has_clock
+            else doubts_on_numbers(where, survey.earliest, survey.latest, measures, plan.settings)
         )
     tick = seconds_per_tick(survey.latest, plan.has_clock, plan.settings)
     idle, window, gamma_per = (

@@ -188,7 +188,7 @@ def _inferred(column: str, found: ColumnProfile, profile: Profile, warnings: lis
             f"categories. Say which they are with --numbers {shlex.quote(column)} "
             f"or --categories {shlex.quote(column)}."
         )
-    elif 2 * (seen["spaced"] + seen["amount"]) > found.present and seen["distinct"] > 20:
+    elif 2 * (seen["amount"] + (seen["spaced"] if seen["distinct"] > 20 else 0)) > found.present:
         warnings.append(
             f"The feature {column!r} is read as categories. If it holds amounts in one unit, give "
             f"--numbers {shlex.quote(column)}."

@@ -9,7 +9,7 @@ from backtrail.spec import LogError, OptionError, parse_duration
 from backtrail.tables.options import TableOptions
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86_400.0}
-_DATES_BY_DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_DATES_IN_DIGITS = ("%Y%m", "%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%d%m%Y", "%m%d%Y")
 _SPREADSHEET_DAYS = (36_526, 54_789)
 """The years 2000 to 2050."""
 
@@ -24,7 +24,10 @@ def doubts_on_numbers(
             f"{where} mixes times in {first} ({earliest:.0f}) and in {last} ({latest:.0f}). Write "
             f"them in one unit or, if they are in one, give --read-option time_unit={last}."
         )
-    if (spelling := _date_digits(earliest)) and spelling == _date_digits(latest):
+    fitting = (
+        x for x in _DATES_IN_DIGITS if _spells_a_date(earliest, x) and _spells_a_date(latest, x)
+    )
+    if spelling := next(fitting, None):
         problem = (
             f"{where} holds numbers such as {earliest:.0f}, whose differences are no durations if "
             f"they are dates. To read them as dates, give --read-option date_format={spelling}."
@@ -42,14 +45,23 @@ def doubts_on_numbers(
     return []
 
 
-def _date_digits(number: float) -> str | None:
-    """The format in which this number spells a date from 1990 to 2050."""
-    with suppress(KeyError, ValueError):
-        spelling = _DATES_BY_DIGITS[len(digits := f"{number:.0f}")]
+def _spells_a_date(number: float, spelling: str) -> bool:
+    digits = f"{number:.0f}".zfill(0 if spelling.startswith("%Y") else 8)
+    with suppress(ValueError):
         date = datetime.strptime(digits, spelling)
-        if 1990 <= date.year <= 2050 and date.strftime(spelling) == digits:
-            return spelling
-    return None
+        return 1990 <= date.year <= 2050 and date.strftime(spelling) == digits
+    return False
+
+
+def doubts_on_dates(where: str, latest: float) -> list[str]:
+    """A log is about the past. Years far from it belong to another calendar, or are days."""
+    year = int(1970 + latest / 1e6 / (365.2425 * _SECONDS["d"]))
+    if 1900 <= year <= datetime.now(UTC).year + 3:
+        return []
+    return [
+        f"{where} ends in the year {year}. Years must be Gregorian, and if they stand first in a "
+        "date, give --read-option date_format=%y/%m/%d."
+    ]
 
 
 def _epoch_unit(number: float, least: float, most: float) -> str | None:
