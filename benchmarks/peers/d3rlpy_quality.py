@@ -1,6 +1,6 @@
 """Trains d3rlpy's discrete CQL on a table of episodes, and writes its actions for another table.
 
-Usage: d3rlpy_quality.py JOB, where JOB is a JSON object; see `main`.
+Each line of its input is a job in JSON (see `main`), and is answered by one line.
 """
 
 import json
@@ -61,7 +61,8 @@ def main(job):
         logger_adapter=d3rlpy.logging.NoopAdapterFactory(),
     )
     actions = labels[learner.predict(matrix(new, new, log))].tolist()
-    print(json.dumps({"actions": actions, "cpu_seconds": time.process_time() - began}))
+    return {"actions": actions, "cpu_seconds": time.process_time() - began}
 
 
-main(json.loads(sys.argv[1]))
+for line in sys.stdin:
+    print(json.dumps(main(json.loads(line))), flush=True)

@@ -1,6 +1,6 @@
 """Fits a single-decision peer on one table, and writes its actions for another.
 
-Usage: econml_quality.py JOB, where JOB is a JSON object; see `main`.
+Each line of its input is a job in JSON (see `main`), and is answered by one line.
 """
 
 import json
@@ -17,7 +17,7 @@ def lightgbm(x, action, reward, new, seed):
 
     began, values = time.process_time(), []
     for label in range(action.max() + 1):
-        model = LGBMRegressor(random_state=seed, verbose=-1)
+        model = LGBMRegressor(random_state=seed, verbose=-1, n_jobs=1)
         values.append(model.fit(x[action == label], reward[action == label]).predict(new))
     return np.argmax(values, axis=0), {"cpu_seconds": time.process_time() - began}
 
@@ -40,7 +40,8 @@ def main(job):
     fit = {"lightgbm": lightgbm, "forest": forest}[job["peer"]]
     reward = log["reward"].to_numpy(float)
     chosen, taken = fit(both[: len(log)], action, reward, both[len(log) :], job["seed"])
-    print(json.dumps({"actions": labels[chosen].tolist(), **taken}))
+    return {"actions": labels[chosen].tolist(), **taken}
 
 
-main(json.loads(sys.argv[1]))
+for line in sys.stdin:
+    print(json.dumps(main(json.loads(line))), flush=True)

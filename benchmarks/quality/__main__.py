@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import subprocess
 import tempfile
 import time
 import warnings
@@ -12,7 +13,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 import backtrail as bt
-from benchmarks.harness import Results, print_table, run_peer
+from benchmarks.harness import ROOT, Results, peer_python, print_table
 from benchmarks.quality import episodes, real, single
 from benchmarks.quality.task import Task
 
@@ -55,13 +56,25 @@ def best_constant(task: Task, seed: int) -> dict:
     return {"actions": always[means.idxmax()]}
 
 
+@cache
+def peer_process(environment: str) -> subprocess.Popen:
+    """One for all jobs, since importing a peer takes longer than many a fit."""
+    command = [
+        peer_python(environment),
+        ROOT / "benchmarks" / "peers" / f"{environment}_quality.py",
+    ]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
 def peer(environment: str, name: str, task: Task, seed: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         paths = {part: str(Path(folder) / f"{part}.parquet") for part in ("log", "new")}
         task.log.to_parquet(paths["log"], index=False)
         task.new.to_parquet(paths["new"], index=False)
         job = json.dumps({"peer": name, "seed": seed, "gamma": task.gamma, **paths})
-        return run_peer(environment, f"{environment}_quality.py", job)
+        process = peer_process(environment)
+        print(job, file=process.stdin, flush=True)
+        return json.loads(next(line for line in process.stdout if line.startswith("{")))
 
 
 METHODS = {

@@ -48,7 +48,7 @@ def test_rare_action():
 
 def test_ramp_up_does_not_choose_the_new_variant():
     log = pd.DataFrame(ramp_up(np.random.default_rng(0), rows=20_000)[0])
-    assert (bt.train(bt.read(log, time="date")).act(log)["action"] == "new").mean() < 0.1
+    assert (bt.train(log).act(log)["action"] == "new").mean() < 0.1
 
 
 def test_the_policy_learns_from_all_and_its_stages_from_ever_more(policy):

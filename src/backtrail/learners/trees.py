@@ -29,7 +29,11 @@ def boost_folds(rows: CodedRows, chosen: Column, y: Column, weight: Column) -> l
     first, leaves = fit(0, _SMALL), _SMALL
     if rounds_of(first) > _MANY_ROUNDS and error(larger := fit(0, _LARGE)) < error(first):
         first, leaves = larger, _LARGE
-    models = [first, *(fit(fold, leaves) for fold in range(1, FOLDS))]
+    models = [first]
+    for fold in range(1, FOLDS):
+        if fold > 1 and not any(model.forests for model in models):
+            return [rows.constant(np.zeros(1))] * FOLDS
+        models.append(fit(fold, leaves))
     # Rounds that only a model's own held-out rows favour would flatter it in the stack.
     rounds = np.array([rounds_of(model) for model in models])
     others = (rounds.sum() - rounds) // (FOLDS - 1)

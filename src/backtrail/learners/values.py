@@ -101,7 +101,7 @@ def rows_by_policy(
     asked = {spell(agent): str(name) for agent, name in options.policy_of.items()}
     present = {agent: name for agent, name in asked.items() if agent not in absent}
     for name, group in find_groups(logs, present).items():
-        episodes: Episodes = group.select(logs.load())
+        episodes = _with_time(group.select(logs.load()))
         statistics = Statistics.of(episodes, group.spec, options.gamma)
         if start is not None and name in start.deciders:
             coding = statistics.extend(start.deciders[name].coding, group.spec)
@@ -109,6 +109,15 @@ def rows_by_policy(
         else:
             coding = statistics.coding(group.spec)
         yield name, group.agents or (), CodedRows(episodes, coding, options.seed)
+
+
+def _with_time(episodes: Episodes) -> Episodes:
+    """Without propensities, a column of times that has no role may still be what confounds the log."""
+    times = [column for column in episodes.unused.values() if column.dtype.kind == "M"]
+    times = [column for column in times if not np.isnat(column).any()]
+    if episodes.time is None and episodes.propensity is None and times:
+        return episodes.replace(time=times[0])
+    return episodes
 
 
 def _greedy(rows: CodedRows, model: Model) -> Decider:
