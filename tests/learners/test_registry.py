@@ -14,7 +14,7 @@ LOG = offers(lambda c: 1.0 * (c["action"] == "b"), rows=300)
 
 
 def totals(logs, options):
-    episodes, coding = logs.load(), fit_coding(logs.blocks(), logs.spec, options.gamma)
+    episodes, coding = logs.load(), fit_coding(logs, options.gamma)
     return bt.Policy.of(
         coding, Regression.constant(np.bincount(episodes.action, episodes.reward), coding)
     )

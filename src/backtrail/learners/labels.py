@@ -26,7 +26,7 @@ from backtrail.regression import Lookup, Model, fit_ridge, fit_sparse, weighted_
 _FEWEST_ROWS = 20
 """An action with fewer gets no model of its own."""
 _MOST_BOOSTED = 32
-_WEIGHT_CAP = 5.0
+_LOWEST_CAP = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,18 +54,28 @@ class Advantages:
         return [np.flatnonzero(usable & (self.action == action)) for action in range(self.actions)]
 
     @cached_property
+    def shares(self) -> Column:
+        counts = np.array([len(own) for own in self.rows_of])
+        return np.asarray(counts / max(counts.sum(), 1))
+
+    @cached_property
     def contrasts(self) -> Column:
         """Scores less their mean over the logged actions, so that a rare action's noise stays its own."""
-        counts = np.array([len(own) for own in self.rows_of])
-        return np.asarray(self.scores - self.scores @ counts[:, None] / max(counts.sum(), 1))
+        return np.asarray(self.scores - self.scores @ self.shares[:, None])
+
+    def contrast_taken(self, values: Column) -> Column:
+        """From a value for every action, that of the action taken, less their mean likewise."""
+        return np.asarray(values[np.arange(len(values)), self.action] - values @ self.shares)
 
     @cached_property
     def balance(self) -> Column:
-        """Weights under which each action's rows look like all rows, capped."""
-        inverse = 1 / self.propensity
+        """Weights under which each action's rows look like all rows, capped by the root of their count."""
+        weights = np.zeros(len(self.weight))
         for own in filter(len, self.rows_of):
-            inverse[own] = np.minimum(inverse[own] / inverse[own].mean(), _WEIGHT_CAP)
-        return np.asarray(self.weight * inverse)
+            inverse = 1 / self.propensity[own]
+            cap = np.median(inverse) * max(_LOWEST_CAP, np.sqrt(len(own)) / 2)
+            weights[own] = np.minimum(inverse, cap) / np.minimum(inverse, cap).mean()
+        return np.asarray(self.weight * weights)
 
     def gains(self, stack: Stack) -> dict[str, tuple[float, float]]:
         """Of the stack and each member over the logger, per decision, with errors by user."""
@@ -82,7 +92,7 @@ class Advantages:
 
 
 def stack_labels(advantages: Advantages, kinds: Collection[str], earlier: Model | None) -> Stack:
-    rows, allowed = advantages.rows, advantages.allowed
+    rows = advantages.rows
     members = [Member(CONSTANT, CONSTANT, partial(_constant, advantages))]
     if rows.x.shape[1] and advantages.actions > 1:
         members += [
@@ -98,13 +108,7 @@ def stack_labels(advantages: Advantages, kinds: Collection[str], earlier: Model 
     members = [member for member in members if member.kind in (CONSTANT, *kinds)]
     if earlier is not None:
         members.append(Member(EARLIER, EARLIER, lambda _: earlier))
-    counted = np.ones((1, advantages.actions), bool) if allowed is None else allowed
-
-    def centred(values: Column) -> Column:
-        return np.asarray(values - np.mean(values, axis=1, keepdims=True, where=counted))
-
-    weights = advantages.weight[:, None] * counted
-    return fit_stack(rows, members, centred, centred(advantages.scores), weights)
+    return fit_stack(rows, members, advantages.contrast_taken, advantages.taken, advantages.balance)
 
 
 def shrunk_means(means: Column, counts: Column, variance: float) -> Column:
@@ -204,18 +208,18 @@ def _trees(advantages: Advantages) -> list[Model]:
 
 def _leaning(advantages: Advantages, fold: int | None) -> Model:
     """A multiple of the logger's logits. A good logger's choices say more than its rewards do."""
-    rows, actions = advantages.rows, advantages.actions
-    logits = rows.logger.times(np.eye(actions) - 1 / actions)
-    found = rows.predict(logits, slice(len(rows)))
-    usual = found.mean(axis=0)
-    weighted = (found - usual) * (advantages.weight * (rows.fold != fold))[:, None]
-    slope = np.vdot(weighted, advantages.contrasts) / max(np.vdot(weighted, found - usual), 1e-9)
-    return weighted_sum([(1, _constant(advantages, fold)), (max(slope, 0), logits.plus(-usual))])
+    rows = advantages.rows
+    found = rows.predict(rows.logger, slice(len(rows)))
+    usual, weight = found.mean(axis=0), advantages.balance * (rows.fold != fold)
+    leaning = advantages.contrast_taken(found - usual)
+    slope = fit_ridge(leaning[:, None], advantages.taken, weight).linear.item()
+    terms = [(1, _constant(advantages, fold)), (max(slope, 0), rows.logger.plus(-usual))]
+    return weighted_sum(terms)
 
 
 def _table(advantages: Advantages, fold: int | None) -> Model:
     """Each state's own advantages, where states are few."""
     states, action = advantages.rows.states, np.maximum(advantages.action, 0)
     assert states is not None
-    weight = advantages.balance * (advantages.rows.fold != fold) * (advantages.action >= 0)
+    weight = advantages.balance * (advantages.rows.fold != fold)
     return states.model(states.advantages(action, advantages.actions, advantages.taken, weight))

@@ -66,10 +66,7 @@ def stack_rows(stack: Stack, sign: int, prefix: str) -> list[dict[str, Any]]:
     for name, kind in {**stack.kinds, STACK: STACK}.items():
         row = candidate_row(prefix + name, kind, chosen=name == STACK)
         if name in stack.weights:
-            row |= {
-                "weight": stack.weights[name],
-                "note": f"{stack.weights[name]:.0%} of the stack",
-            }
+            row["weight"] = stack.weights[name]
         if name in stack.gains:
             row |= gain_of(*stack.gains[name], sign)
         rows.append(row)

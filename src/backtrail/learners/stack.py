@@ -71,8 +71,8 @@ def fit_stack(
 ) -> Stack:
     """The weights minimise the squared error between `compared(held-out outputs)` and `target`."""
     held_out = {member.name: _held_out_outputs(rows, member) for member in members}
-    predictions = np.stack([compared(each).ravel() for each in held_out.values()], axis=1)
-    shares = stacking_weights(predictions, target.ravel(), weights.ravel())
+    predictions = np.stack([compared(each) for each in held_out.values()], axis=1)
+    shares = stacking_weights(predictions, target, weights)
     shares = np.where(shares < 0.01, 0, shares)
     shares /= shares.sum()
     terms = [(share, each.fit(None)) for share, each in zip(shares, members, strict=True) if share]
