@@ -13,14 +13,19 @@ import numpy as np
 from scipy.stats import rankdata
 
 import backtrail as bt
+from backtrail.cluster.session import OneMachine
+from backtrail.jobs.learning import learn
+from backtrail.spec import TrainOptions
 from benchmarks.harness import ROOT, Results, peer_python, print_table
 from benchmarks.quality import episodes, real, single
 from benchmarks.quality.task import Task
 
 OURS = "backtrail"
-TRIALS = {"Hillstrom visits": real.hillstrom, "ACTG 175 cd420": real.actg, "STAR": real.star}
+TRIALS = {"Hillstrom visits", "ACTG 175 cd420", "STAR", "ACTG 175 free of events"}
 DEVELOPED_ON = {
-    **TRIALS,
+    "Hillstrom visits": real.hillstrom,
+    "ACTG 175 cd420": real.actg,
+    "STAR": real.star,
     "digits": partial(real.bundled, "digits"),
     "breast cancer": partial(real.bundled, "breast_cancer"),
     **single.BANDITS,
@@ -28,19 +33,22 @@ DEVELOPED_ON = {
     "machine": episodes.machine,
     "ICU-Sepsis": episodes.sepsis,
 }
-MADE_LATER: dict = {}
+MADE_LATER = {
+    "ACTG 175 free of events": partial(real.actg, outcome="cens", sign=-1),
+    "occupations": partial(real.survey, "fair"),
+    "parties": partial(real.survey, "anes96"),
+    **single.LATER_BANDITS,
+    "stockroom": episodes.stockroom,
+}
 """Made after the method was fixed."""
 
 
 def ours(task: Task, seed: int) -> dict:
-    began = time.process_time()
+    """The policy that `train` saves, without the stages that only its verdict needs."""
+    began, options = time.process_time(), TrainOptions(gamma=task.gamma, seed=seed)
     with warnings.catch_warnings(action="ignore", category=bt.BacktrailWarning):
-        policy = bt.train(bt.read(task.log), gamma=task.gamma, seed=seed)
-    return {
-        "actions": policy.act(task.new)["action"],
-        "cpu_seconds": time.process_time() - began,
-        "verdict": policy.training["evaluation"]["verdict"],
-    }
+        policy = learn(bt.read(task.log), options, OneMachine(), stages=False)
+    return {"actions": policy.act(task.new)["action"], "cpu_seconds": time.process_time() - began}
 
 
 def best_constant(task: Task, seed: int) -> dict:

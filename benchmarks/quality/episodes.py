@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.stats import binom
 
 from backtrail.demo import Process
 from benchmarks.quality.task import Task, draw, label, position
@@ -129,5 +130,29 @@ def machine(seed: int, episodes: int = 400) -> Task:
         noise=1.0,
         distractors=4,
         steps=50,
+    )
+    return chain.task(episodes, seed)
+
+
+def stockroom(seed: int, episodes: int = 600) -> Task:
+    """Thirty days of ordering none, three or six items, against a demand that has two seasons."""
+    stock, season = np.indices((13, 2)).reshape(2, -1)
+    reward, transition = np.zeros((26, 3)), np.zeros((26, 3, 13))
+    for action, ordered in enumerate((0, 3, 6)):
+        for demand in range(7):
+            chance, sold = binom.pmf(demand, 6, 0.25 + 0.35 * season), np.minimum(stock, demand)
+            reward[:, action] += chance * (2 * sold - 0.15 * stock - 0.6 * ordered - (ordered > 0))
+            transition[range(26), action, np.minimum(stock - sold + ordered, 12)] += chance
+    seasons = (0.8 * np.eye(2) + 0.1)[season]
+    chain = Chain(
+        pd.DataFrame({"stock": stock, "season": np.where(season, "high", "low")}),
+        (stock == 4) / 2,
+        np.einsum("sak,sm->sakm", transition, seasons).reshape(26, 3, 26),
+        reward,
+        np.tile([0.4, 0.35, 0.25], (26, 1)),
+        gamma=0.9,
+        noise=2.0,
+        distractors=3,
+        steps=30,
     )
     return chain.task(episodes, seed)

@@ -5,7 +5,7 @@ import pandas as pd
 from sklearn import datasets
 from sklearn.linear_model import LinearRegression
 
-from benchmarks.harness import DATA
+from benchmarks.harness import DATA, peer_python
 from benchmarks.quality.task import Task, label, position
 
 FOLDS = 5
@@ -73,3 +73,14 @@ def bundled(name: str, seed: int) -> Task:
     """One of the data sets that come with scikit-learn."""
     x, classes = getattr(datasets, f"load_{name}")(return_X_y=True)
     return labelled(pd.DataFrame(x).add_prefix("x"), classes, seed)
+
+
+def survey(name: str, seed: int) -> Task:
+    """Fair's survey of marriages, or the 1996 American election study, as statsmodels ships them."""
+    environment = peer_python("econml").parents[1]
+    table = pd.read_csv(
+        next(environment.rglob(f"datasets/{name}/{name}.csv")), sep=r"[,\s]", engine="python"
+    )
+    table.columns = table.columns.str.strip("'\"")
+    classes = table.pop("occupation" if name == "fair" else "PID")
+    return labelled(table, classes.to_numpy(), seed)

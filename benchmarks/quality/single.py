@@ -98,3 +98,28 @@ BANDITS = {
     "interactions": Bandit(10_000, 10, _interactions),
     "no propensities": Bandit(8000, 10, _confounded, _chooses_by_segment, logs_propensity=False),
 }
+
+
+def _eight_actions(x: np.ndarray) -> list:
+    angles = np.arange(8) * np.pi / 4
+    return [x[2] + 0.4 * np.tanh(np.cos(a) * x[0] + np.sin(a) * x[1]) - 0.02 * a for a in angles]
+
+
+def _niche(x: np.ndarray) -> list:
+    base = -1.5 + 0.8 * x[0] - 0.5 * np.abs(x[1])
+    return [expit(base), expit(base - 0.25 + 1.5 * (x[2] > 0.8) * (x[3] > -0.5))]
+
+
+def _trade_off(x: np.ndarray) -> list:
+    return [0.5 * x[0], 0.5 * x[1] - 0.1, 0.3 * x[0] * x[1] + 0.2]
+
+
+def _skilled(x: np.ndarray) -> list:
+    return list(0.1 + 0.7 * softmax(6 * np.array(_trade_off(x)), axis=0))
+
+
+LATER_BANDITS = {
+    "eight actions": Bandit(6000, 12, _eight_actions),
+    "a niche gains": Bandit(10_000, 25, _niche, is_binary=True),
+    "skilled logger": Bandit(3000, 6, _trade_off, _skilled),
+}

@@ -33,11 +33,11 @@ def test_a_function_is_given_what_it_asks_for_and_the_rest_is_told():
     earlier, given = bt.train(LOG, algorithm=totals), []
 
     def continuing(logs, options, start=None):
-        given.append(start)
+        given.append(start.version)
         return totals(logs, options)
 
     assert actions(bt.train(LOG, algorithm=continuing, start=earlier), x=[0.0]) == ["b"]
-    assert given == [earlier]
+    assert given == [earlier.version]
     with pytest.warns(bt.BacktrailWarning, match="totals cannot continue"):
         bt.train(LOG, algorithm=totals, start=earlier)
 

@@ -28,7 +28,7 @@ def fit_networks(
     request: TrainingRequest, fit_stack: Callable[[TrainingRequest], Policy]
 ) -> Policy:
     logs, options, users = request.logs, request.options, UserOrder(request.logs)
-    recipes = ladder(logs, options)
+    recipes = ladder(logs, options, request.objects.get("sampler"))
     if options.env or is_control(logs):
         judged = (
             request.stages and not users.is_too_small and logs.episodes >= _FEWEST_CONTROL_EPISODES

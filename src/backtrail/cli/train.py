@@ -1,12 +1,12 @@
 """`backtrail train`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from backtrail.cli.flags import with_flags
-from backtrail.cli.output import JsonFlag, say, show, show_json
+from backtrail.cli.output import JsonFlag, say, show, show_json, show_table
 from backtrail.spec import ReadOptions, TrainOptions
 
 _KEYS = (
@@ -56,12 +56,33 @@ def train(
 
         show("\n".join([*as_lines(record["rules"]), ""]))
     if "evaluation" in record:
-        from backtrail.cli.evaluate import show_candidates, show_evaluation
+        from backtrail.cli.evaluate import show_evaluation
 
         if record["algorithm"] == "auto":
-            show_candidates(record["candidates"])
+            _show_candidates(record["candidates"])
         show_evaluation(record["evaluation"])
     show(f"Saved the policy to {Location(out)}: {_work_done(record)}.")
+
+
+def _show_candidates(table: Sequence[Mapping[str, Any]]) -> None:
+    from backtrail.evaluation import Interval
+
+    columns = {
+        "Weight": [f"{row['weight']:.0%}" if "weight" in row else "" for row in table],
+        "Gain on held-out users": [
+            "" if row["difference"]["estimate"] is None else Interval(**row["difference"])
+            for row in table
+        ],
+        "Note": [row["note"] or ("chosen" if row["chosen"] else "") for row in table],
+    }
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    if len(columns) > 1:
+        show(
+            "How the candidates compared. The choice rests on this, so only the verdict is evidence."
+        )
+    names = [row["name"] for row in table]
+    show_table(["Candidate", *columns], zip(names, *columns.values(), strict=True))
+    show()
 
 
 def _work_done(record: Mapping[str, Any]) -> str:
