@@ -129,11 +129,11 @@ def _announced(logs: Logs) -> Logs:
 
 
 def changes_asked(
-    request: Request, applied: ReadOptions, stated: Mapping[str, Any] | None = None
+    request: Request, applied: ReadOptions, stated: Mapping[str, Any]
 ) -> Request | None:
     """What is asked of logs that have been read before, beyond what was applied to them then."""
     asked = _still_applies(request.remembered, applied) | request.options.given()
-    for name, value in (stated or {}).items():
+    for name, value in stated.items():
         if spell(asked.pop(name, value)) != spell(value):
             raise OptionError(
                 f"These episodes were read with {flag(name)} {spell(value)}. To change that, read "

@@ -71,12 +71,16 @@ class _Totals:
         known = slice(None) if block.observed is None else block.observed
         rewards = block.as_logged(block.reward)[known]
         self.range("length").add(block.lengths)
-        self.range("return").add(returns)
+        # An episode whose rewards are all unknown has no return.
+        seen = (
+            returns if block.observed is None else returns[np.unique(block.episode_of_row[known])]
+        )
+        self.range("return").add(seen)
         self.range("reward").add(rewards)
         for name, values in block.outcomes.items():
             self.range(f"outcome/{name}").add(values)
         self.lengths.append(block.lengths[::every].copy())
-        self.returns.append(returns[::every].copy())
+        self.returns.append(seen[::every].copy())
         self.count("ends", block.ends, len(End))
         lengths, times = np.unique(block.lengths[block.ends == End.TERMINATED], return_counts=True)
         self.terminated_at.update(dict(zip(lengths.tolist(), times.tolist(), strict=True)))
@@ -167,6 +171,8 @@ def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
         },
     }
     warnings = list(logs.warnings)
+    if unknown := logs.rows - totals.range("reward").count:
+        warnings.append(f"The reward is unknown on {unknown:,} of {logs.rows:,} rows.")
     if samples:
         stranded = totals.sums["stranded_reward"] / (totals.sums["reward"] or 1)
         sample = concatenate(samples)
@@ -195,7 +201,7 @@ def _actions(logs: "Logs", totals: _Totals) -> dict[str, Any]:
 
 
 def _spread(found: _Range, samples: list[Column]) -> dict[str, Any]:
-    if not samples:
+    if not found.count:
         return found.described() | {"median": None, "histogram": {"edges": [], "counts": []}}
     values = np.concatenate(samples)
     if values.dtype.kind == "i" or found.high - found.low <= 1e-9 * abs(found.high):

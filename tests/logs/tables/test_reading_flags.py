@@ -126,6 +126,11 @@ def test_final_outcome():
     assert zero.load().observed is None
     assert unknown.load().observed.tolist() == [False, True, False, True]
     assert unknown.summary()["rewards"]["mean"] == 2
+    assert bt.read(log, episode="none", missing_reward="unknown").summary()["mean_return"] == 2
+    assert (
+        bt.read(log | {"reward": [None] * 4}, missing_reward="unknown").summary()["mean_return"]
+        is None
+    )
 
 
 def test_outcomes_may_come_with_the_table_of_rewards():

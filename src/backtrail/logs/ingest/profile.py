@@ -21,7 +21,7 @@ from backtrail.logs.ingest.inputs import (
     with_partitions,
 )
 from backtrail.logs.ingest.names import ColumnNames, fold
-from backtrail.spec import LogError, ReadOptions
+from backtrail.spec import LogError
 from backtrail.tables.arrays import whole
 from backtrail.tables.format import Content
 from backtrail.tables.options import TableOptions
@@ -152,10 +152,9 @@ class Profile:
 
 
 def read_batches(
-    input: Input, content: Content, shapes: Shapes, request: Request | None = None
+    input: Input, content: Content, shapes: Shapes, request: Request
 ) -> Iterator[InputBatch]:
     """One input's rows, flat. The shapes of nested lists are put in `shapes`."""
-    request = request or Request(options=ReadOptions())
     is_table = input.format in PLAIN_FORMATS
     missing = (
         TableOptions.of(request.stated, strict=False).missing if input.format != "store" else ()

@@ -105,9 +105,9 @@ def write_store(path: AnyPath, source: EpisodeSource, header: Header) -> None:
             list(pool.map(write, starts))
 
 
-def check_writable(path: AnyPath, storage_options: StorageOptions = None) -> None:
+def check_writable(path: AnyPath) -> None:
     """A store may replace nothing but an earlier store."""
-    location = Location(path, storage_options)
+    location = Location(path)
     names = location.entries()
     if names == []:
         return
