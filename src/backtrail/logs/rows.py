@@ -20,6 +20,7 @@ from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.inputs import joined_batches, with_partitions
 from backtrail.logs.ingest.names import ColumnNames, fold, match
 from backtrail.logs.ingest.ordering import order_rows
+from backtrail.logs.ingest.placing import place_columns, time_column
 from backtrail.logs.ingest.profile import BY_POLICY
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.time_units import in_ticks, seconds_per_tick
@@ -144,7 +145,7 @@ def raw_rows(
     tables, times = [batch.table for batch in batches], None
     if name := plan.column("time"):
         every = [Cells(batch, profile, plan.settings) for batch in batches]
-        columns = [typed.time_column(cells, name, plan.has_clock) for cells in every]
+        columns = [time_column(cells, name, plan.has_clock) for cells in every]
         times = to_numpy(pa.chunked_array(columns))
         if plan.has_clock:
             for place, (table, column) in enumerate(zip(tables, columns, strict=True)):
@@ -203,7 +204,7 @@ def _header_only(
 
 
 def _typed(cells: Cells, plan: Plan) -> pa.Table:
-    columns = typed.place_columns(cells, plan) | typed.feature_columns(cells, plan)
+    columns = place_columns(cells, plan) | typed.feature_columns(cells, plan)
     columns |= typed.action_columns(cells, plan, needed=np.zeros(cells.rows, bool))
     if name := plan.column("reward"):
         columns["reward"] = cells.numbers(name)

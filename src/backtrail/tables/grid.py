@@ -100,8 +100,13 @@ def _starts_with_units(table: pa.Table) -> bool:
     if not table.num_rows or any(re.search(r"\d", x[0].as_py() or "") for x in table.columns):
         return False
     tops = [whole(column.slice(0, 6)) for column in table.columns]
-    units = [x[:1] for x in tops if len(x) > 3 and np.isfinite(read_numbers(x[1:]).read(".")).all()]
+    units = [x[:1] for x in tops if len(x) > 3 and _are_bare_numbers(x[1:])]
     return sum(is_marker(unit)[0].as_py() is False for unit in units) > 1
+
+
+def _are_bare_numbers(text: pa.Array) -> bool:
+    found = read_numbers(text)
+    return bool(np.isfinite(found.read(".")).all()) and not found.units()
 
 
 def _data_rows(table: pa.Table) -> pa.Table:

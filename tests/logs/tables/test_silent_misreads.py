@@ -57,6 +57,11 @@ def test_thousands_point_beside_other_files_and_in_acting(tmp_path):
         read_rows(alone, logs.options, logs.spec)
 
 
+def test_thousands_point_beside_a_column_with_decimal_points(tmp_path):
+    with pytest.raises(LogError, match="thousands point"):
+        bt.read(write(tmp_path, "x;action;reward\n0.5;a;980 €\n0.25;a;1.250 €\n"))
+
+
 def test_three_decimals_stay_decimals(tmp_path):
     assert rewards(csv(tmp_path, "1.250", "12.400", delimiter=",")) == [1.25, 12.4]
     assert rewards(csv(tmp_path, "1.125", "12", delimiter=",")) == [1.125, 12]

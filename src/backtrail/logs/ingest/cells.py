@@ -126,6 +126,8 @@ class Cells:
             return self.settings.decimal
         source, column = self.batch.source, self.profile.columns[name]
         marks = column.decimals.get(source) or self.profile.decimals.get(source, set())
+        if marks == {"."} and source not in column.decimals and column.has_padded_thousands:
+            marks = set()  # The column itself speaks against the habit of the others.
         if len(marks) == 1 or source not in column.unsure:
             return "," if marks == {","} else "."
         commas_elsewhere = self.settings.decimal_commas_seen or any(

@@ -164,16 +164,19 @@ class ColumnProfile:
             self._add_distinct(text, source, locate)
 
     def _add_points(self, text: pa.Array) -> None:
-        """No program that writes 980 for a whole number writes 1.250 for one and a quarter."""
-        for habit, pattern in (("no_point", r"^[^.]*$"), ("last_zero", r"\.\d\d0$")):
+        for habit, pattern in (("no_point", r"^[^.]*$"), ("last_zero", r"\.\d\d0\D*$")):
             self.seen[habit] += bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+    @property
+    def has_padded_thousands(self) -> bool:
+        """No program that writes 980 for a whole number writes 1.250 for one and a quarter."""
+        return bool(self.seen["no_point"] and self.seen["last_zero"])
 
     @property
     def may_group_by_points(self) -> bool:
         """Whether 1.250 may well be a thousand and more. Money has no third decimal."""
-        seen = self.seen
         is_amount = self.unit or self.marks - {"%"}
-        return bool(is_amount or seen["semicolons"] or (seen["no_point"] and seen["last_zero"]))
+        return bool(is_amount or self.seen["semicolons"] or self.has_padded_thousands)
 
     def _add_numbers(self, text: pa.Array, values: Column, counts: Column) -> None:
         seen = self.seen

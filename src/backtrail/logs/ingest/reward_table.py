@@ -13,10 +13,11 @@ from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.inputs import Request, list_inputs
 from backtrail.logs.ingest.names import match
+from backtrail.logs.ingest.placing import key_column, time_column
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.survey import time_numbers
-from backtrail.logs.ingest.typed import OUTCOME, key_column, result_values, time_column
+from backtrail.logs.ingest.typed import OUTCOME, result_values
 from backtrail.spec import LogError, OptionError, ReadOptions, suggest
 from backtrail.tables.arrays import to_numpy, whole
 

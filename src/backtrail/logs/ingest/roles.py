@@ -1,8 +1,13 @@
 """Which column plays which role: as given, as remembered, as the format says, or by its name."""
 
-import re
 from typing import Any
 
+from backtrail.logs.ingest.default_features import (
+    OBSERVATIONS,
+    default_features,
+    holds_transitions,
+    next_features,
+)
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
 from backtrail.logs.ingest.names import ColumnNames, fold
 from backtrail.logs.ingest.profile import BY_POLICY, Profile
@@ -52,18 +57,10 @@ _SEVERAL = (
     *KINDS,
 )
 ROLES = (*dict.fromkeys([*_DEFAULT_NAMES, *_SEVERAL, "discount", "cost", "weight"]),)
-_OBSERVATIONS = ("features", "obs", "observation", "observations")
-_NEXT = ("next_obs", "new_obs", "next_observation", "next_observations", "next_features")
-_RLLIB_BOOKKEEPING = {
-    "action_dist_inputs", "action_logp", "action_prob", "advantages", "agent_id", "agent_index",
-    "dones", "infos", "module_id", "prev_actions", "prev_rewards", "seq_lens", "t", "type",
-    "unroll_id", "value_targets", "values_bootstrapped", "vf_preds", "weights", "weights_seq_no",
-}  # fmt: skip
 _EVEN_IF_EMPTY = ("action", "reward", "terminated", "truncated")
 _MISSED_IF_ABSENT = (
     "episode", "time", "terminated", "truncated", "allowed", "agent", "cost", "weight",
 )  # fmt: skip
-_ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _ABOUT_ONE_FORMAT = ("normalized_actions", "read_option")
 _ABOUT_OUTCOMES = ("rewards", "reward_window", "reward_time")
 _ALTERNATIVES = (
@@ -225,7 +222,8 @@ class _Roles:
         if self.chosen.get("rewards") and not self.chosen.get("reward_window"):
             self.take({"decision_id": "id"}, required=False)
         # Between an observation and the next one, a discount of 0 is what says that nothing follows.
-        is_transitions = self._has_next_columns() and "terminated" not in self.chosen
+        has_next = "next_features" in self.chosen or holds_transitions(self._spare())
+        is_transitions = has_next and "terminated" not in self.chosen
         is_steps = flags or self.chosen.get("step_type") or is_transitions
         if is_steps and not self.names.find("next_discount"):
             self.take({"discount": "discount"}, required=False)
@@ -233,14 +231,9 @@ class _Roles:
         if info and self._used().isdisjoint(self.names.leaves(info)):
             self.chosen["extras"] = (*self.chosen.get("extras", ()), info)
 
-    def _has_next_columns(self) -> bool:
-        """Whether every column without a role is an observation or a next one, or they are named."""
-        if "next_features" in self.chosen or any(map(self.names.find, _NEXT)):
-            return True
-        free = {fold(x) for x in self.columns.keys() - self._used()} - {"discount"}
-        return bool(free) and all(
-            f"next_{x}" in free or (x.startswith("next_") and x[5:] in free) for x in free
-        )
+    def _spare(self) -> ColumnNames:
+        used = self._used()
+        return ColumnNames(name for name in self.columns if name not in used)
 
     def _means(self, name: str, role: str) -> bool:
         """Whether a column of this name plays the role. Short and everyday words need more."""
@@ -252,7 +245,7 @@ class _Roles:
         if name == "done":
             return column.kind == "boolean" or column.is_integer
         is_everyday = name in ("terminal", "terminals", "timeouts")
-        return not is_everyday or any(self.names.find(x) for x in _OBSERVATIONS)
+        return not is_everyday or any(self.names.find(x) for x in OBSERVATIONS)
 
     def check(self, remembered: dict[str, Any]) -> None:
         chosen, where = self.chosen, self.profile.where
@@ -283,9 +276,9 @@ class _Roles:
             self.chosen["features"] = self._default_features()
         elif ignored := self._used(but=tuple(role for role in ROLES if role != "ignore")):
             self.chosen["features"] = self._without(self.chosen["features"], ignored)
-        features = self.chosen["features"]
-        if "next_features" not in self.chosen and (following := self._next_of(features)):
-            self.chosen["next_features"] = following
+        if "next_features" not in self.chosen:
+            features = self.chosen["features"]
+            self.chosen["next_features"] = next_features(features, self._spare(), self.warnings)
 
     def _without(self, names: tuple[str, ...], dropped: set[str]) -> tuple[str, ...]:
         """A nested column keeps its one name unless it loses some of its parts."""
@@ -297,29 +290,10 @@ class _Roles:
         return tuple(kept)
 
     def _default_features(self) -> tuple[str, ...]:
-        free = []
-        role_words = self._role_words()
-        for name in self._without(tuple(dict.fromkeys(map(self._top, self.columns))), self._used()):
-            is_empty = self._is_empty(name)
-            if _ROW_NUMBERS.fullmatch(name):
-                if not is_empty:
-                    self.warnings.append(
-                        f"The column without a name ({name}) is not taken as a feature."
-                    )
-            elif fold(name) not in role_words and not (is_empty and fold(name) in _ROLE_NAMES):
-                free.append(name)
-        observed = [name for name in free if fold(name.split(".")[0]) in _OBSERVATIONS]
-        following = [name for name in free if fold(name.split(".")[0]) in _NEXT]
-        if observed:
-            free = [name for name in free if fold(name) not in _RLLIB_BOOKKEEPING]
-        if observed and following:
-            if others := [x for x in free if fold(x.split(".")[0]) not in _OBSERVATIONS + _NEXT]:
-                self.warnings.append(
-                    f"Not taken as features, since {following[0]} has no next values for them: "
-                    f"{', '.join(others)}. Name them in --features or --ignore."
-                )
-            return tuple(observed)
-        return self._less_next([x for x in free if fold(x.split(".")[0]) not in _NEXT])
+        names = self._without(tuple(dict.fromkeys(map(self._top, self.columns))), self._used())
+        empty, role_words = set(filter(self._is_empty, names)), self._role_words()
+        free = [x for x in names if fold(x) not in (_ROLE_NAMES if x in empty else role_words)]
+        return default_features(free, empty, self._spare(), self.warnings)
 
     def _top(self, column: str) -> str:
         """The name of the nested column that this one is a part of, or else its own."""
@@ -335,34 +309,3 @@ class _Roles:
         return words | {
             role for role in _DEFAULT_NAMES if names_in(self.chosen.get(role)) == (NONE,)
         }
-
-    def _less_next(self, free: list[str]) -> tuple[str, ...]:
-        next_names = {f"next_{fold(name)}" for name in free}
-        following = [name for name in free if fold(name) in next_names]
-        features = tuple(name for name in free if fold(name) not in next_names)
-        if following and not self._next_of(features):
-            self.warnings.append(
-                f"Not taken as features, since they look like later values: {', '.join(following)}. "
-                "As next observations they need a next_ column for every feature."
-            )
-        return features
-
-    def _next_of(self, features: tuple[str, ...]) -> tuple[str, ...]:
-        used = self._used() | set(self.names.leaves(*features))
-        usable = ColumnNames(name for name in self.columns if name not in used)
-        wholes = [found for name in _NEXT if (found := usable.find(name))]
-        following = []
-        for name in features:
-            top, dot, rest = name.partition(".")
-            spellings = [f"next_{name}", *(f"{whole}.{name}" for whole in wholes)]
-            if wholes and (len(features) == 1 or fold(top) in _OBSERVATIONS):
-                spellings += [wholes[0] + dot + rest, wholes[0]]
-            if not (found := next(filter(None, map(usable.find, spellings)), None)):
-                if wholes:
-                    self.warnings.append(
-                        f"{wholes[0]} is not used, since it has no next value for {name!r}. "
-                        "Give --next-features, with one column for each feature."
-                    )
-                return ()
-            following.append(found)
-        return tuple(following)
