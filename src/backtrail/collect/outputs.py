@@ -109,12 +109,12 @@ def _as_logs(
     roles = {name: name for name in _ROLES if name in table}
     features = [name for name in final if name not in roles]
     taken = {*roles, *final, *(f"next_{name}" for name in final)}
-    reading = {
+    reading: dict[str, Any] = {
         "features": features,
         "next_features": [f"next_{name}" for name in features],
         "extras": [name for name in columns if name not in taken],
     }
-    return read(table, **roles | reading | options)
+    return read(table, **{**roles, **reading, **options})
 
 
 def known_when_acting(views: Mapping[str, View], observed: Collection[str]) -> dict[str, View]:

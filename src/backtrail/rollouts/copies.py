@@ -52,7 +52,7 @@ def mask_of(observation: Any, info: Any, action_masks: Callable[[], Any] | None 
     return action_masks() if action_masks else None
 
 
-def mask_source(environment: Any) -> Callable[[], Any] | None:
+def mask_source(environment: Any) -> Any:
     """The `action_masks` method of an environment or of one that it wraps."""
     while not callable(method := getattr(environment, "action_masks", None)):
         if not isinstance(environment, gymnasium.Wrapper | VectorWrapper):
@@ -236,7 +236,8 @@ class VectorCopies:
 def _vector_mask_source(environment: Any) -> Callable[[], Sequence[Any]] | None:
     """What gives the masks of all copies: a method of its own, or that of each inner environment."""
     base = environment.unwrapped
-    if own := mask_source(environment):
+    own: Callable[[], Sequence[Any]] | None = mask_source(environment)
+    if own:
         return own
     if hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks")):
         return partial(base.call, "action_masks")

@@ -80,7 +80,7 @@ def _openings(episodes: Episodes, steps: int) -> Column:
     actions = episodes.action[episodes.first_rows[:, None] + np.arange(steps)]
     if episodes.spec.actions.kind == "discrete":
         actions = actions[..., None] == np.arange(min(episodes.spec.actions.size, 100))
-    return np.nan_to_num(actions.reshape(len(episodes), -1).astype(float))
+    return np.asarray(np.nan_to_num(actions), float).reshape(len(episodes), -1)
 
 
 def _neighbours_mean(places: Column) -> Callable[[Column], Column]:

@@ -155,7 +155,7 @@ class Driver:
         if save and self._workspace:
             run.checkpoint(self._workspace)
             self._saved_at = time.monotonic()
-        return stop or run.stopped_early
+        return bool(stop or run.stopped_early)
 
     def _call_back(self, metrics: dict[str, float]) -> bool:
         run = self._run

@@ -167,7 +167,7 @@ def update_once(
     settings: Mapping[str, ArrayLike],
     learning: Learning,
     table: Table,
-    weights: Array,
+    weights: Any,
     seed: ArrayLike,
     steps: StepRange,
 ) -> tuple[Learning, Report]:
