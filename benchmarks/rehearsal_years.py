@@ -14,7 +14,7 @@ from scipy.stats import norm
 
 from backtrail.evaluation.terms import Terms
 from backtrail.pipeline.cohorts import COHORT, tallies
-from backtrail.pipeline.judging import HELD_OUT_ALPHA
+from backtrail.pipeline.evaluate_step import HELD_OUT_ALPHA
 from backtrail.pipeline.sequence import Evidence
 from backtrail.pipeline.watch import shown_loss
 from benchmarks.rehearsal_project import Trial

@@ -1,52 +1,21 @@
 """The four steps of every run: ingest, train, evaluate and promote."""
 
-import hashlib
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from backtrail.evaluation.limits import Limit
-from backtrail.evaluation.study import findings_of
 from backtrail.learners.registry import learner_names
-from backtrail.logs import Logs
-from backtrail.pipeline import judging, learning, window
-from backtrail.pipeline.changes import Change, Profile, find_changes, profiles
-from backtrail.pipeline.cohorts import last_complete
+from backtrail.pipeline import evaluate_step, learning, train_step, window
 from backtrail.pipeline.config import Config
 from backtrail.pipeline.history import discard, share_held_out
 from backtrail.pipeline.ingest import Ingest
-from backtrail.pipeline.layout import CLONE, CONFIG, RUNS, policy_folder, work_folder
+from backtrail.pipeline.layout import CLONE, CONFIG, policy_folder, work_folder
 from backtrail.pipeline.live import read_promotions, whole_policy
 from backtrail.pipeline.promotion import promote_step
-from backtrail.pipeline.rows import PERIOD, Part, rows_folder
-from backtrail.pipeline.sources import Fetch, absent_columns, recent_outcomes
+from backtrail.pipeline.sources import Fetch
 from backtrail.pipeline.steps import Need, Skip, Step, StepContext
-from backtrail.policy import Policy, is_policy
-from backtrail.spec import (
-    BacktrailError,
-    ContinuousActions,
-    DiscreteActions,
-    LogSpec,
-    OptionError,
-    PolicyError,
-    ReadOptions,
-    TrainOptions,
-    parse_duration,
-    suggest,
-)
-from backtrail.storage import Location
-
-_LINEAGE: dict[str, Any] = {
-    "latest": None,  # The latest trained run,
-    "first": None,  # and the one at which its line of weights began.
-    "design": {},
-    "global_step": 0,
-    "profile": None,
-    "shares": {},
-    "rewards": {},
-    "line": {},
-}
+from backtrail.spec import BacktrailError, ContinuousActions, DiscreteActions, OptionError, suggest
 
 
 class BuiltInSteps:
@@ -58,17 +27,20 @@ class BuiltInSteps:
         objects: Mapping[str, Any],
         progress: bool,
     ) -> None:
-        self.project, self.config, self.objects, self.progress = project, config, objects, progress
-        self.options = config.training
+        self.project, self.config, self.objects = project, config, objects
+        options = config.training
         if own := objects.get("algorithm") or objects.get("learner"):
             name = getattr(own, "name", None) or getattr(own, "__name__", "learner")
-            self.options = self.options.replace(algorithm=name)
+            options = options.replace(algorithm=name)
         else:
-            _check_algorithm(self.options.algorithm, project)
-        judging.limits_of(config)  # A mistyped one shows at once.
-        self.held_out = share_held_out(project, config.promotion)
+            _check_algorithm(options.algorithm, project)
+        config.limits()  # A mistyped one shows at once.
         self.ingest = Ingest(project, config, fetch)
-        self._opened: dict[int, Logs] = {}
+        self.windows = window.Windows(project, config, has_own_encoder="encoder" in objects)
+        self.held_out = share_held_out(project, config.promotion)
+        self.train = train_step.TrainStep(
+            project, config, options, objects, self.windows, self.held_out, progress
+        )
 
     def steps(self) -> list[Step]:
         promote = partial(
@@ -76,207 +48,41 @@ class BuiltInSteps:
         )
         return [
             Step("ingest", self.ingest),
-            Step("train", self.train, ["ingest"], _LINEAGE),
-            Step("evaluate", self.evaluate, ["ingest", "train"], judging.STATE),
+            Step("train", self.train, ["ingest"], train_step.STATE),
+            Step("evaluate", self.evaluate, ["ingest", "train"], evaluate_step.STATE),
             Step("promote", promote, ["ingest", "train", Need("evaluate", required=False)]),
         ]
-
-    def train(self, context: StepContext) -> dict[str, Any]:
-        state, periods = context.state, self.config.schedule.window_of(context.run)
-        ingested = _result(context, "ingest")
-        notes = self._check_periods(periods, ingested["parts"])
-        notes += self._check_columns(periods, ingested["parts"], at_first=not state["latest"])
-        ancestor = self._ancestor(state, notes)
-        spec = _spec_of(ancestor) if ancestor else None
-        logs = self._window(context, spec)
-        by_period = profiles(logs.blocks(), PERIOD)
-        trained_on = window.for_training(logs, self.held_out)
-        self._check_size(logs, trained_on, spec)
-
-        # Nothing was frozen before a first window, so stages within it must judge it.
-        staged = ancestor is None and self.config.promotion.rule != "always" and not self.held_out
-        workspace = work_folder(self.project, context.run) / "training"
-        more = {"progress": self.progress, "objects": self.objects, "stages": staged}
-        policy = learning.learn(trained_on, self._aimed(trained_on), ancestor, workspace, **more)
-        policy = policy.replace(read_options=self._as_delivered(logs, ingested))
-        policy.save(context.out / "policy")
-        first = state["first"] if ancestor else context.run
-        events = self.project / RUNS / "tensorboard" / f"from-run-{first}"
-        learning.collect_events(workspace, events)
-
-        changes = self._changes(by_period, state["profile"], logs.options)
-        newest, rewards = max(by_period), {p: found["reward"] for p, found in by_period.items()}
-        complete = min(last_complete(rewards, state["rewards"]), context.run - self._reward_wait())
-        state.update(
-            latest=context.run,
-            first=first,
-            design=learning.design_of(self.config, self.options),
-            global_step=state["global_step"] + policy.training["updates"],
-            profile=[newest, by_period[newest]],
-            rewards=rewards,
-            line=self._line(context, first, staged and bool(policy.stages)),
-            shares=state["shares"] | {str(self.held_out): periods[-1]},
-        )
-        files = [part["file"] for part in ingested["parts"] if part["period"] in periods]
-        summary = {
-            "rows": sum(profile["rows"] for profile in by_period.values()),
-            "periods": list(by_period),
-            "fingerprint": hashlib.sha256(" ".join(files).encode()).hexdigest()[:16],
-            "mean_reward": rewards[newest]["mean"][0],
-            "global_step": state["global_step"],
-            "algorithm": policy.training.get("chosen", policy.training["algorithm"]),
-            "policy_version": policy.version,
-        }
-        used = {f.name for decider in policy.deciders.values() for f in decider.spec.features}
-        watched = {*used, logs.options.reward} - {*self.config.promotion.ignore_changes}
-        findings = [finding.message for finding in findings_of(logs)]
-        return {
-            "summary": summary,
-            "warnings": [*notes, *logs.warnings, *findings, *(c.message for c in changes)],
-            "unsafe": [c.message for c in changes if c.unsafe and c.column in watched],
-            "shares": state["shares"],
-            "line": state["line"],
-            "complete": complete,
-            "metrics": policy.training,
-        }
 
     def evaluate(self, context: StepContext) -> dict[str, Any]:
         if (policy := whole_policy(self.project, context.run)) is None:
             raise Skip("Its policy is damaged.")
-        logs, trained = self._window(context, _spec_of(policy)), _result(context, "train")
-        return judging.Judging(context, self.config, logs, policy, trained, self.held_out)()
+        logs = self.windows.of(context, policy)
+        return evaluate_step.evaluate_step(context, self.config, logs, policy, self.held_out)
 
     def freeze_clone(self, context: StepContext, will_promote: bool) -> list[str]:
         """Keep a clone of the logger from before any policy was live. Gives warnings."""
         ever = read_promotions(self.project).ever
-        last = min(set(ever) - {CLONE}, default=context.run)
+        last_period = min(set(ever) - {CLONE}, default=context.run)
         is_due = (will_promote and not ever) or whole_policy(self.project, CLONE) is None
-        in_window = self.config.schedule.window_of(context.run).start <= last
-        policy = is_due and in_window and whole_policy(self.project, context.run)
-        if not policy or not judging.watches(self.config):
+        if not (
+            is_due
+            and self.config.is_watched
+            and (policy := whole_policy(self.project, context.run))
+        ):
             return []
-        logs = self._window(context, _spec_of(policy)).select(partial(window.ended_by, last))
+        logs = self.windows.of(context, policy).select(partial(window.ended_by, last_period))
+        if not logs.episodes:
+            return []
         workspace = work_folder(self.project, context.run) / "clone"
         try:
             with window.silenced():
-                clone = learning.clone(logs, self.options, workspace, self.objects)
+                clone = learning.clone(logs, self.config.training, workspace, self.objects)
         except BacktrailError as error:
-            return [
-                f"The logging policy could not be cloned, to compare later policies with: {error}"
-            ]
-        if (folder := policy_folder(self.project, CLONE)).exists() and not is_policy(folder):
+            return [f"The logging policy could not be cloned, for the watch to go by: {error}"]
+        if (folder := policy_folder(self.project, CLONE)).exists():
             discard(folder)
         clone.replace(read_options=policy.read_options).save(folder)
         return []
-
-    def _ancestor(self, state: Mapping[str, Any], notes: list[str]) -> Policy | None:
-        design = learning.design_of(self.config, self.options)
-        if changed := [key for key, value in state["design"].items() if design.get(key) != value]:
-            notes.append(f"{', '.join(changed)} changed in the config, so training starts afresh.")
-        elif state["latest"]:
-            try:
-                return learning.load_ancestor(self.project, state["latest"])
-            except PolicyError as error:
-                notes.append(f"Training starts afresh. {error}")
-        return None
-
-    def _aimed(self, logs: Logs) -> TrainOptions:
-        options = self.options
-        is_relative = any(Limit.parse(text).relative for text in options.limit)
-        has_moved = is_relative and read_promotions(self.project).stack
-        if has_moved and (clone := whole_policy(self.project, CLONE)):
-            return options.replace(limit=learning.limits_from_start(logs, options, clone))
-        return options
-
-    def _line(self, context: StepContext, first: int, staged: bool) -> dict[str, Any]:
-        """The runs since weights or settings last began anew, each with the last period that it saw."""
-        line, periods = context.state["line"], self.config.schedule.window_of(context.run)
-        settings = [first, learning.settings_of(self.config, self.held_out)]
-        newest = max([periods[-1], *context.state["shares"].values()])
-        if line.get("settings") != settings:
-            line = {"settings": settings, "began": context.run, "staged": staged, "frozen": []}
-        return {**line, "frozen": [*line["frozen"][-len(periods) :], [context.run, newest]]}
-
-    def _reward_wait(self) -> int:
-        """The periods for which `reward_window` leaves a decision's reward open."""
-        seconds = parse_duration(wait) if (wait := self.config.read.reward_window) else 0
-        return round(seconds / self.config.schedule.length.total_seconds())
-
-    def _check_periods(self, periods: range, parts: list[Part]) -> list[str]:
-        """Skip a run whose newest period is empty, and name the older ones that are."""
-        if not periods:
-            raise Skip("With its lag, this run's window lies before the start.")
-        filled, schedule = {part["period"] for part in parts}, self.config.schedule
-        if periods[-1] not in filled:
-            start, end = (schedule.end(periods[-1] + back) for back in (-1, 0))
-            raise Skip(
-                f"Its newest period, {periods[-1]}, is empty: no rows are dated from "
-                f"{start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC."
-            )
-        missing = ", ".join(str(period) for period in periods if period not in filled)
-        return [f"Periods without rows are left out of the window: {missing}."] if missing else []
-
-    def _check_columns(self, periods: range, parts: list[Part], at_first: bool) -> list[str]:
-        """A listed column that is not there is at first a typing error, and later a change."""
-        columns = window.columns_of(rows_folder(self.project), parts, periods)
-        absent = absent_columns(self.config.read, columns)
-        if absent and at_first:
-            raise OptionError(f"{self.project / CONFIG}: {absent[0]}")
-        return absent
-
-    def _check_size(self, logs: Logs, trained_on: Logs, spec: LogSpec | None) -> None:
-        present = {feature.name for feature in logs.spec.features}
-        if lost := [f.name for f in (spec.features if spec else ()) if f.name not in present]:
-            raise Skip(
-                f"The column {lost[0]!r} is missing from the whole window. Restore it, or add it to "
-                "`ignore` under [logs] to train afresh without it."
-            )
-        count = window.count_transitions(trained_on, self.options.gamma)
-        fewest = self.config.schedule.min_transitions
-        if count < fewest:
-            raise Skip(
-                f"Too few transitions to train on: {count:,}, and min_transitions is {fewest:,}."
-            )
-
-    def _window(self, context: StepContext, spec: LogSpec | None) -> Logs:
-        if context.run not in self._opened:
-            schedule, options = self.config.schedule, self.options
-            ingested = _result(context, "ingest")
-            periods, reading = schedule.window_of(context.run), self.ingest.options
-            recurrent = options.encoder != "mlp" or "encoder" in self.objects
-            with window.silenced():
-                logs = window.open_window(
-                    rows_folder(self.project),
-                    ingested["parts"],
-                    periods,
-                    options=recent_outcomes(reading, schedule.end(periods.start - 1)),
-                    served=ReadOptions.parse(ingested["served_roles"]),
-                    keyed=bool((ingested["roles"] | ingested["served_roles"]).get("episode")),
-                    earlier_rows=max(
-                        options.frames, recurrent * options.sequence_length, reading.time_limit or 0
-                    ),
-                    now=schedule.end(periods[-1]),
-                    scratch=work_folder(self.project, context.run),
-                    spec=spec,
-                    memory=options.memory,
-                )
-            self._opened = {context.run: logs}
-        return self._opened[context.run]
-
-    def _as_delivered(self, logs: Logs, ingested: Mapping[str, Any]) -> ReadOptions:
-        """What the policy remembers must fit the user's files, not the project's copies."""
-        format = ingested["roles"].get("format", logs.options.format)
-        rewards = [str(Location(path)) for path in self.ingest.options.rewards]
-        return logs.options.replace(extras=self.config.read.extras, format=format, rewards=rewards)
-
-    def _changes(
-        self, by_period: Mapping[int, Profile], handed_on: list[Any] | None, roles: ReadOptions
-    ) -> list[Change]:
-        if self.config.simulation:  # There the policy itself is what changes the data.
-            return []
-        if len(by_period) == 1 and handed_on:
-            by_period = {handed_on[0]: handed_on[1], **by_period}
-        return find_changes(by_period, roles.reward or "reward")
 
 
 def _check_algorithm(name: str, project: Path) -> None:
@@ -290,15 +96,3 @@ def _check_algorithm(name: str, project: Path) -> None:
     if name not in known:
         hint = suggest(name, known, "algorithms")
         raise OptionError(f"{project / CONFIG}: [training]: there is no algorithm {name!r}. {hint}")
-
-
-def _result(context: StepContext, step: str) -> Any:
-    output = context.input(step)
-    assert output is not None
-    return output.result
-
-
-def _spec_of(policy: Policy) -> LogSpec | None:
-    """Several policies each know only their own agents' columns."""
-    deciders = list(policy.deciders.values())
-    return deciders[0].spec if len(deciders) == 1 else None

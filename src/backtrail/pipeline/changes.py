@@ -45,7 +45,7 @@ def profiles(blocks: Iterable[Episodes], period_column: str) -> dict[int, Profil
 
 
 def _statistics(block: Episodes, rows: Column) -> Iterator[tuple[tuple[str, str], Any]]:
-    yield ("reward", ""), Moments.of(block.reward[rows, None])
+    yield ("reward", ""), Moments.of(block.as_logged(block.reward[rows, None]))
     if isinstance(actions := block.spec.actions, DiscreteActions):
         yield ("actions", ""), _count(block.action[rows], map(spell, actions.labels))
     for feature in block.spec.features:

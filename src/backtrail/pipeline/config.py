@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
@@ -14,6 +14,9 @@ from backtrail.pipeline.schedule import Schedule
 from backtrail.spec import Frozen, OptionError, ReadOptions, TrainOptions, suggest
 from backtrail.spec.option_types import Names
 from backtrail.storage import Location
+
+if TYPE_CHECKING:
+    from backtrail.evaluation.limits import Limit
 
 DEFAULT_EXPLORE = 0.1
 _TABLES = ("logs", "simulation", "schedule", "training", "promotion", "steps")
@@ -105,6 +108,16 @@ class Config:
     promotion: Promotion
     steps: tuple[StepEntry, ...]
 
+    @property
+    def is_watched(self) -> bool:
+        """A simulation that promotes without evidence has the played return to go by."""
+        return not (self.simulation and self.promotion.rule == "always") or self.promotion.rollback
+
+    def limits(self) -> list["Limit"]:
+        from backtrail.evaluation.limits import Limit
+
+        return [*map(Limit.parse, dict.fromkeys([*self.training.limit, *self.promotion.limit]))]
+
     def reading(self, project: Path) -> ReadOptions:
         """The options for the reader, with the project's folder and time zone filled in."""
         options = ReadOptions.parse({k: v for k, v in self.read.given().items() if k != "query"})
@@ -145,12 +158,7 @@ def load_config(project: Path) -> Config:
 
 
 def imports_of(project: Path) -> tuple[str, ...]:
-    """The key `imports`. A mistake elsewhere must not stop a server or a rollback."""
-    try:
-        imports = _read_tables(project)[1]
-    except OptionError:
-        return ()
-    return _Imports.parse({"imports": imports}, str(project / CONFIG)).imports
+    return _Imports.parse({"imports": _read_tables(project)[1]}, str(project / CONFIG)).imports
 
 
 def _read_tables(project: Path) -> tuple[dict[str, Any], Any]:

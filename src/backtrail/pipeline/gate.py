@@ -1,100 +1,101 @@
 """The anytime-valid gate: each period is judged by the policy that was trained just before it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from datetime import timedelta
 
 import numpy as np
 
+from backtrail.evaluation import Evaluation
 from backtrail.evaluation.evaluating import evaluation_of
-from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import Study
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.pipeline.cohorts import COHORT, STAGE, Cohorts, fresh, of_episodes, tallies
-from backtrail.pipeline.layout import Record, name_of_run
+from backtrail.pipeline.config import Config
+from backtrail.pipeline.layout import CLONE, Record, name_of_run
 from backtrail.pipeline.live import whole_policy
 from backtrail.pipeline.outlook import outlook
-from backtrail.pipeline.sequence import Evidence
+from backtrail.pipeline.sequence import Evidence, Tally
+from backtrail.pipeline.steps import StepContext, result_of
 from backtrail.policy import Policy
 
+REPORT = "report.html"
 _NO_NEW_USERS = (
     "The latest period has no new users. Those who return count again only with gamma = 0, and "
     "with logged propensities of actions that are drawn anew each time."
 )
 
 
-@dataclass(frozen=True, kw_only=True)
 class Gate:
-    """One run's look at the challengers. `state` is what the run before left, and is changed."""
+    """One run's look at the challengers. `rival` is the live run, or None for the logging policy."""
 
-    project: Path
-    run: int
-    state: dict[str, Any]
-    origin: int
-    cohorts: Cohorts
-    candidate: Policy
-    line: Mapping[str, Any]
-    """The train step's account of the runs since its settings last changed."""
-    rival: int | None
-    """The live run, or None for the logging policy."""
-    logged: Policy | None
-    """What a limit's `logged` stands for, if not the logging policy."""
-    limits: Sequence[Limit]
-    margin: float
-    days_per_period: float
+    def __init__(
+        self,
+        context: StepContext,
+        config: Config,
+        cohorts: Cohorts,
+        candidate: Policy,
+        rival: int | None,
+        live: Policy | None,
+    ) -> None:
+        self.context, self.config, self.cohorts = context, config, cohorts
+        self.candidate, self.rival = candidate, rival
+        self.against = TargetPolicy(name_of_run(rival), [live]) if live else None
+        self.state, self.line = context.state["gate"], result_of(context, "train")["line"]
+        self.limits, self.margin = config.limits(), config.promotion.margin
+        is_relative = rival is not None and any(limit.relative for limit in self.limits)
+        self.logged = whole_policy(context.project, CLONE) if is_relative else None
 
-    def judge(self, report: Path) -> Record:
+    def judge(self) -> Record:
         """Bring the evidence up to date, and give the evaluate step's result."""
         if self.state.get("contest") != [self.rival, self.line["began"]]:
             self._restart()
-        evidence = Evidence.load(self.origin, self.state["tallies"])
         first, challengers = self._challengers()
-        study, target = self._study(first, challengers)
-        if study is None or target is None:
-            self.state["tallies"] = evidence.revised(first, ()).dump()
-            return self._nothing_new(first)
-        against = None
-        if self.rival is not None and (live := whole_policy(self.project, self.rival)):
-            against = TargetPolicy(name_of_run(self.rival), [live])
-        evaluation = evaluation_of(study, target, against, self.limits, self.logged)
-        evaluation.report(report)
-        comparison, found = study.compare(target, against), evaluation.to_dict()
-        is_rival = self.state["needed"][:-1] == [self.rival]
-        is_evidence = not (is_rival or comparison.problems)
-        evidence = evidence.revised(first, tallies(comparison.terms) if is_evidence else ())
-        self.state["tallies"] = evidence.dump()
+        if (found := self._study(first, challengers)) is None:
+            self._revised(first, [])
+            return without_evidence(self._why_nothing_is_new(first), self.rival)
+        study, target = found
+        evaluation = evaluation_of(study, target, self.against, self.limits, self.logged)
+        evaluation.report(self.context.out / REPORT)
+        result = result_from(evaluation, self.rival)
+        if self.state["needed"][:-1] == [self.rival]:  # It was compared with itself.
+            result["evaluation"]["reasons"].insert(
+                0, "Newer policies are first tested on the next period."
+            )
+            return result
+        comparison = study.compare(target, self.against)
+        evidence = self._revised(first, [] if comparison.problems else tallies(comparison.terms))
+        if evaluation.safe and (bound := evidence.lower_bound()) is not None:
+            self._conclude(result, study, evidence, bound)
+        return result
 
-        summary = {key: found[key] for key in ("verdict", "value", "baseline", "difference")}
-        summary |= {"lower_bound": None, "against": self.rival}
-        result: Record = {"summary": summary, "evaluation": found}
-        if is_rival:
-            found["reasons"].insert(0, "Newer policies are first tested on the next period.")
-        if not is_evidence or not evidence.is_enough:
-            return result
-        if not all(each["holds"] for each in found["limits"]):
-            return result
-        summary["lower_bound"] = bound = evidence.lower_bound()
-        if bound is not None and bound > 0:
+    def _conclude(self, result: Record, study: Study, evidence: Evidence, bound: float) -> None:
+        summary = result["summary"]
+        summary["lower_bound"] = bound
+        if bound > 0:
             summary["verdict"] = "better"
-        if bound is not None and bound > self.margin:
+        if bound > self.margin:
             stretch = evidence.strongest(self.margin)
             summary["forecast"] = stretch.interval(study.episodes.sign)
-            result["objection"] = self._objection(study, against, stretch)
+            result["objection"] = self._objection(study, stretch)
         elif evidence.tallies[-1].period < self.cohorts.periods[-1]:
-            found["reasons"].insert(0, _NO_NEW_USERS)
+            result["evaluation"]["reasons"].insert(0, _NO_NEW_USERS)
         elif summary["verdict"] != "worse":
-            summary["outlook"] = outlook(evidence, study, self.margin, self.days_per_period)
-        return result
+            days = self.config.schedule.length / timedelta(days=1)
+            summary["outlook"] = outlook(evidence, study, self.margin, days)
+
+    def _revised(self, first: int, found: list[Tally]) -> Evidence:
+        evidence = Evidence.load(self.context.state["origin"], self.state["tallies"])
+        self.state["tallies"] = (evidence := evidence.revised(first, found)).dump()
+        return evidence
 
     def _restart(self) -> None:
         """Another rival, or other settings: no period that was judged before counts again."""
         *earlier, (_, newest) = self.line["frozen"]
-        staged = self.run == self.line["began"] and self.line["staged"]
+        staged = self.context.run == self.line["began"] and self.line["staged"]
         since = earlier[-1][1] + 1 if earlier else newest + (not staged)
         self.state.clear()
         self.state.update(contest=[self.rival, self.line["began"]], since=since, tallies=[])
-        self.state.update(staged=self.run if staged else None)
+        self.state.update(staged=self.context.run if staged else None)
 
     def _challengers(self) -> tuple[int, dict[int, Policy]]:
         """The first period to judge anew, and each whole policy by the last period that it saw."""
@@ -105,7 +106,7 @@ class Gate:
         if len(needed) > 2 and needed[0][0] == self.rival:  # It has no gain over itself.
             needed = needed[1:]
         self.state["needed"] = [run for run, _ in needed]
-        loaded = {seen: whole_policy(self.project, run) for run, seen in needed}
+        loaded = {seen: whole_policy(self.context.project, run) for run, seen in needed}
         whole = {seen: policy for seen, policy in loaded.items() if policy is not None}
         earliest = min(whole)
         if self.state["staged"] and earliest == first == self.state["since"]:
@@ -114,11 +115,11 @@ class Gate:
 
     def _study(
         self, first: int, challengers: Mapping[int, Policy]
-    ) -> tuple[Study | None, TargetPolicy | None]:
+    ) -> tuple[Study, TargetPolicy] | None:
         staged = challengers[first] if min(challengers) == first else None
         study = self.cohorts.staged_study(first, staged) if staged else self.cohorts.study(first)
         if study is None:
-            return None, None
+            return None
         stages = list(staged.stages) if staged else []
         cohort = of_episodes(study.episodes, COHORT)
         acting = len(stages) + np.searchsorted(list(challengers), cohort) - 1
@@ -126,28 +127,34 @@ class Gate:
             acting = np.where(cohort == first, of_episodes(study.episodes, STAGE), acting)
         return study, TargetPolicy("the challenger", [*stages, *challengers.values()], acting)
 
-    def _nothing_new(self, first: int) -> Record:
+    def _why_nothing_is_new(self, first: int) -> str:
         if first > self.line["frozen"][-1][1]:
-            why = f"The first period that can test these policies is {first}."
-        elif first >= self.cohorts.periods.stop:
-            why = f"The rewards of period {first} are still coming in."
-        else:
-            why = _NO_NEW_USERS
-        summary = {"verdict": "unclear", "lower_bound": None, "against": self.rival}
-        return {"summary": summary, "evaluation": {"reasons": [why]}}
+            return f"The first period that can test these policies is {first}."
+        if first >= self.cohorts.periods.stop:
+            return f"The rewards of period {first} are still coming in."
+        return _NO_NEW_USERS
 
-    def _objection(
-        self, study: Study, against: TargetPolicy | None, stretch: Evidence
-    ) -> str | None:
+    def _objection(self, study: Study, stretch: Evidence) -> str | None:
         """The evidence is about earlier policies and periods. Does anything show that it is stale?"""
         high = stretch.since(stretch.tallies[-1].period).interval()["high"]
         if high is not None and high < 0:
             return "the latest period contradicts the earlier ones."
         own = TargetPolicy("this run's policy", [fresh(self.candidate)])
-        terms = study.gains(own, against)
+        terms = study.gains(own, self.against)
         if terms.estimate(terms.extras[COHORT] >= stretch.tallies[0].period).value <= 0:
             return "its forerunners are better, but this run's policy shows no gain at all."
         for limit in self.limits:
             if study.limit(own, limit, self.logged).holds is False:
                 return f"this run's policy breaks the limit {limit.text}."
         return None
+
+
+def result_from(evaluation: Evaluation, rival: int | None) -> Record:
+    found = evaluation.to_dict()
+    summary = {key: found[key] for key in ("verdict", "value", "baseline", "difference")}
+    return {"summary": summary | {"lower_bound": None, "against": rival}, "evaluation": found}
+
+
+def without_evidence(reason: str, rival: int | None) -> Record:
+    summary = {"verdict": "unclear", "lower_bound": None, "against": rival}
+    return {"summary": summary, "evaluation": {"reasons": [reason]}}

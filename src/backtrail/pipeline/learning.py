@@ -27,6 +27,7 @@ _MODEL_OPTIONS = {
     ),
     "set": ("activation", "layer_norm", "embedding", "shared", "reward_scale"),
 }  # fmt: skip
+_FOR_THE_CLONE = {*_MODEL_OPTIONS["training"], "updates", "batch_size", "gamma", "seed", "memory"}
 _OPERATIONAL = {
     "memory", "hold", "devices", "ray", "workers", "transform_workers", "log_every",
     "checkpoint_every",
@@ -81,7 +82,7 @@ def learn(
 
 def clone(logs: Logs, options: TrainOptions, workspace: Path, objects: Mapping[str, Any]) -> Policy:
     """A policy that draws its actions as the logging policy did."""
-    kept = {k: v for k, v in options.given().items() if k not in ("set", "limit", "holdout", "env")}
+    kept = {name: value for name, value in options.given().items() if name in _FOR_THE_CLONE}
     cloning = TrainOptions.parse(kept | {"algorithm": "bc", "sample": True, "explore": 0})
     encoder = {name: own for name, own in objects.items() if name == "encoder"}
     return clone_logger(logs, cloning) or learn(logs, cloning, None, workspace, objects=encoder)

@@ -15,7 +15,12 @@ from backtrail.pipeline import history, live, promotion, wording
 from backtrail.pipeline.config import Config, load_config
 from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, Record, name_of_run, work_folder
 from backtrail.pipeline.steps import Need, Step, carry_out, in_order
-from backtrail.pipeline.user_code import importable, named_object, training_objects
+from backtrail.pipeline.user_code import (
+    import_for_loading,
+    importable,
+    named_object,
+    training_objects,
+)
 from backtrail.spec import ReadOptions, RunError, warn
 from backtrail.storage.atomic import write_atomically
 
@@ -157,15 +162,15 @@ class Project:
     def promote(self, run: int | None = None) -> dict[str, Any]:
         """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""
         self._standing()  # If the answer cannot be given, nothing is switched.
-        with importable(self.path):
-            promotion.promote_by_hand(self.path, run)
+        import_for_loading(self.path)
+        promotion.promote_by_hand(self.path, run)
         return self._standing()
 
     def rollback(self, *, clear: bool = False) -> dict[str, Any]:
         """Go back to the policy that was live before, or with `clear` to none."""
         self._standing()  # If the answer cannot be given, nothing is switched.
-        with importable(self.path):
-            promotion.roll_back(self.path, clear)
+        import_for_loading(self.path)
+        promotion.roll_back(self.path, clear)
         return self._standing()
 
     def _prepare(self, config: Config, progress: bool) -> tuple["BuiltInSteps", list[Step]]:

@@ -14,7 +14,7 @@ from backtrail.pipeline.live import (
     switch,
     whole_policy,
 )
-from backtrail.pipeline.steps import StepContext
+from backtrail.pipeline.steps import StepContext, result_of
 from backtrail.pipeline.wording import alarm
 from backtrail.spec import PolicyError
 
@@ -25,8 +25,7 @@ def promote_step(
     freeze_clone: Callable[[StepContext, bool], list[str]],
 ) -> Record:
     """`freeze_clone` is told whether this run is about to promote."""
-    trained, evaluated = context.input("train"), context.input("evaluate")
-    assert trained is not None
+    evaluated = context.input("evaluate")
     judged: Any = evaluated.result if evaluated else None
     watch = judged and judged["summary"].get("watch")
     warnings = []
@@ -35,7 +34,7 @@ def promote_step(
             reason = f"{wrong} {_take_back(context.project, watch['run'], watch['back_to'])}"
             return {"summary": {"reason": reason}, "warnings": [reason]}
         warnings.append(f"{wrong} {_advice(watch['back_to'])}")
-    promote, reason = decide(promotion, trained.result["unsafe"], judged)
+    promote, reason = decide(promotion, result_of(context, "train")["unsafe"], judged)
     if promote and whole_policy(context.project, context.run) is None:
         promote, reason = False, "Not promoted: its policy is damaged."
     warnings += freeze_clone(context, promote)

@@ -122,6 +122,13 @@ def _check_need(name: str, need: Need, steps: Mapping[str, Step]) -> None:
         )
 
 
+def result_of(context: StepContext, step: str) -> Any:
+    """Of a step that is required, and so has one."""
+    output = context.input(step)
+    assert output is not None
+    return output.result
+
+
 def read_step(project: Path, run: int, step: str) -> dict[str, Any] | None:
     """A finished step's `result`, `state` and, if it was skipped, the reason as `skipped`."""
     return read_record(run_folder(project, run) / step / _RECORD) if run > 0 else None

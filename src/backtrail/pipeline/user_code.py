@@ -21,6 +21,12 @@ def importable(project: Path) -> Iterator[None]:
         sys.path.remove(str(project))
 
 
+def import_for_loading(project: Path) -> None:
+    """Import the scorers that its policies may need. A mistake in the config stops no rollback."""
+    with contextlib.suppress(OptionError):
+        import_modules(imports_of(project), project)
+
+
 def named_object(name: str, project: Path) -> Any:
     """The object that `module:name` stands for."""
     module_name, _, attribute = name.partition(":")

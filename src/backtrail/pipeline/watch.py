@@ -1,18 +1,18 @@
 """The watch: what the live policy's own logs show of it, against what it replaced and the start."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import Study
 from backtrail.evaluation.target import TargetPolicy
+from backtrail.evaluation.terms import Terms
 from backtrail.pipeline.cohorts import Cohorts, tallies
+from backtrail.pipeline.config import Config
 from backtrail.pipeline.layout import CLONE, Record, name_of_run
 from backtrail.pipeline.live import whole_policy
-from backtrail.pipeline.sequence import ALPHA, Evidence, Tally
+from backtrail.pipeline.sequence import ALPHA, Evidence
+from backtrail.pipeline.steps import StepContext, result_of
 from backtrail.policy import Policy
 from backtrail.spec import LogError
 
@@ -20,111 +20,87 @@ _THIN = ("exploration", "support", "overlap", "running_weights", "weights")
 """The checks that fail for want of exploration."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Watch:
-    """One run's look at the last policy of `stack`. `state` is what the run before left, and is changed."""
+    """One run's look at `policy`, which is the last of `stack`."""
 
-    project: Path
-    run: int
-    state: dict[str, Any]
-    origin: int
-    cohorts: Cohorts
-    stack: tuple[int, ...]
-    policy: Policy
-    limits: Sequence[Limit]
-    sign: int
-    """-1 where less reward is better."""
-    _doubts: dict[int, str] = field(default_factory=dict)
-    """Why the comparison with a run's policy could not be made."""
-
-    @property
-    def _first(self) -> int:
-        return int(max(self.state["since"], self.cohorts.periods.start))
+    def __init__(
+        self,
+        context: StepContext,
+        config: Config,
+        cohorts: Cohorts,
+        stack: tuple[int, ...],
+        policy: Policy,
+    ) -> None:
+        self.context, self.state, self.stack = context, context.state["watch"], list(stack)
+        self.live, self.limits = TargetPolicy("the live policy", [policy]), config.limits()
+        self.sign = -1 if config.read.minimise else 1
+        _, settings = result_of(context, "train")["line"]["settings"]
+        if self.state.get("watching") != [self.stack, settings]:
+            # Along a chain of promotions, the comparison with the clone goes on.
+            is_promotion = self.state.get("watching") == [self.stack[:-1], settings]
+            kept = {str(CLONE): self.state["tallies"].get(str(CLONE), [])} if is_promotion else {}
+            self.state.update(watching=[self.stack, settings], since=context.run, tallies=kept)
+        self.since = self.state["since"]
+        self.first = max(self.since, cohorts.periods.start)
+        self.study = cohorts.study(self.first)
+        loaded = {run: whole_policy(context.project, run) for run in (*stack[-2:-1], CLONE)}
+        self.earlier = {
+            run: TargetPolicy(name_of_run(run), [own]) for run, own in loaded.items() if own
+        }
+        """The policy that it replaced, and then the clone, as far as they are still there."""
+        self.doubts: dict[str, str] = {}
 
     def look(self) -> Record:
-        if self.state.get("stack") != list(self.stack):
-            self._restart()
-        replaced = self.stack[-2] if len(self.stack) > 1 else CLONE
-        others = {run: whole_policy(self.project, run) for run in (replaced, CLONE)}
-        study, live = (
-            self.cohorts.study(self._first),
-            TargetPolicy("the live policy", [self.policy]),
-        )
-        gains = {
-            run: self._revised(str(run), self._gains(study, live, run, policy))
-            for run, policy in others.items()
-        }
-        rooms = {
-            limit.text: self._revised(limit.text, self._room(study, live, limit, others[CLONE]))
-            for limit in self.limits
-        }
-        find_loss = partial(shown_loss, since=self.state["since"], limits=len(self.limits))
+        found: Record = {"run": self.stack[-1], "stack": self.stack, "verdict": "unclear"}
+        gains = {run: self._revised(str(run), partial(self._gain, run)) for run in self.earlier}
+        rooms = {own.text: self._revised(own.text, partial(self._room, own)) for own in self.limits}
+        find_loss = partial(shown_loss, since=self.since, limits=len(self.limits))
         losses = {run: loss for run, gain in gains.items() if (loss := find_loss(gain))}
         broken = [text for text, room in rooms.items() if find_loss(room)]
-        shown = {
-            run: losses.get(run, gain.since(self.state["since"])) for run, gain in gains.items()
-        }
-        best = min(losses, key=lambda run: losses[run].mean, default=None)
-        against = replaced if replaced in losses or best is None else best
+        found |= {"broken_limits": broken, "back_to": None}
+        if not gains:
+            return found | {"doubt": "No earlier policy is left to compare it with."}
+
+        against = min(losses, key=lambda run: losses[run].mean, default=next(iter(gains)))
+        shown = {run: losses.get(run, gain.since(self.since)) for run, gain in gains.items()}
         observed = shown[against]
-        low = observed.interval()["low"]
-        found: Record = {
-            "run": self.stack[-1],
-            "stack": list(self.stack),
-            "verdict": "worse" if losses else "better" if low and low > 0 else "unclear",
+        found |= {
             "against": against,
-            "since": observed.tallies[0].period if observed.tallies else self.state["since"],
+            "since": observed.tallies[0].period if observed.tallies else self.since,
             "observed": observed.interval(self.sign),
-            "over_start": shown[CLONE].interval(self.sign),
-            "broken_limits": broken,
-            "doubt": None if losses else self._doubts.get(against),
-            "back_to": best,
+            "doubt": self.doubts.get(str(against)),
+            "back_to": against if losses or broken else None,
         }
-        if best is None and broken:
-            found["back_to"] = next((run for run, policy in others.items() if policy), None)
+        if CLONE in shown:
+            found["over_start"] = shown[CLONE].interval(self.sign)
+        if losses or (observed.interval()["low"] or 0) > 0:
+            found["verdict"] = "worse" if losses else "better"
         return found
 
-    def _restart(self) -> None:
-        """Along a chain of promotions, the comparison with the clone goes on."""
-        is_promotion = self.state.get("stack") == list(self.stack[:-1])
-        kept = self.state["tallies"].get(str(CLONE), []) if is_promotion else []
-        self.state.update(stack=list(self.stack), since=self.run, tallies={str(CLONE): kept})
-
-    def _revised(self, name: str, found: list[Tally]) -> Evidence:
-        stored = self.state["tallies"].get(name, [])
-        evidence = Evidence.load(self.origin, stored).revised(self._first, found)
+    def _revised(self, name: str, find_terms: Callable[[Study], Terms | None]) -> Evidence:
+        try:
+            terms = self.study and find_terms(self.study)
+        except LogError as error:  # Such as a policy that needs a column which is gone.
+            terms, self.doubts[name] = None, str(error)
+        evidence = Evidence.load(self.context.state["origin"], self.state["tallies"].get(name, []))
+        evidence = evidence.revised(self.first, tallies(terms) if terms else [])
         self.state["tallies"][name] = evidence.dump()
         return evidence
 
-    def _gains(
-        self, study: Study | None, live: TargetPolicy, run: int, other: Policy | None
-    ) -> list[Tally]:
-        if other is None:
-            self._doubts[run] = (
-                f"There is nothing to compare it with: {name_of_run(run)} is missing."
-            )
-        if other is None or study is None:
-            return []
-        try:
-            comparison = study.compare(live, TargetPolicy(name_of_run(run), [other]))
-        except LogError as error:  # Such as a policy that needs a column which is gone.
-            self._doubts[run] = str(error)
-            return []
+    def _gain(self, run: int, study: Study) -> Terms | None:
+        comparison = study.compare(self.live, self.earlier[run])
         if not comparison.problems:
-            return tallies(comparison.terms)
+            return comparison.terms
         problem = comparison.problems[0]
-        opening = "Exploration is too thin to tell. " * (problem.name in _THIN)
-        self._doubts[run] = opening + problem.detail
-        return []
+        opening = "Exploration is too thin to tell. " if problem.name in _THIN else ""
+        self.doubts[str(run)] = opening + problem.detail
+        return None
 
-    def _room(
-        self, study: Study | None, live: TargetPolicy, limit: Limit, clone: Policy | None
-    ) -> list[Tally]:
-        if study is None or (limit.relative and (clone is None or CLONE in self._doubts)):
-            return []
-        logged = TargetPolicy(name_of_run(CLONE), [clone]) if clone and limit.relative else None
-        judged = study.limit(live, limit, logged)
-        return [] if judged.value.low is None else tallies(judged.room)
+    def _room(self, limit: Limit, study: Study) -> Terms | None:
+        if limit.relative and CLONE not in self.earlier:
+            return None
+        judged = study.limit(self.live, limit, self.earlier[CLONE] if limit.relative else None)
+        return None if judged.value.low is None else judged.room
 
 
 def shown_loss(gain: Evidence, since: int, limits: int = 0) -> Evidence | None:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,12 @@ import pyarrow.parquet as pq
 from backtrail.episodes import Column, End, Episodes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.logs import Logs, read
-from backtrail.pipeline.rows import KEY, PERIOD, WHEN, Part, source_of
-from backtrail.pipeline.sources import COLUMN_LISTS, COLUMN_ROLES, fitting
+from backtrail.pipeline.config import Config
+from backtrail.pipeline.layout import Record, work_folder
+from backtrail.pipeline.rows import KEY, PERIOD, WHEN, Part, rows_folder, source_of
+from backtrail.pipeline.sources import COLUMN_LISTS, COLUMN_ROLES, fitting, recent_outcomes
+from backtrail.pipeline.steps import StepContext, result_of
+from backtrail.policy import Policy
 from backtrail.spec import BacktrailWarning, LogError, LogSpec, ReadOptions
 from backtrail.tables.arrays import to_numpy
 from backtrail.tables.format import KEY_HASH
@@ -24,45 +27,69 @@ _HELD_OUT_SEED = 81_907_879
 """Never changes, and is unlike the seeds by which training splits its own share further."""
 
 
-def open_window(
-    folder: Path,
-    parts: Sequence[Part],
-    periods: range,
-    *,
-    options: ReadOptions,
-    served: ReadOptions,
-    keyed: bool,
-    earlier_rows: int,
-    now: datetime,
-    scratch: Path,
-    spec: LogSpec | None = None,
-    memory: str | None = None,
-) -> Logs:
-    """Read the parts in `periods`. Those around them only tell how episodes begin and go on.
+class Windows:
+    """Opens each run's window once, for all the steps that need it."""
 
-    An episode that began earlier gets up to `earlier_rows` of its rows, which are not trained on.
-    """
-    inside = [folder / part["file"] for part in parts if part["period"] in periods]
-    if inside[0].is_dir():  # Whole episodes, played in an environment.
-        return read(inside, memory=memory)
-    columns = columns_of(folder, parts, periods)
-    own = fitting(options, columns, (*COLUMN_LISTS, *COLUMN_ROLES)).given()
-    options = fitting(served, columns, COLUMN_ROLES).replace(**own)
-    if options.terminated is None and "terminated" in columns:
-        options = options.replace(terminated="terminated")  # Even while no episode has ended yet.
-    history, later_keys = [], np.zeros(0, np.int64)
-    if keyed:
-        before = [part for part in parts if part["period"] < periods.start]
-        history = _write_history(folder, before, _keys(inside), earlier_rows, scratch)
-        if options.ends in ("terminated", "truncated") and not (options.terminated or options.idle):
-            later_keys = _keys([folder / p["file"] for p in parts if p["period"] >= periods.stop])
-    carrying = options.replace(extras=(*options.extras, PERIOD, KEY), format=None)
-    try:
-        logs = read([*history, *inside], spec=spec, memory=memory, now=now, **carrying.given())
-    except LogError as error:
-        raise LogError(_in_users_terms(str(error), folder, parts)) from None
-    logs.warnings[:] = [_in_users_terms(text, folder, parts) for text in logs.warnings]
-    return logs.map(partial(_cut_to_window, periods.start, later_keys))
+    def __init__(self, project: Path, config: Config, has_own_encoder: bool) -> None:
+        self.project, self.config, self.reading = project, config, config.reading(project)
+        training = config.training
+        is_recurrent = training.encoder != "mlp" or has_own_encoder
+        self._earlier_rows = max(
+            training.frames, is_recurrent * training.sequence_length, self.reading.time_limit or 0
+        )
+        self._opened: dict[int, Logs] = {}
+
+    def of(self, context: StepContext, policy: Policy | None) -> Logs:
+        """Read as for this policy, if there is one yet."""
+        if context.run not in self._opened:
+            with silenced():
+                logs = self._open(context.run, result_of(context, "ingest"), spec_of(policy))
+            self._opened = {context.run: logs}
+        return self._opened[context.run]
+
+    def _open(self, run: int, ingested: Record, spec: LogSpec | None) -> Logs:
+        """Parts around the window only tell how episodes begin and go on.
+
+        An episode that began earlier gets the rows that its views need, which are not trained on.
+        """
+        folder, parts, schedule = rows_folder(self.project), ingested["parts"], self.config.schedule
+        periods, memory = schedule.window_of(run), self.config.training.memory
+        inside = [folder / part["file"] for part in parts if part["period"] in periods]
+        if inside[0].is_dir():  # Whole episodes, played in an environment.
+            return read(inside, memory=memory)
+        columns = columns_of(folder, parts, periods)
+        own = recent_outcomes(self.reading, schedule.end(periods.start - 1))
+        served = fitting(ReadOptions.parse(ingested["served_roles"]), columns, COLUMN_ROLES)
+        options = served.replace(**fitting(own, columns, (*COLUMN_LISTS, *COLUMN_ROLES)).given())
+        if options.terminated is None and "terminated" in columns:
+            options = options.replace(
+                terminated="terminated"
+            )  # Even while no episode has ended yet.
+        history, later_keys = [], np.zeros(0, np.int64)
+        if (ingested["roles"] | ingested["served_roles"]).get("episode"):
+            before = [part for part in parts if part["period"] < periods.start]
+            scratch = work_folder(self.project, run)
+            history = _write_history(folder, before, _keys(inside), self._earlier_rows, scratch)
+            if options.ends in ("terminated", "truncated") and not (
+                options.terminated or options.idle
+            ):
+                later_keys = _keys(
+                    [folder / p["file"] for p in parts if p["period"] >= periods.stop]
+                )
+        carrying = options.replace(extras=(*options.extras, PERIOD, KEY), format=None)
+        now = schedule.end(periods[-1])
+        try:
+            logs = read([*history, *inside], spec=spec, memory=memory, now=now, **carrying.given())
+        except LogError as error:
+            raise LogError(_in_users_terms(str(error), folder, parts)) from None
+        logs.warnings[:] = [_in_users_terms(text, folder, parts) for text in logs.warnings]
+        return logs.map(partial(_cut_to_window, periods.start, later_keys))
+
+
+def spec_of(policy: Policy | None) -> LogSpec | None:
+    """Several policies each know only their own agents' columns."""
+    deciders = list(policy.deciders.values()) if policy else []
+    return deciders[0].spec if len(deciders) == 1 else None
 
 
 def columns_of(folder: Path, parts: Sequence[Part], periods: range) -> list[str]:

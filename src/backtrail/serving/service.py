@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
-from backtrail.pipeline.config import imports_of
 from backtrail.pipeline.live import decision_log, is_project, live_policy
+from backtrail.pipeline.user_code import import_for_loading
 from backtrail.policy import Policy, as_policy
 from backtrail.serving.bodies import parse_act, parse_reward
 from backtrail.serving.decision_log import DecisionLog, Ids
@@ -20,7 +20,7 @@ from backtrail.serving.errors import Refusal
 from backtrail.serving.metrics import Metrics
 from backtrail.serving.options import ServeOptions
 from backtrail.serving.served import Decided, Served
-from backtrail.spec import LogError, PolicyError, ReadOptions, import_modules, parse_duration
+from backtrail.spec import LogError, PolicyError, ReadOptions, parse_duration
 
 Source = Policy | str | os.PathLike[str]
 
@@ -44,7 +44,7 @@ class Service:
         self._load_error: str | None = None
         self._waiting: list[_Asked] = []
         if self.project is not None:
-            import_modules(imports_of(self.project), self.project)
+            import_for_loading(self.project)
             if (live := live_policy(self.project)) is None:
                 raise PolicyError(
                     f"{source} has no live policy yet. One goes live when `backtrail run` or "
