@@ -31,6 +31,7 @@ class Group(IntEnum):
     STEPS = 9
     CONTEXT = 10
     ENCODED = 11
+    PROPENSITY = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +49,10 @@ class StateBasis:
         return StateBasis(np.hstack([self.values, columns], dtype=np.float32), groups)
 
 
-def column_limit(steps: Steps) -> int:
-    return int(np.clip(_ENTRIES // len(steps.observation_rows) // 2, 24, 128))
+def column_limit(steps: Steps, confounding: bool = False) -> int:
+    """A column that is left out costs only precision, unless it may be `confounding`."""
+    most = 640 if confounding and not steps.sequential else 128
+    return int(np.clip(_ENTRIES // len(steps.observation_rows) // 2, 24, most))
 
 
 def state_basis(

@@ -9,7 +9,7 @@ from backtrail.episodes import Column
 from backtrail.evaluation.basis import Group, StateBasis
 from backtrail.evaluation.ridge import chosen_penalties
 from backtrail.evaluation.steps import FOLDS, Steps
-from backtrail.evaluation.trees import SETTINGS, boost_residuals, grow, screen, tree_rows
+from backtrail.evaluation.trees import SETTINGS, boost, cross_fit, screen, tree_rows, with_products
 from backtrail.policy.distribution import Layout
 from backtrail.regression import Model, fit_classifier
 from backtrail.spec import CompositeActions, DiscreteActions
@@ -37,6 +37,8 @@ class Behaviour:
     """The estimate for every row, even those with a logged propensity."""
     chances: Column | None = None
     """The estimate for every label."""
+    tendency: Column | None = None
+    """(rows, a few): the fitted chances of the commonest labels, or the fitted mean action."""
 
 
 DETERMINISTIC = (
@@ -76,6 +78,11 @@ def _estimated(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
     actions = steps.episodes.spec.actions
     if isinstance(actions, CompositeActions):
         flaw = "Propensities are missing, and cannot be estimated for actions of mixed parts."
+        return Behaviour(None, True, flaw)
+    if any(feature.kind == "image" for feature in steps.episodes.spec.features):
+        flaw = (
+            "Propensities are missing, and the models see too little of an image to estimate them."
+        )
         return Behaviour(None, True, flaw)
     rows = steps.fit_rows[:: 1 + len(steps.fit_rows) // _ROWS]
     if len(rows) < 2 * FOLDS:
@@ -117,15 +124,20 @@ def _fit_numbers(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) 
         return Behaviour(None, True, DETERMINISTIC)
     if residual.shape[1] == 1 and len(grown := tree_rows(steps, steps.known)):
         x, weight, fold = inputs[grown], steps.row_weight[grown], steps.fold[grown]
-        if trees := boost_residuals(x, residual[grown, 0], weight, fold, 0.0, steps.seed):
-            residual = residual - trees.predict(inputs[: len(steps)], steps.fold)
+        mean = steps.episodes.action - residual
+        target, linear = steps.episodes.action[grown, 0], mean[grown, 0]
+        trees, share = boost(x, target, linear, weight, fold, 0.0, steps.seed)
+        if trees is not None:
+            mean = share * mean + trees.predict(inputs[: len(steps)], steps.fold)
+            residual = steps.episodes.action - mean
     if _neighbours_agree(basis, rows, np.nan_to_num(residual[:, varying[0]])):
         return Behaviour(None, True, _TOO_SMOOTH)
     logs = np.zeros(len(steps))
     for entry in varying:
         present = ~np.isnan(residual[:, entry])
         logs[present] += np.log(_density(residual[present, entry]))
-    return Behaviour(np.exp(np.maximum(logs, -600)), True, fit={"log_loss": float(-logs.mean())})
+    density, mean = np.exp(np.maximum(logs, -600)), np.nan_to_num(steps.episodes.action - residual)
+    return Behaviour(density, True, fit={"log_loss": float(-logs.mean())}, tendency=mean[:, :8])
 
 
 def _density(values: Column) -> Column:
@@ -184,7 +196,9 @@ def _fit_labels(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) -
         "rare_actions_expected": float(chances[free][rare].sum()),
         "rare_actions_seen": float(rare[np.arange(len(free)), action[free]].sum()),
     }
-    return Behaviour(propensity, True, fit=fit, chances=chances.astype(np.float32))
+    commonest = np.argsort(-chances.mean(axis=0), kind="stable")[: min(labels - 1, 4)]
+    chances = chances.astype(np.float32)
+    return Behaviour(propensity, True, fit=fit, chances=chances, tendency=chances[:, commonest])
 
 
 def _tree_scores(steps: Steps, inputs: Column, linear: Column, possible: Column) -> Column | None:
@@ -208,16 +222,14 @@ def _tree_scores(steps: Steps, inputs: Column, linear: Column, possible: Column)
             x, group[action], classes, weight, held_out=held_out, seed=seed, **SETTINGS
         )
 
-    def worthwhile(held_out: Column, outputs: Column) -> bool:
-        own, taken = by_group[rows[held_out]], group[action[held_out], None]
-        losses = [
-            -weight[held_out] @ np.take_along_axis(log_softmax(each, axis=1), taken, 1)[:, 0]
-            for each in (own, (own + outputs) / 2)
-        ]
-        return bool(losses[1] < losses[0])
-
     pairs = tuple(dict.fromkeys(pair for found in screens for pair in found.pairs))
-    trees = grow(fit, inputs[rows], steps.fold[rows], pairs, worthwhile)
+    x, first = with_products(inputs[rows], pairs), steps.fold[rows] == 0
+    trial, own, taken = fit(x, first), by_group[rows[first]], membership[action[first]]
+    before, after = (
+        weight[first] @ (taken * log_softmax(scores, axis=1)).sum(axis=1)
+        for scores in (own, (own + trial.predict(x[first])) / 2)
+    )
+    trees = cross_fit(fit, trial, x, steps.fold[rows], pairs) if after > before else None
     if trees is None:
         return None
     change = trees.predict(inputs[: len(steps)], steps.fold) - by_group

@@ -74,10 +74,15 @@ class ValueFitter:
     def design(self, places: Column, actions: Column) -> Design:
         return Design(self.basis.values[places], actions[places], self.shared)
 
-    def regress(self, target: Column) -> Column:
-        """By fold: the coefficients of a ridge regression of `target`, fitted on the other folds."""
+    def regress(self, target: Column, undersmooth: bool) -> Column:
+        """By fold: the coefficients of a ridge regression of `target`, fitted on the other folds.
+
+        What is shrunk out of a confounder's effect turns into bias, so one can `undersmooth` those.
+        """
         moments, gram = self._moments(target), self.grams.sum(axis=0)
-        penalties = np.diag(self._penalties(target[self.steps.fit_rows], moments.sum(axis=0)))
+        chosen = self._penalties(target[self.steps.fit_rows], moments.sum(axis=0))
+        main = np.isin(self.groups, (Group.STRONG, Group.WEAK, Group.CONTEXT))
+        penalties = np.diag(np.where(main & undersmooth, chosen / 8, chosen))
         return np.array(
             [
                 np.linalg.solve(gram - own_gram + penalties, moments.sum(axis=0) - own_moments)

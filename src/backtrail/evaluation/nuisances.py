@@ -1,6 +1,6 @@
 """The models of one log that no policy enters: bases, propensities and outcome regressions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from backtrail.evaluation.basis import (
     StateBasis,
     column_limit,
     history_columns,
+    standardised,
     state_basis,
 )
 from backtrail.evaluation.behaviour import action_noise, behaviour_of
@@ -30,6 +31,8 @@ REWARD = "reward"
 LOGGED_REWARD, DECISIONS = ":reward", ":decisions"
 """Outcomes that limits need: the reward in the user's sign, and 1 for every decision."""
 SHARE = "share:"
+_SPARSE = 24
+_TREE_INPUTS = 128
 _RAREST_OBSERVATION = 0.02
 
 
@@ -55,32 +58,40 @@ class Nuisances:
         self.resampler = Resampler(steps)
         self.action_basis = ActionBasis(steps.episodes)
         self.actions = self.action_basis(steps.episodes.action)
-        self.ranked = ranked_columns(steps, self.actions, column_limit(steps))
+        self.confounding = _unlogged_chances(steps.episodes) > 0.01
+        """Whether the estimate rests on the models, and not only on logged chances."""
+        self.ranked = ranked_columns(steps, self.actions, column_limit(steps, self.confounding))
+        if self.confounding and self.ranked.strong > _SPARSE:
+            # The ranking has seen every row. Among so many columns, it would favour their noise.
+            self.ranked = replace(self.ranked, strong=self.ranked.values.shape[1])
         self._outcomes: dict[str, Outcome] = {}
         self._models: dict[str, OutcomeModel] = {}
-        self.history = None
+        history = None
         if with_history and steps.sequential:
-            self.history = history_columns(steps, self.ranked, self.actions)
+            history = history_columns(steps, self.ranked, self.actions)
         # Where episodes run to their end, each step is treated apart, which assumes less. Where
         # they are cut, steps must pool to say anything of the tail, unless the step itself matters.
         self.timed = steps.remaining is None and steps.uncovered_share < 0.01
-        self.basis: StateBasis = state_basis(steps, self.ranked, self.timed, self.history)
+        self.basis: StateBasis = state_basis(steps, self.ranked, self.timed, history)
         if not self.timed and step_matters(self.logger_values(steps.episodes.reward)):
             self.timed = True
-            self.basis = state_basis(steps, self.ranked, True, self.history)
+            self.basis = state_basis(steps, self.ranked, True, history)
 
-        self.confounding = _unlogged_chances(steps.episodes) > 0.01
-        """Whether the estimate rests on the models, and not only on logged chances."""
-        context = context_of(steps, self.actions, self.confounding)
-        self.inputs = np.hstack([context.plain, context.encoded, self.ranked.values])
-        """What trees read of each observation."""
-        wide = self.basis
+        # The date is no state that an episode could be carried on from, so only one step has it.
+        context, basis = context_of(steps, self.actions, self.confounding), self.basis
         if self.confounding or not steps.sequential:
-            wide = wide.extended(context.shapes, Group.CONTEXT)
-            wide = wide.extended(context.encoded, Group.ENCODED)
-        # The date is no state that an episode could be carried on from.
-        self._one_step_basis = wide
-        self.behaviour = behaviour_of(steps, wide, self.inputs)
+            basis = basis.extended(context.shapes, Group.CONTEXT)
+            basis = basis.extended(context.encoded, Group.ENCODED)
+        inputs = np.hstack([context.plain, context.encoded, self.ranked.values[:, :_TREE_INPUTS]])
+        self.behaviour = behaviour_of(steps, basis, inputs)
+        if self.confounding and self.behaviour.tendency is not None:
+            # Without it, a penalised model credits the action with what led to it (Hahn et al. 2020).
+            tendency = standardised(self.behaviour.tendency, steps.fit_rows)[steps.observation_rows]
+            basis, inputs = (
+                basis.extended(tendency, Group.PROPENSITY),
+                np.hstack([tendency, inputs]),
+            )
+        self._one_step_basis, self._tree_inputs = basis, inputs
 
     @property
     def discrete(self) -> bool:
@@ -156,7 +167,9 @@ class Nuisances:
         least_gain = 0.0 if self.confounding or not self.discrete else 0.05
         target = np.where(self.steps.known, target, 0.0)
         fitter = self.one_step_fitter
-        return OutcomeModel.fit(fitter, target, self.inputs, least_gain if boost else None)
+        return OutcomeModel.fit(
+            fitter, target, self._tree_inputs, least_gain if boost else None, self.confounding
+        )
 
     def _logged_outcome(self, name: str) -> Column:
         """NaN where it is unknown."""
@@ -205,7 +218,7 @@ class Nuisances:
             return Outcome(values, values[known])
         chance = np.clip(self.regress(observed * 1.0).logged, _RAREST_OBSERVATION, 1)
         fitter = self._fitter(self._one_step_basis, self.evenness * observed / chance)
-        predicted = OutcomeModel.fit(fitter, values, self.inputs, 0.0).logged
+        predicted = OutcomeModel.fit(fitter, values, self._tree_inputs, 0.0, True).logged
         importance = observed / chance
         stand_ins = np.where(known, predicted + importance * (values - predicted), 0.0)
         return Outcome(stand_ins, values[known & observed], importance)

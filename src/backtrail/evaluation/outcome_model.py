@@ -1,4 +1,4 @@
-"""The mean of an outcome, given state and action: ridge on a basis, plus trees on what it leaves."""
+"""The mean of an outcome, given state and action: ridge on a basis, with boosted trees if they help."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +10,7 @@ from backtrail.evaluation.choices import Choices
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.fitted_q import ValueFitter
 from backtrail.evaluation.steps import FOLDS
-from backtrail.evaluation.trees import FoldTrees, boost_residuals, tree_rows
+from backtrail.evaluation.trees import FoldTrees, boost, tree_rows
 from backtrail.spec import DiscreteActions
 
 _TREE_LABELS = 8
@@ -32,10 +32,15 @@ class OutcomeModel:
 
     @classmethod
     def fit(
-        cls, fitter: ValueFitter, target: Column, inputs: Column, least_gain: float | None
+        cls,
+        fitter: ValueFitter,
+        target: Column,
+        inputs: Column,
+        least_gain: float | None,
+        undersmooth: bool,
     ) -> "OutcomeModel":
         """Trees join if they explain `least_gain` of the variance that is left; never, if None."""
-        linear = cls(fitter, target, fitter.regress(target), inputs)
+        linear = cls(fitter, target, fitter.regress(target, undersmooth), inputs)
         steps = fitter.steps
         if least_gain is None or not len(rows := tree_rows(steps, fitter.weight)):
             return linear
@@ -43,9 +48,13 @@ class OutcomeModel:
         if residual.std() <= 0.01 * target[rows].std():
             return linear
         x = linear._tree_inputs(rows, steps.episodes.action[rows])
-        weight = steps.row_weight[rows]
-        trees = boost_residuals(x, residual, weight, steps.fold[rows], least_gain, steps.seed)
-        return linear if trees is None else replace(linear, trees=trees)
+        weight, fold = steps.row_weight[rows], steps.fold[rows]
+        trees, share = boost(
+            x, target[rows], linear.logged[rows], weight, fold, least_gain, steps.seed
+        )
+        if trees is None:
+            return linear
+        return replace(linear, coefficients=share * linear.coefficients, trees=trees)
 
     @cached_property
     def logged(self) -> Column:

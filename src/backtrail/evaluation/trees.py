@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,54 +83,65 @@ class FoldTrees:
 
     def predict(self, x: Column, fold: Column) -> Column:
         """Shape (rows, outputs)."""
-        x = _with_products(x, self.pairs)[:, self.columns]
+        x = with_products(x, self.pairs)[:, self.columns]
         outputs = np.empty((len(x), self.models[0].outputs))
         for number, model in enumerate(self.models):
             outputs[fold == number] = model.predict(x[fold == number])
         return outputs
 
 
-def boost_residuals(
-    x: Column, residual: Column, weight: Column, fold: Column, least_gain: float, seed: int
-) -> FoldTrees | None:
-    """None unless the screen finds a pattern, and trees then explain `least_gain` of the variance."""
-    found = screen(x, residual * weight)
+def boost(
+    x: Column,
+    target: Column,
+    linear: Column,
+    weight: Column,
+    fold: Column,
+    least_gain: float,
+    seed: int,
+) -> tuple[FoldTrees | None, float]:
+    """Trees, and the share of the `linear` predictions that is to be added to theirs.
+
+    There are none unless the screen finds a pattern, and they explain `least_gain` of the variance
+    that is left. Where the truth is steps, trees do better alone than after a smooth model.
+    """
+    found = screen(x, (target - linear) * weight)
     if found.explained <= least_gain / 2:
-        return None
+        return None, 1.0
+    x, first = with_products(x, found.pairs), fold == 0
 
-    def fit(inputs: Column, held_out: Column) -> Model:
-        return fit_boosting(inputs, residual, weight, held_out=held_out, seed=seed, **SETTINGS)
+    def fit(share: float, inputs: Column, held_out: Column) -> Model:
+        rest = target - share * linear
+        return fit_boosting(inputs, rest, weight, held_out=held_out, seed=seed, **SETTINGS)
 
-    def worthwhile(held_out: Column, outputs: Column) -> bool:
-        before, after = residual[held_out] ** 2, (residual[held_out] - outputs[:, 0]) ** 2
-        return bool(weight[held_out] @ after < (1 - least_gain) * (weight[held_out] @ before))
+    def loss(share: float, added: Column | float) -> float:
+        return float(weight[first] @ (target[first] - share * linear[first] - added) ** 2)
 
-    return grow(fit, x, fold, found.pairs, worthwhile)
+    trials = {share: fit(share, x, first) for share in (1.0, 0.0)}
+    losses = {share: loss(share, model.predict(x[first])[:, 0]) for share, model in trials.items()}
+    share = min(losses, key=losses.__getitem__)
+    if losses[share] >= (1 - least_gain) * loss(1.0, 0.0):
+        return None, 1.0
+    trees = cross_fit(partial(fit, share), trials[share], x, fold, found.pairs)
+    return trees, 1.0 if trees is None else share
 
 
-def grow(
+def cross_fit(
     fit: Callable[[Column, Column], Model],
+    trial: Model,
     x: Column,
     fold: Column,
     pairs: tuple[tuple[int, int], ...],
-    worthwhile: Callable[[Column, Column], bool],
 ) -> FoldTrees | None:
-    """`fit` takes inputs and the mask of held-out rows; `worthwhile`, that mask and its outputs.
+    """`fit` takes inputs and a mask of held-out rows. It gets only the columns that `trial` split on.
 
-    The first fold decides whether to go on. Each fold decides when its own trees stop, which is one
-    number, so next to nothing leaks.
+    Each fold decides when its own trees stop, which is one number, so next to nothing leaks.
     """
-    x = _with_products(x, pairs)
-    first = fit(x, fold == 0)
-    if not first.forests or not worthwhile(fold == 0, first.predict(x[fold == 0])):
-        return None
-    # Columns that were never worth a split only cost time.
-    columns = np.unique(np.concatenate([each.column[~each.is_leaf] for each in first.forests]))
+    columns = np.unique([c for each in trial.forests for c in each.column[~each.is_leaf]])
     if not len(columns):
         return None
     models = tuple(fit(x[:, columns], fold == number) for number in range(FOLDS))
     return FoldTrees(models, pairs, columns)
 
 
-def _with_products(x: Column, pairs: tuple[tuple[int, int], ...]) -> Column:
+def with_products(x: Column, pairs: tuple[tuple[int, int], ...]) -> Column:
     return np.column_stack([x, *(x[:, i] * x[:, j] for i, j in pairs)])

@@ -22,6 +22,7 @@ _MODEL_ALLOWANCE = 1.1
 """On the marginalised estimate's error: resampling cannot see the product of Q's and the ratio's."""
 _CLEAR = 2.5
 """Standard errors by which two estimates must differ for the one that assumes less to be heard."""
+_LEFT_BY_TREES = 0.05
 _MOST_COMPOUNDED = 6
 
 
@@ -80,6 +81,7 @@ class Contrast:
             )
         room = max(self._guessed(side) for _, side in self.signed)
         shifts = [0.0, -self._mean(self._blank_propensities).value, *self._narrower_kernels()]
+        shifts.append(-sum(sign * self._confounding_left(side) for sign, side in self.signed))
         return spread.widened(room - min(shifts), room + max(shifts))
 
     def _sum(self, part: Callable[[PolicyValue], Column]) -> Column:
@@ -138,6 +140,26 @@ class Contrast:
             guessed = 0.0
         rounding = 1e-9 * np.abs(reward).max() + 1e-6 * steps.sequential * abs(reward.mean())
         return float(decisions * (guessed * (reward.std() + residual.std()) + rounding))
+
+    def _confounding_left(self, side: PolicyValue) -> float:
+        """Trees, and models of many columns, adjust for most of a confounder but not for all of it."""
+        models, steps, choices = self.models, self.models.steps, side.policy.choices
+        if (
+            choices is None
+            or steps.sequential
+            or not models.confounding
+            or not choices.chance.any()
+        ):
+            return 0.0
+        if models.by_label(side.outcome) is not None:
+            return 0.0
+        value, weight = side.values.v[: len(steps)], steps.row_weight
+        # How much better off the rows that followed the policy were to begin with.
+        head_start = np.average(value, weights=weight * choices.chance)
+        head_start -= np.average(value, weights=weight)
+        share = models.ranked.strong / max(len(steps.fit_rows), 1)
+        share += _LEFT_BY_TREES * (models.model(side.outcome).trees is not None)
+        return float(min(share, 1) * models.behaviour.blank.mean() * head_start)
 
     def _reweighted(self, change: Callable[[PolicyValue], Column | None]) -> Column:
         """How far each term moves if each row's probability ratio changes by this much."""
