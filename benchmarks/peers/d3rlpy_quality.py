@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.parquet
 import torch
 
-UPDATES = 5000
+UPDATES = 3000
 
 
 def columns(path):
