@@ -1,18 +1,26 @@
-"""`train` with no options beyond the roles: the gain that it takes, and the claims that it makes."""
+"""`train` with no options beyond the roles: its gain, its claims, and its time beside a peer's."""
 
 import argparse
+import json
+import os
+import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pyarrow.csv
 
 import backtrail as bt
 from backtrail.demo import ROLES, Process
 from backtrail.evaluation import Interval
-from benchmarks.harness import DATA, Results, hardware, print_table, run_json
+from benchmarks.harness import DATA, Results, hardware, print_table
+from benchmarks.quality.__main__ import peer
+from benchmarks.quality.real import HILLSTROM
+from benchmarks.quality.task import Task
 
 OBD_ROLES = {
     "time": "timestamp",
@@ -25,23 +33,16 @@ OBD_ROLES = {
 def train(log: Path, roles: dict[str, str], folder: Path) -> dict:
     """Through the command, so that the time includes start-up and reading."""
     flags = [part for role, column in roles.items() for part in (f"--{role}", column)]
+    command = [sys.executable, "-m", "backtrail", "train", log, *flags, "--out", folder / "policy"]
     began = time.perf_counter()
-    result = run_json(
-        [
-            sys.executable,
-            "-m",
-            "backtrail",
-            "train",
-            log,
-            *flags,
-            "--out",
-            folder / "policy",
-            "--json",
-        ]
-    )
+    with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE) as process:
+        result = json.load(process.stdout)
+        usage = os.wait4(process.pid, 0)[2]
     evaluation = result["evaluation"]
     return {
         "seconds": time.perf_counter() - began,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_mb": usage.ru_maxrss / 1000,
         "chosen": result["chosen"],
         "verdict": evaluation["verdict"],
         "difference": str(Interval(**evaluation["difference"])),
@@ -63,10 +64,46 @@ def on_obd(log: str) -> dict:
         return train(DATA / "obd" / f"{log}-all.csv.gz", OBD_ROLES, Path(folder))
 
 
+def hillstrom(rows: int) -> pd.DataFrame:
+    """Its own rows, or past their number, draws from them with each one's history made distinct."""
+    table = pd.read_csv(DATA / "trials" / "hillstrom.csv.gz")
+    table = table.sample(rows, replace=rows > len(table), random_state=0)
+    if not table.index.is_unique:
+        table["history"] += np.random.default_rng(0).random(rows)
+    return table[HILLSTROM].assign(action=table["segment"], reward=table["visit"])
+
+
+def on_hillstrom(rows: int) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        hillstrom(rows).to_csv(log := Path(folder) / "log.csv", index=False)
+        return train(log, {"propensity": "uniform"}, Path(folder))
+
+
+def forest_on_hillstrom(rows: int) -> dict:
+    log = hillstrom(rows)
+    found = peer("econml", "forest", Task(log, log[HILLSTROM][:1], len), seed=0)
+    return {key: found[key] for key in ("seconds", "cpu_seconds")}
+
+
+def speed(rows: int, results: Results) -> None:
+    jobs = {
+        f"`train`, {rows:,} rows": partial(on_hillstrom, rows),
+        f"`train`, {10 * rows:,} rows": partial(on_hillstrom, 10 * rows),
+        f"`DRPolicyForest.fit`, {rows:,} rows": partial(forest_on_hillstrom, rows),
+    }
+    table = []
+    for name, job in jobs.items():
+        found = results.measure(name, job)
+        peak = f"{found['peak_mb']:.0f}" if "peak_mb" in found else ""
+        table.append([name, f"{found['seconds']:.1f}", f"{found['cpu_seconds']:.1f}", peak])
+    print_table(["Hillstrom", "Seconds", "CPU seconds", "Peak MB"], table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=20_000)
     parser.add_argument("--logs", type=int, default=3, help="how many of the demo's logs")
+    parser.add_argument("--rows", type=int, default=64_000, help="of Hillstrom's, for the times")
     arguments, results, rows = parser.parse_args(), Results("auto"), []
     keys = ("chosen", "verdict", "difference")
     for seed in range(arguments.logs):
@@ -88,6 +125,8 @@ def main() -> None:
         "Seconds",
     ]
     print_table(header, rows)
+    if (DATA / "trials").is_dir():
+        speed(arguments.rows, results)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from benchmarks.harness import DATA, peer_python
 from benchmarks.quality.task import Task, label, position
 
 FOLDS = 5
-_HILLSTROM = [
+HILLSTROM = [
     "recency", "history_segment", "history", "mens", "womens", "zip_code", "newbie", "channel",
 ]  # fmt: skip
 _ACTG = [
@@ -37,7 +37,7 @@ def trial(features: pd.DataFrame, arm: pd.Series, outcome: pd.Series, fold: int)
 
 def hillstrom(fold: int, outcome: str = "visit") -> Task:
     table = pd.read_csv(DATA / "trials" / "hillstrom.csv.gz")
-    return trial(table[_HILLSTROM], table["segment"], table[outcome], fold)
+    return trial(table[HILLSTROM], table["segment"], table[outcome], fold)
 
 
 def actg(fold: int, outcome: str = "cd420", sign: int = 1) -> Task:

@@ -161,3 +161,16 @@ def test_the_command_trains_on_a_table_without_jax_and_says_what_it_did(tmp_path
     assert "Verdict: better" in done.stdout
     assert "auto, fitted on 1,000 rows" in done.stdout
     assert done.stdout.endswith("False\n")
+
+
+def test_a_rare_agent_does_not_stop_the_stages():
+    log = offers(b_where_x_is_high, rows=200) | {"agent": np.array(["p"] * 199 + ["q"])}
+    policy = bt.train(log, policy_of={"p": "one", "q": "other"})
+    assert all(fit.deciders.keys() == {"one", "other"} for fit in (*policy.stages, policy))
+    assert len(policy.stages) < 4
+
+
+def test_a_leak_is_told_before_training():
+    log = LOG | {"price": 5.0 + (LOG["action"] == "b")}
+    with pytest.warns(bt.BacktrailWarning, match="'price'"):
+        bt.train(log, algorithm="constant")

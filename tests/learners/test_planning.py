@@ -62,3 +62,18 @@ def test_a_table_does_not_trust_a_lucky_action_with_two_rows():
         "reward": np.array([0, 0, 1, 1.0] * 199 + [9, 0] * 2),
     }
     assert actions(bt.train(log, algorithm="trees"), room=["s", "t"]) == ["b", "b"]
+
+
+def test_constant_takes_the_action_that_is_best_if_always_taken():
+    """b opens a prize of 10 that only a can then collect. Always a earns 2, and always b nothing."""
+    is_b = np.random.default_rng(0).random((1000, 2)) < 0.5
+    is_open = np.column_stack([np.zeros(1000, bool), is_b[:, 0]])
+    log = {
+        "episode": np.arange(2000) // 2,
+        "state": np.where(is_open, "open", ["start", "shut"]).ravel(),
+        "action": np.where(is_b, "b", "a").ravel(),
+        "reward": (~is_b * np.where(is_open, 10.0, 1.0)).ravel(),
+    }
+    policy = bt.train(log, algorithm="constant", gamma=1)
+    found = policy.act({"state": "start"}, scores=True)
+    assert (found["score_a"], found["score_b"]) == pytest.approx((2, 0), abs=0.1)

@@ -181,7 +181,7 @@ def test_a_log_beyond_the_memory_cap_is_sampled_and_the_record_says_so():
 def test_continuing_keeps_what_few_new_rows_cannot_show_and_yields_to_many():
     earlier = bt.train(offers(b_where_x_is_high), algorithm="linear")
     few = offers(b_where_x_is_high, rows=45, labels="abc", seed=1, noise=0.1)
-    kept = bt.train(few, start=earlier, algorithm="constant")
+    kept = bt.train(few, start=earlier, algorithm="trees")
     assert [label == "b" for label in actions(kept, x=[-1.5, 1.5])] == [False, True]
     assert len(kept.trained_on) == 2045
     turned = bt.train(offers(lambda c: -b_where_x_is_high(c), seed=2), start=earlier)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from backtrail.auto.request import TrainingRequest
 from backtrail.auto.stages import fit_with_stages
-from backtrail.learners.continuing import holds_values
+from backtrail.learners.continuing import holds_network
 from backtrail.learners.record import candidate_row
 from backtrail.learners.registry import run_learner
 from backtrail.learners.sample import sample_users
@@ -13,7 +13,7 @@ from backtrail.learners.stack import STACK
 from backtrail.learners.values import fit_values, needs_network, network_options
 from backtrail.logs import Logs
 from backtrail.policy import Policy
-from backtrail.spec import OptionError, TrainOptions
+from backtrail.spec import OptionError, TrainOptions, warn
 from backtrail.training.control import is_control
 
 _TREES_TIME = 0.6
@@ -27,6 +27,8 @@ def fit_auto(request: TrainingRequest) -> Policy:
     reason = needs_network(logs.spec, options)
     if options.limit and reason:
         raise OptionError(f"--limit needs a policy without a network, and that cannot {reason}.")
+    if options.limit and _asks_for_networks(request):
+        warn("Under --limit, auto trains no network, so what was given for one is ignored.")
     if options.limit or not (reason or _asks_for_networks(request) or is_control(logs)):
         policy = _stack(request)
     else:
@@ -39,12 +41,10 @@ def fit_auto(request: TrainingRequest) -> Policy:
 
 
 def _asks_for_networks(request: TrainingRequest) -> bool:
-    options, start = request.options, request.start
-    continues_one = start is not None and not holds_values(start)
-    has_own_parts = request.objects.keys() - {"transforms"}
-    return bool(
-        network_options(options) or options.set or options.env or has_own_parts or continues_one
-    )
+    options, own_parts = request.options, request.objects.keys() - {"transforms"}
+    samples_numbers = options.sample and request.logs.spec.actions.kind != "discrete"
+    asked = network_options(options), options.set, own_parts, samples_numbers
+    return any(asked) or holds_network(request.start)
 
 
 def _stack(request: TrainingRequest) -> Policy:

@@ -8,7 +8,7 @@ from backtrail.auto.candidates import Candidate, train_all
 from backtrail.auto.ranking import Ranking
 from backtrail.auto.request import TrainingRequest
 from backtrail.auto.stages import UserOrder
-from backtrail.learners.continuing import holds_values
+from backtrail.learners.continuing import holds_network
 from backtrail.learners.record import candidate_row, learned_from
 from backtrail.learners.stack import STACK
 from backtrail.learners.values import needs_network
@@ -30,10 +30,8 @@ def fit_networks(
     logs, options, users = request.logs, request.options, UserOrder(request.logs)
     recipes = ladder(logs, options, request.objects.get("sampler"))
     if options.env or is_control(logs):
-        judged = (
-            request.stages and not users.is_too_small and logs.episodes >= _FEWEST_CONTROL_EPISODES
-        )
-        training = users.between(0, _CONTROL_TRAINING) if judged else logs
+        can_spare = not users.is_too_small and logs.episodes >= _FEWEST_CONTROL_EPISODES
+        training = users.between(0, _CONTROL_TRAINING) if request.stages and can_spare else logs
         return _by_best_bet(request, training, recipes)
     if not users.is_too_small:
         return _by_estimate(request, users, recipes, fit_stack)
@@ -76,7 +74,7 @@ def _by_estimate(
     winner = ranking.best(trained) or best_bet(training, trained, options).name
     if needs_network(logs.spec, options) or "encoder" in request.objects:
         stack_wins = ranking.beats(STACK, winner, surely=True)
-    elif start is not None and not holds_values(start):
+    elif holds_network(start):
         stack_wins = ranking.beats(STACK, winner, surely=False)
     else:
         stack_wins = not ranking.beats(winner, STACK, surely=True)
@@ -117,9 +115,7 @@ def _refit(request: TrainingRequest, name: str, options: TrainOptions) -> Policy
     times = request.deadline(_CANDIDATES_TIME + _REFIT_TIME), request.seconds(1)
     candidate = _candidate(request, request.logs, "refit", options, *times)
     (outcome,) = train_all([candidate], request.executor, request.say)
-    return (
-        learned_from(outcome, request.logs, request.start) if isinstance(outcome, Policy) else None
-    )
+    return None if isinstance(outcome, str) else learned_from(outcome, request.logs, request.start)
 
 
 def _candidate(
@@ -130,7 +126,7 @@ def _candidate(
     deadline: float | None,
     seconds: float | None,
 ) -> Candidate:
-    start = None if request.start is None or holds_values(request.start) else request.start
+    start = request.start if holds_network(request.start) else None
     folder = request.workspace / name if request.workspace else None
     resume = bool(request.resume)
     return Candidate(name, options, logs, start, folder, resume, deadline, seconds, request.objects)
@@ -148,7 +144,7 @@ def _recorded(
     record = {
         **policy.training,
         "chosen": name,
-        "chosen_algorithm": STACK if name == STACK else policy.training["algorithm"],
+        "chosen_algorithm": policy.training.get("chosen_algorithm", policy.training["algorithm"]),
         "candidates": table,
         "updates": counted.training["updates"],
         "updates_per_second": counted.training["updates_per_second"],

@@ -90,9 +90,12 @@ def fit_with_stages(
     """The fit on all users, which holds the stages unless there are too few users for any."""
     users = UserOrder(logs)
     run = _name_of_run(logs, options, start) if workspace else ""
+    shares = [] if users.is_too_small else list(_STAGES)
+    if options.policy_of:  # A stage must be able to act for every agent.
+        shares = [each for each in shares if set(users.between(0, each).agents) == set(logs.agents)]
     stages = [
-        Stage(fit, users, share, workspace / f"{run}-{share:.0%}"[:-1] if workspace else None)
-        for share in (1.0, *(() if users.is_too_small else _STAGES))
+        Stage(fit, users, share, workspace / f"{run}-{share}" if workspace else None)
+        for share in (1.0, *shares)
     ]
     whole, *earlier = executor(fit_stage, stages) if executor else map(fit_stage, stages)
     return whole.replace(stages=tuple(stage.replace(learner=None) for stage in earlier))

@@ -67,7 +67,7 @@ def train(
 def _show_candidates(table: Sequence[Mapping[str, Any]]) -> None:
     from backtrail.evaluation import Interval
 
-    columns = {
+    columns: dict[str, list[Any]] = {
         "Weight": [f"{row['weight']:.0%}" if "weight" in row else "" for row in table],
         "Gain on held-out users": [
             "" if row["difference"]["estimate"] is None else Interval(**row["difference"])

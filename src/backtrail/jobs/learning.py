@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.auto import TrainingRequest, fit_auto
-from backtrail.auto.stages import UserOrder, fit_with_stages
+from backtrail.auto.stages import Fit, UserOrder, fit_with_stages
 from backtrail.cluster.session import Cluster, OneMachine
 from backtrail.evaluation.seen import SEEN_BY_ALL, seen_by
 from backtrail.learners import find_learner
@@ -58,7 +58,7 @@ def learn(
         policy = fit_auto(TrainingRequest(logs, options, *given))
     else:
         context = {"start": start, "resume": resume, "progress": progress, **objects}
-        fit = partial(_fit_named, options=options, machines=machines, **context)
+        fit: Fit = partial(_fit_named, options=options, machines=machines, **context)
         if stages:
             policy = fit_with_stages(fit, logs, options, start, workspace, None)
         else:

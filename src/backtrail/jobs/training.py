@@ -133,10 +133,12 @@ def train_from(
             )
         else:
             logs = machines.read(source, memory=options.memory, **reading.given())
+        # What `inspect` would say, such as a feature that gives the reward away.
+        doubts = [finding.message for finding in logs.findings]
         if progress and logs.in_memory:
-            # What `inspect` would say, such as a feature that gives the reward away.
-            for doubt in logs.summary()["warnings"][len(logs.warnings) :]:
-                warn(doubt)
+            doubts = logs.summary()["warnings"][len(logs.warnings) :]
+        for doubt in doubts:
+            warn(doubt)
 
         def fit(**kept: Any) -> Policy:
             context = {"start": start, "progress": progress, "objects": objects, **kept}

@@ -20,7 +20,8 @@ def clone_logger(logs: Logs, options: TrainOptions) -> Policy | None:
     """
     if logs.spec.actions.kind != "discrete" or needs_network(logs.spec, options):
         return None
-    sample, deciders, policy_of = sample_users(logs, options.memory), {}, {}
+    sample, deciders = sample_users(logs, options.memory), {}
+    policy_of: dict[str, str] = {}
     for name, agents, rows in rows_by_policy(sample, options):
         if rows.allowed is not None:
             return None

@@ -5,22 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from backtrail.learners.rows import CodedRows
-from backtrail.policy import Decider, Grid, Policy, Regression
+from backtrail.policy import Grid, Policy, Regression
+from backtrail.policy.scorer import NETWORK
 from backtrail.regression import Model
 
 _MOST_FORESTS = 40
 _SAMPLE = slice(2000)
 
 
-def holds_values(policy: Policy) -> bool:
-    """Whether it acts by regressions alone."""
-    return all(_regression(decider) is not None for decider in policy.deciders.values())
-
-
-def _regression(decider: Decider) -> Regression | None:
-    scorer = decider.components[0].scorer
-    scorer = scorer.scorer if isinstance(scorer, Grid) else scorer
-    return scorer if isinstance(scorer, Regression) else None
+def holds_network(policy: Policy | None) -> bool:
+    deciders = policy.deciders.values() if policy else ()
+    return any(scorer.kind == NETWORK for decider in deciders for scorer in decider.scorers)
 
 
 def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> Model | None:
@@ -31,11 +26,10 @@ def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> Model | 
     """
     if start is None or name not in start.deciders:
         return None
-    regression, scorer = (
-        _regression(start.deciders[name]),
-        start.deciders[name].components[0].scorer,
-    )
-    if regression is None or np.isin(rows.episodes.identity, start.trained_on).mean() > 0.5:
+    scorer = start.deciders[name].components[0].scorer
+    regression = scorer.scorer if isinstance(scorer, Grid) else scorer
+    is_known = np.isin(rows.episodes.identity, start.trained_on).mean() > 0.5
+    if is_known or not isinstance(regression, Regression):
         return None
     model = _pruned(regression.model, rows)
     own = np.eye(model.outputs) - 1 / model.outputs

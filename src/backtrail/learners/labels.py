@@ -48,6 +48,11 @@ class Advantages:
     def actions(self) -> int:
         return int(self.scores.shape[1])
 
+    @property
+    def open(self) -> Column | bool:
+        """`allowed`, or True for every row and action."""
+        return True if self.allowed is None else self.allowed
+
     @cached_property
     def rows_of(self) -> list[Column]:
         usable = self.weight > 0
@@ -82,9 +87,7 @@ class Advantages:
         user = np.unique(self.rows.users, return_inverse=True)[1]
         share, gains = self.weight / max(self.weight.sum(), 1e-100), {}
         for name, values in {**stack.held_out, STACK: stack.predictions}.items():
-            best = (
-                values if self.allowed is None else np.where(self.allowed, values, -np.inf)
-            ).argmax(1)
+            best = np.where(self.open, values, -np.inf).argmax(axis=1)
             terms = self.scores[np.arange(len(best)), best] - self.taken
             mean = float(share @ terms)
             gains[name] = mean, float(np.linalg.norm(np.bincount(user, share * (terms - mean))))
@@ -125,7 +128,7 @@ def shrunk_means(means: Column, counts: Column, variance: float) -> Column:
 
 def _means(advantages: Advantages, fold: int | None) -> Column:
     weight = advantages.weight * (advantages.rows.fold != fold)
-    weights = weight[:, None] * (True if advantages.allowed is None else advantages.allowed)
+    weights = weight[:, None] * advantages.open
     means = (weights * advantages.contrasts).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-100)
     inverses = [weight[own] / advantages.propensity[own] for own in advantages.rows_of]
     counts = np.array([each.sum() ** 2 / max(each @ each, 1e-100) for each in inverses])

@@ -1,10 +1,14 @@
 """What is usual in a state, whatever the action: the part of an outcome that no policy chooses."""
 
+from typing import Any
+
 import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.rows import FOLDS, CodedRows
 from backtrail.regression import Model, fit_boosting, fit_ridge, weighted_sum
+
+_QUICK: dict[str, Any] = {"learning_rate": 0.25, "max_iter": 80, "n_iter_no_change": 5}
 
 
 def regress(x: Column, y: Column, weight: Column, held_out: Column, boost: bool = True) -> Model:
@@ -14,9 +18,6 @@ def regress(x: Column, y: Column, weight: Column, held_out: Column, boost: bool 
         return ridge
     trees = fit_boosting(x, y - ridge.predict(x)[:, 0], weight, held_out=held_out, **_QUICK)
     return weighted_sum([(1, ridge), (1, trees)])
-
-
-_QUICK = {"learning_rate": 0.25, "max_iter": 80, "n_iter_no_change": 5}
 
 
 def cross_fit(rows: CodedRows, x: Column, y: Column, weight: Column, boost: bool = True) -> Column:

@@ -10,18 +10,19 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.evaluation.scores import doubly_robust_scores
 from backtrail.evaluation.steps import Steps
-from backtrail.evaluation.study import Study
+from backtrail.evaluation.study import Study, steps_of
 from backtrail.learners.doses import DoseBasis, DoseResponse, stack_doses
 from backtrail.learners.labels import Advantages, shrunk_means, stack_labels
 from backtrail.learners.nuisance import cross_fit
 from backtrail.learners.planning import Planner, is_tabular, looks_ahead
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.stack import TREES, Stack
-from backtrail.learners.support import untried
+from backtrail.learners.support import never_taken, untried
 from backtrail.regression import Model, weighted_sum
 
 MOST_PERSONALISED = 100
 """Beyond the commonest labels, each has one value for all rows."""
+_MOST_JUDGED = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,8 @@ class Problem:
 
     @cached_property
     def untried(self) -> Model:
+        if not self.kinds:
+            return never_taken(self.rows)
         return untried(self.rows, by_state=self.looks_ahead and is_tabular(self.rows))
 
     @property
@@ -61,6 +64,21 @@ class Problem:
         level = float(known @ np.nan_to_num(outcome) / max(known.sum(), 1e-100))
         fit = self._fit_labels if self.rows.grid is None else self._fit_doses
         return fit(self.target(outcome), earlier).plus(level)
+
+    def always(self, stack: Stack) -> Model:
+        """The value of taking each option at every step.
+
+        The stack's values assume the best play afterwards, so they stand only for single decisions,
+        and where there are masks or too many options to judge one by one.
+        """
+        rows = self.rows
+        is_few = rows.grid is None and rows.allowed is None and rows.options <= _MOST_JUDGED
+        if not (self.looks_ahead and is_few):
+            return stack.model
+        study = Study(steps_of(rows.episodes, None, self.gamma, None, rows.seed), effect_steps=0)
+        chances = (np.tile(one_hot, (len(rows.x), 1)) for one_hot in np.eye(rows.options))
+        values = [study.compare(study.choosing("always", each)).value.value for each in chances]
+        return rows.constant(np.array(values))
 
     def avoiding_untried(self, model: Model) -> Model:
         """With actions put last wherever the log never tried them."""

@@ -13,12 +13,17 @@ _EXPECTED, _FEWEST = 20, 3
 _FEWEST_IN_STATE = 10
 
 
+def never_taken(rows: CodedRows) -> Model:
+    """1 for a label that no row has, and else 0."""
+    return rows.constant((rows.counts == 0) * float(rows.grid is None))
+
+
 def untried(rows: CodedRows, by_state: bool) -> Model:
     """Above 0 for an action in states where it has next to no rows, and else 0.
 
     `by_state` asks for the stricter rule of a table, which needs `rows.states`.
     """
-    never = rows.constant((rows.counts == 0) * float(rows.grid is None))
+    never = never_taken(rows)
     if not rows.x.shape[1] or len(rows) < 4 * _EXPECTED or rows.is_evenly_randomised:
         return never
     return weighted_sum([(1, never), (1, _by_state(rows) if by_state else _by_region(rows))])
@@ -58,4 +63,4 @@ def _by_region(rows: CodedRows) -> Model:
 
 def _members(rows: CodedRows) -> Column:
     """Shape (groups, options): 1 where the option is in the group."""
-    return (np.arange(rows.group_of.max() + 1)[:, None] == rows.group_of) * 1.0
+    return np.eye(rows.group_of.max() + 1)[:, rows.group_of]

@@ -25,7 +25,7 @@ from backtrail.spec import ContinuousActions, LogSpec, OptionError, TrainOptions
 _ALL_KINDS = (LINEAR, TREES, TABLE)
 KINDS = {CONSTANT: (), LINEAR: (LINEAR,), TREES: (TREES, TABLE), RULES: _ALL_KINDS}
 """What each learner stacks with the constant. Rules are then searched for with the stack's help."""
-NETWORK_OPTIONS = ("updates", "hidden", "batch_size", "n_step", "sampler", "devices")
+NETWORK_OPTIONS = ("updates", "hidden", "batch_size", "n_step", "sampler", "devices", "env")
 
 
 def needs_network(spec: LogSpec, options: TrainOptions) -> str | None:
@@ -64,14 +64,24 @@ def fit_values(
     for name, agents, rows in rows_by_policy(sample, options, start):
         problem = Problem(rows, options.gamma, kinds, deadline)
         with one_thread():
-            stack = problem.fit(problem.reward, earlier_values(start, name, rows))
+            stack = problem.fit(
+                problem.reward, earlier_values(start, name, rows) if kinds else None
+            )
             if limits:
-                given = {"explore": options.explore, "depth": depth, "reading": logs.options}
-                decider = meet_limits(problem, stack, limits, strict=not is_stage, **given)
+                decider = meet_limits(
+                    problem,
+                    stack,
+                    limits,
+                    explore=options.explore,
+                    depth=depth,
+                    reading=logs.options,
+                    strict=not is_stage,
+                )
             elif depth:
                 decider = _greedy(rows, fit_rules(problem, stack, depth))
             else:
-                decider = _greedy(rows, problem.avoiding_untried(stack.model))
+                model = stack.model if kinds else problem.always(stack)
+                decider = _greedy(rows, problem.avoiding_untried(model))
         deciders[name] = decider
         policy_of |= dict.fromkeys(agents, name)
         prefix = f"{name}: " if options.policy_of else ""

@@ -100,7 +100,7 @@ def _held_out(rows: int, users: Column | None, seed: int) -> Column:
 
 
 def _can_split(x: Column, weights: Column, held_out: Column) -> bool:
-    return x.shape[1] > 0 and np.count_nonzero(weights[~held_out]) >= _FEWEST_ROWS
+    return x.shape[1] > 0 and int(np.count_nonzero(weights[~held_out])) >= _FEWEST_ROWS
 
 
 def _settings(rows: int, given: dict[str, Any]) -> dict[str, Any]:
