@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import backtrail as bt
-from backtrail.spec import OptionError
+from backtrail.learners.registry import find_learner
+from backtrail.spec import OptionError, TrainOptions
 from benchmarks.signoff.processes import LIMITED, Fatigue, chances_of
 
 BUDGET, OFFERS = LIMITED["budget"], LIMITED["budget, three actions"]
@@ -16,9 +17,14 @@ def logs_of(process, size=4000, **reading):
     return bt.read(process.log(np.random.default_rng(0), size), **process.reading | reading)
 
 
-def trained(process, size, algorithm="linear"):
-    options = {"algorithm": algorithm} | process.training
-    return bt.train(logs_of(process, size), limit=process.limits, **options)
+def fit(logs, **options):
+    """Without the stages and the verdict, which take five times as long."""
+    options = TrainOptions.parse({"algorithm": "linear"} | options)
+    return find_learner(options.algorithm)(logs, options)
+
+
+def trained(process, size):
+    return fit(logs_of(process, size), limit=process.limits, **process.training)
 
 
 def shares(policy, process=BUDGET):
@@ -33,7 +39,12 @@ def test_a_limit_holds_on_new_users_at_nearly_the_best_gain(name):
     policy = trained(LIMITED[name], 15_000)
     gain, used = LIMITED[name].truth(policy)
     assert max(used) <= 1.01 and gain > 0.85
-    assert all(limit["holds"] for limit in policy.training["evaluation"]["limits"])
+
+
+def test_train_proves_the_limits_that_it_meets():
+    limits = ["cost<=0.04", "unsubscribed<=0.06"]
+    policy = bt.train(logs_of(BUDGET, 8000), algorithm="linear", limit=limits)
+    assert [limit["holds"] for limit in policy.training["evaluation"]["limits"]] == [True, True]
 
 
 def test_a_limit_over_episodes():
@@ -53,21 +64,19 @@ def test_equal_effects_are_ranked_and_not_drawn(tmp_path):
 
 def test_a_constant_meets_shares_by_drawing():
     limits = ["share:call<=0.2", "share:mail<=0.3"]
-    policy = bt.train(logs_of(OFFERS), algorithm="constant", limit=limits)
+    policy = fit(logs_of(OFFERS), algorithm="constant", limit=limits)
     assert shares(policy, OFFERS) == pytest.approx({"none": 0.5, "mail": 0.3, "call": 0.2})
 
 
 def test_a_lower_limit_and_one_relative_to_the_logger():
-    at_least = bt.train(logs_of(BUDGET), algorithm="linear", limit="share:none>=0.6")
-    as_logged = bt.train(logs_of(BUDGET), algorithm="linear", limit="cost<=logged-0.01")
+    at_least = fit(logs_of(BUDGET), limit="share:none>=0.6")
+    as_logged = fit(logs_of(BUDGET), limit="cost<=logged-0.01")
     assert 0.59 < shares(at_least)["none"] < 0.64
     assert 0.34 < shares(as_logged)["mail"] < 0.4
 
 
 def test_a_limit_that_does_not_bind_changes_nothing():
-    free, limited = (
-        bt.train(logs_of(BUDGET), algorithm="linear", limit=x) for x in ((), "cost<=5")
-    )
+    free, limited = (fit(logs_of(BUDGET), limit=x) for x in ((), "cost<=5"))
     assert shares(limited) == pytest.approx(shares(free), abs=0.005)
 
 
@@ -76,7 +85,17 @@ def test_rules_keep_a_budget():
     policy = trained(process, 6000)
     gain, [used] = process.truth(policy)
     assert used <= 1 and gain > 0.8
-    assert all("x0" in rule["when"] for rule in policy.training["rules"])
+    assert {rule["action"] for rule in policy.training["rules"]} == {"mail", "none"}
+
+
+def test_a_rule_draws_at_random_where_no_split_fits_the_budget():
+    rng = np.random.default_rng(0)
+    member, mailed = rng.random((2, 2000)) < 0.5
+    log = {"member": member, "action": mailed * 1, "reward": mailed * (2 * member - 1.0)}
+    log["reward"] += rng.normal(size=2000)
+    rules = fit(bt.read(log), algorithm="rules", limit="share:1<=0.2").training["rules"]
+    assert rules[0]["action"] == 0
+    assert re.fullmatch(r"at random: 0 6\d\.\d%, 1 3\d\.\d%", rules[1]["action"])
 
 
 def test_a_guardrail_on_a_dose():
@@ -84,7 +103,7 @@ def test_a_guardrail_on_a_dose():
     x, dose = rng.normal(size=4000), rng.uniform(0, 10, 4000)
     noise = rng.normal(size=(2, 4000))
     log = {"x": x, "action": dose, "reward": dose + noise[0], "nausea": 0.5 * dose + noise[1]}
-    policy = bt.train(bt.read(log, outcomes="nausea"), algorithm="linear", limit="nausea<=3")
+    policy = fit(bt.read(log, outcomes="nausea"), limit="nausea<=3")
     assert 5 < np.mean(policy.act({"x": x}, seed=0)["action"]) <= 6
 
 

@@ -11,7 +11,7 @@ from backtrail.audit.echoes import imbalanced_features, repeated_action
 from backtrail.audit.finding import Finding
 from backtrail.audit.hindsight import after_outcome
 from backtrail.audit.propensities import unused_propensities, wrong_propensities
-from backtrail.audit.sample import Sample, draw, sample_of
+from backtrail.audit.sample import AuditSample, draw, sample_of
 from backtrail.audit.timing import changed_logger, changed_wait, stale_propensities
 from backtrail.audit.users import identifiers, repeat_users
 from backtrail.audit.weights import unused_weights
@@ -49,7 +49,7 @@ def _by_agent(episodes: Episodes) -> list[Episodes]:
     return [episodes.take(episodes.agent == agent) for agent in busiest]
 
 
-def _findings(sample: Sample, options: ReadOptions) -> Iterator[Finding]:
+def _findings(sample: AuditSample, options: ReadOptions) -> Iterator[Finding]:
     """Causes come before their symptoms, and a column that is explained is tested no further."""
     if users := repeat_users(sample, options):
         yield users
@@ -71,13 +71,13 @@ def _findings(sample: Sample, options: ReadOptions) -> Iterator[Finding]:
     yield from filter(None, [_about_the_logger(sample, options), changed_wait(sample, options)])
 
 
-def _by_users(sample: Sample, name: str) -> Sample:
+def _by_users(sample: AuditSample, name: str) -> AuditSample:
     [column] = [variable for variable in sample.variables if variable.name == name]
     user = np.where(column.present, column.groups, column.groups.max() + 1 + sample.user)
     return replace(sample.without([name]), user=user)
 
 
-def _about_the_logger(sample: Sample, options: ReadOptions) -> Finding | None:
+def _about_the_logger(sample: AuditSample, options: ReadOptions) -> Finding | None:
     if not sample.has_chances:
         return changed_logger(sample, options)
     balance = Balance.of(sample)

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from backtrail.audit.measures import commonest_arms, critical, ratio, z_by_user
-from backtrail.audit.sample import Sample, Variable
+from backtrail.audit.sample import AuditSample, Variable
 from backtrail.episodes import Column
 
 _SLACK = 1.02
@@ -33,11 +33,11 @@ class Imbalance:
 
 @dataclass(frozen=True, eq=False)
 class Balance:
-    sample: Sample
+    sample: AuditSample
     """Every row has a chance. One that is infinite counts for no arm."""
 
     @classmethod
-    def of(cls, sample: Sample) -> "Balance":
+    def of(cls, sample: AuditSample) -> "Balance":
         """Over the rows that have a chance, unless the action decides which rows those are."""
         known = ~np.isnan(sample.chance)
         balance = cls(sample.take(known))

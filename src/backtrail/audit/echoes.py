@@ -16,7 +16,7 @@ from backtrail.audit.measures import (
     inputs,
 )
 from backtrail.audit.propensities import ESTIMATE, claim
-from backtrail.audit.sample import Sample, Variable
+from backtrail.audit.sample import AuditSample, Variable
 from backtrail.episodes import Column
 from backtrail.spec import ReadOptions
 
@@ -24,7 +24,7 @@ ALMOST_ALL = 0.97
 _JOINT_ARMS, _MOST_BLAMED = 4, 5
 
 
-def repeated_action(sample: Sample, options: ReadOptions) -> Finding | None:
+def repeated_action(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """Features that are a function of the action. This needs no propensities."""
     sample = _changes_and_as_many_others(sample)
     names = _names([x for x in sample.features if _repeats(x, sample) and _is_free(x, sample)])
@@ -45,14 +45,14 @@ def repeated_action(sample: Sample, options: ReadOptions) -> Finding | None:
     return Finding("echo", names, message, fix, undermines=True)
 
 
-def _changes_and_as_many_others(sample: Sample) -> Sample:
+def _changes_and_as_many_others(sample: AuditSample) -> AuditSample:
     """Where actions seldom change, the previous action would pass for this one."""
     stays = sample.follows & (np.diff(sample.arm, prepend=0) == 0)
     every = int(stays.sum() / max(np.count_nonzero(~stays), 20))
     return sample.take(~stays | (np.cumsum(stays) % every == 0)) if every > 1 else sample
 
 
-def _repeats(variable: Variable, sample: Sample) -> bool:
+def _repeats(variable: Variable, sample: AuditSample) -> bool:
     if sample.spec.actions.kind != "discrete":
         doses = np.nan_to_num(sample.action.T[:8])
         return any(correlation(filled(variable), dose) ** 2 > 0.999 for dose in doses)
@@ -70,7 +70,7 @@ def _repeats(variable: Variable, sample: Sample) -> bool:
     return bool((repeated & (variance >= 5) & (mixed < (1 - ALMOST_ALL) * variance)).any())
 
 
-def _is_free(variable: Variable, sample: Sample) -> bool:
+def _is_free(variable: Variable, sample: AuditSample) -> bool:
     """Whether the logger had more actions to choose from than are seen at the variable's level."""
     if sample.spec.actions.kind != "discrete":
         return True

@@ -21,7 +21,7 @@ from backtrail.audit.measures import (
     inputs,
     ratio,
 )
-from backtrail.audit.sample import Sample, Variable
+from backtrail.audit.sample import AuditSample, Variable
 from backtrail.episodes import Column
 from backtrail.spec import ReadOptions
 
@@ -31,7 +31,7 @@ _SEPARATES = 0.88
 _FEWEST_EVENTS, _MOST_ARMS = 20, 10
 
 
-def after_outcome(sample: Sample, options: ReadOptions) -> Iterator[Finding]:
+def after_outcome(sample: AuditSample, options: ReadOptions) -> Iterator[Finding]:
     rows = sample.take(sample.observed)
     found = {"the reward": _knowing(rows, _fresh(rows))}
     if sample.has_steps:
@@ -50,7 +50,7 @@ def after_outcome(sample: Sample, options: ReadOptions) -> Iterator[Finding]:
             yield Finding("after_outcome", names, message, fix, undermines=True)
 
 
-def _fresh(sample: Sample) -> list[Variable]:
+def _fresh(sample: AuditSample) -> list[Variable]:
     """The features that are not carried from step to step. A state may rightly settle the reward."""
     later = np.flatnonzero(sample.follows)
     if len(later) < _FEWEST_EVENTS:
@@ -64,7 +64,7 @@ def _fresh(sample: Sample) -> list[Variable]:
     return [feature for feature in sample.features if not is_state(feature)]
 
 
-def _adds_the_reward(variable: Variable, sample: Sample) -> bool:
+def _adds_the_reward(variable: Variable, sample: AuditSample) -> bool:
     """A running total that already holds its own row's reward."""
     later = np.flatnonzero(sample.follows)
     if variable.kind != "number" or len(later) < _FEWEST_EVENTS:
@@ -74,7 +74,7 @@ def _adds_the_reward(variable: Variable, sample: Sample) -> bool:
     return correlation(change, reward) ** 2 > _EXACT and not stale
 
 
-def _knowing(sample: Sample, features: Sequence[Variable]) -> list[Variable]:
+def _knowing(sample: AuditSample, features: Sequence[Variable]) -> list[Variable]:
     if len(sample) < _FEWEST_EVENTS:
         return []
     event = events(sample)
@@ -106,12 +106,12 @@ def _fit(variable: Variable, reward: Column) -> float:
     return fit if fit < 0.5 or np.count_nonzero(reward != np.median(reward)) >= 3 else 0.0
 
 
-def _is_reward_less_a_cost(variable: Variable, sample: Sample) -> bool:
+def _is_reward_less_a_cost(variable: Variable, sample: AuditSample) -> bool:
     feature, reward = (x - group_means(sample.arm, x) for x in (filled(variable), sample.reward))
     return correlation(feature, reward) ** 2 > _EXACT
 
 
-def events(sample: Sample) -> Column | None:
+def events(sample: AuditSample) -> Column | None:
     """Whether something happened, such as a sale: the rarer of two rewards, or any but the usual one."""
     values, counts = np.unique(sample.reward, return_counts=True)
     if len(values) == 2:
@@ -152,7 +152,7 @@ def _area(ranks: Column, event: Column) -> float:
     return float(ratio(hits @ (np.cumsum(others) - others / 2), hits.sum() * others.sum()))
 
 
-def _precedes(values: Column, outcome: Column, sample: Sample) -> bool:
+def _precedes(values: Column, outcome: Column, sample: AuditSample) -> bool:
     """Whether the arms differ more in the values at a given outcome than they do overall."""
     weight = sample.weight / np.where(np.isfinite(sample.chance), sample.chance.clip(0.01), 1)
     values, outcome = (x - np.average(x, weights=weight) for x in (values, outcome))

@@ -7,7 +7,7 @@ import numpy as np
 from backtrail.audit.balance import Balance
 from backtrail.audit.finding import Finding, flag
 from backtrail.audit.measures import commonest_arms, correlation, critical, explained
-from backtrail.audit.sample import Sample, Variable
+from backtrail.audit.sample import AuditSample, Variable
 from backtrail.episodes import Column
 from backtrail.spec import DiscreteActions, ReadOptions, spell
 
@@ -53,7 +53,7 @@ def wrong_propensities(balance: Balance, options: ReadOptions) -> Finding | None
     return Finding("propensity", columns, message, ESTIMATE, undermines=True)
 
 
-def _as_chance_of_one_label(sample: Sample, values: Column) -> Iterator[tuple[str, Column]]:
+def _as_chance_of_one_label(sample: AuditSample, values: Column) -> Iterator[tuple[str, Column]]:
     """With two actions: each label, and the chance of the action taken if the values are its chance."""
     actions = sample.spec.actions
     if isinstance(actions, DiscreteActions) and actions.size == 2 and np.isfinite(values).all():
@@ -61,7 +61,7 @@ def _as_chance_of_one_label(sample: Sample, values: Column) -> Iterator[tuple[st
             yield spell(actions.labels[arm]), np.where(sample.arm == arm, values, 1 - values)
 
 
-def unused_propensities(sample: Sample, options: ReadOptions) -> Finding | None:
+def unused_propensities(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """A column that fits the actions as their propensities would, in a log that has none."""
     is_wanted = "none" not in (options.propensity, options.log_propensity)
     if not is_wanted or sample.spec.actions.kind != "discrete" or len(np.unique(sample.arm)) < 2:
@@ -86,7 +86,7 @@ def unused_propensities(sample: Sample, options: ReadOptions) -> Finding | None:
     return None
 
 
-def _readings(sample: Sample, name: str, values: Column) -> Iterator[tuple[str, Column]]:
+def _readings(sample: AuditSample, name: str, values: Column) -> Iterator[tuple[str, Column]]:
     """The flags by which a column could be read as propensities, and the chances that each gives."""
     if values.max() <= 0:
         yield flag("log-propensity", name), np.exp(values)
@@ -107,7 +107,7 @@ def _fits(balance: Balance) -> bool:
     return bool(error < 0.08 and abs(weights.mean() - 1) < 3 * error + 0.02)
 
 
-def _matters(sample: Sample, variable: Variable, fix: str) -> bool:
+def _matters(sample: AuditSample, variable: Variable, fix: str) -> bool:
     """Whether the estimate is wrong without it. One label's chance serves as a feature too."""
     if variable.is_feature and "--propensity-of" in fix:
         return False

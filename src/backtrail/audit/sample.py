@@ -68,7 +68,7 @@ class Variable:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Sample:
+class AuditSample:
     """Decisions in the log's order, each field with one entry per row."""
 
     spec: LogSpec
@@ -120,7 +120,7 @@ class Sample:
         doses = self.action[self.arm == arm, 0]
         return f"{np.nanmin(doses):.3g} to {np.nanmax(doses):.3g}"
 
-    def take(self, rows: Column) -> "Sample":
+    def take(self, rows: Column) -> "AuditSample":
         if rows.dtype == bool and rows.all():
             return self
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -129,14 +129,14 @@ class Sample:
         }
         return replace(self, variables=tuple(each.take(rows) for each in self.variables), **taken)
 
-    def without(self, names: Collection[str]) -> "Sample":
+    def without(self, names: Collection[str]) -> "AuditSample":
         return replace(self, variables=tuple(x for x in self.variables if x.name not in names))
 
-    def bare(self) -> "Sample":
+    def bare(self) -> "AuditSample":
         """Without its variables, which makes it cheap to take rows from."""
         return replace(self, variables=())
 
-    def by_episode(self) -> "Sample":
+    def by_episode(self) -> "AuditSample":
         """Each episode's first row and total reward, with the columns that stay the same in it."""
         if not self.has_steps:
             return self
@@ -177,11 +177,11 @@ def _without_images(episodes: Episodes) -> Episodes:
     )
 
 
-def sample_of(episodes: Episodes, most_rows: int) -> Sample:
+def sample_of(episodes: Episodes, most_rows: int) -> AuditSample:
     """Episodes too long for `most_rows` keep their first steps."""
     arm, chance = _arms(episodes)
     everywhere = np.ones(episodes.rows, bool)
-    sample = Sample(
+    sample = AuditSample(
         spec=episodes.spec,
         variables=tuple(_variables(episodes)),
         action=episodes.action,

@@ -16,7 +16,7 @@ from backtrail.audit.measures import (
     z_by_user,
 )
 from backtrail.audit.propensities import ESTIMATE, claim, propensity_column
-from backtrail.audit.sample import Sample, Variable
+from backtrail.audit.sample import AuditSample, Variable
 from backtrail.episodes import Column
 from backtrail.spec import ReadOptions
 
@@ -24,7 +24,7 @@ _MOST_ARMS = 8
 _NOTABLE_SHARE, _NOTABLE_WAIT = 0.05, 0.1
 
 
-def _clocks(sample: Sample, options: ReadOptions) -> Iterator[tuple[str, Variable]]:
+def _clocks(sample: AuditSample, options: ReadOptions) -> Iterator[tuple[str, Variable]]:
     """What could tell one period from another, each with the words for a change along it."""
     if sample.time is not None:
         name = options.time or "time"
@@ -54,7 +54,7 @@ def stale_propensities(balance: Balance, options: ReadOptions) -> Finding | None
     return None
 
 
-def changed_logger(sample: Sample, options: ReadOptions) -> Finding | None:
+def changed_logger(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """Without propensities. Estimates allow for the time and the file, if they are told of them."""
     sample = sample.take(sample.step == 0)
     clocks = [*_clocks(sample, options), *_order_of_rows(sample)]
@@ -90,7 +90,7 @@ def changed_logger(sample: Sample, options: ReadOptions) -> Finding | None:
     return None
 
 
-def _order_of_rows(sample: Sample) -> Iterator[tuple[str, Variable]]:
+def _order_of_rows(sample: AuditSample) -> Iterator[tuple[str, Variable]]:
     """A log without times is usually in their order, unless it was sorted by something else."""
     if sample.time is not None or sample.source is not None or len(sample) < 100:
         return
@@ -127,7 +127,7 @@ def _change(clock: Variable, residual: Column, user: Column, among: int) -> floa
     return largest
 
 
-def changed_wait(sample: Sample, options: ReadOptions) -> Finding | None:
+def changed_wait(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """Steps are counted alike, so an action that delays the next one gets no blame for that."""
     rows = np.flatnonzero(sample.follows) - 1
     if sample.time is None or options.gamma_per or len(rows) < 50:

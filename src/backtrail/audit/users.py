@@ -7,7 +7,7 @@ import numpy as np
 
 from backtrail.audit.finding import Finding, flag, ignoring
 from backtrail.audit.measures import commonest_arms, correlation, critical, group_means, ratio
-from backtrail.audit.sample import Sample, Variable
+from backtrail.audit.sample import AuditSample, Variable
 from backtrail.episodes import Column
 from backtrail.spec import ReadOptions
 
@@ -36,7 +36,7 @@ class Tie:
         )
 
 
-def repeat_users(sample: Sample, options: ReadOptions) -> Finding | None:
+def repeat_users(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """A column whose values group rows, or episodes, that the errors would take as independent."""
     sample = sample.by_episode()
     candidates = [x for x in sample.variables if _could_name_users(x, sample)]
@@ -47,7 +47,7 @@ def repeat_users(sample: Sample, options: ReadOptions) -> Finding | None:
     return max(filter(None, findings), key=lambda finding: finding.undermines, default=None)
 
 
-def _could_name_users(variable: Variable, sample: Sample) -> bool:
+def _could_name_users(variable: Variable, sample: AuditSample) -> bool:
     if variable.kind == "time" or variable.is_entry or not variable.is_whole:
         return False
     if len(variable.distinct) < _FEWEST:
@@ -59,7 +59,9 @@ def _could_name_users(variable: Variable, sample: Sample) -> bool:
     return variable.kind == "category" or abs(correlation(variable.levels, sample.reward)) < 0.3
 
 
-def _grouped_by(variable: Variable, sample: Sample, needed: float, keyed: bool) -> Finding | None:
+def _grouped_by(
+    variable: Variable, sample: AuditSample, needed: float, keyed: bool
+) -> Finding | None:
     sizes = np.bincount(variable.groups)
     # A value on a large share of the rows stands for nobody, as "guest" does.
     rows = variable.present & (sizes[variable.groups] <= max(len(sample) / 10, 2))
@@ -100,7 +102,7 @@ def _grouped_by(variable: Variable, sample: Sample, needed: float, keyed: bool) 
     return None
 
 
-def identifiers(sample: Sample, options: ReadOptions) -> Iterator[Finding]:
+def identifiers(sample: AuditSample, options: ReadOptions) -> Iterator[Finding]:
     steady = {variable.name: variable for variable in sample.by_episode().features}
     for feature in sample.features:
         if _is_id(steady.get(feature.name, feature)):

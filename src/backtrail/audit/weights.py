@@ -7,11 +7,11 @@ from backtrail.audit.echoes import ALMOST_ALL
 from backtrail.audit.finding import Finding, flag, ignoring
 from backtrail.audit.hindsight import events
 from backtrail.audit.measures import explained
-from backtrail.audit.sample import Sample, Variable
+from backtrail.audit.sample import AuditSample, Variable
 from backtrail.spec import ReadOptions
 
 
-def unused_weights(sample: Sample, options: ReadOptions) -> Finding | None:
+def unused_weights(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """A column by which rows were thinned: set by the outcome, or making the propensities fit."""
     if options.weight:
         return None
@@ -37,7 +37,7 @@ def _could_be_weights(variable: Variable) -> bool:
     return 2 <= len(variable.distinct) <= min(20, len(values) / 20)
 
 
-def _thins(variable: Variable, sample: Sample) -> bool:
+def _thins(variable: Variable, sample: AuditSample) -> bool:
     weights = variable.values
     if (event := events(sample)) is not None:
         # The rows that are kept whole are the rare ones in the full log.

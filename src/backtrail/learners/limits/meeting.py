@@ -10,9 +10,10 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import Study, one_thread, steps_of
-from backtrail.learners.limits.plans import Market, Predicted, RuleMarket, as_decider, combined
+from backtrail.learners.limits.plans import Market, Predicted, as_decider, combined
 from backtrail.learners.limits.pricing import Pricing
 from backtrail.learners.limits.spending import Meter, Spending
+from backtrail.learners.limits.trees import RuleMarket, rules_within
 from backtrail.learners.problem import Problem
 from backtrail.learners.rules.fitting import corrected
 from backtrail.learners.rules.growing import Grower
@@ -67,9 +68,10 @@ def meet_limits(
             spending = pricing.solve()
             if np.allclose(_prices_of(spending), prices, rtol=0.1, atol=0):
                 break
+        plan = spending.plan
         if depth is not None:
-            spending = _as_rules(problem, stack, pricing.market, meter, depth)
-    return as_decider(spending.plan, rows, explore)
+            plan = rules_within(_of_rules(problem, stack, pricing.market, depth), meter)
+    return as_decider(plan, rows, explore)
 
 
 def _prices_of(spending: Spending) -> Column:
@@ -120,22 +122,11 @@ def _replanned(problem: Problem, market: Market, meter: Meter, prices: Column) -
     return replace(market, values=combined([(1, values), *zip(prices, market.costs, strict=True)]))
 
 
-def _as_rules(problem: Problem, stack: Stack, market: Market, meter: Meter, depth: int) -> Spending:
-    """One tree that fits the limits, or else the best tree near them with a rule drawn at random."""
+def _of_rules(problem: Problem, stack: Stack, market: Market, depth: int) -> RuleMarket:
     rows, stake = problem.rows, np.ptp(market.values.at, axis=1).max()
     values = (market.values.at - 2 * stake * market.untried.at)[: len(rows)]
     parts = rows, market.values, market.costs, market.untried, Grower(rows, depth)
-    trees = RuleMarket(*parts, *corrected(problem, stack, values))
-    pricing = Pricing(trees, meter)
-    if (found := pricing.search()) is not None:
-        return found
-    mixture = pricing.mixture()
-    if (found := pricing.nearly_as_good(mixture)) is not None:
-        return found
-    mixed = [pricing.tried[place].plan[0][1] for place in np.flatnonzero(mixture.shares)]
-    solved = [Pricing(trees.on_leaves(greedy.values), meter) for greedy in mixed]
-    results = [(each, each.solve()) for each in solved]
-    return max(results, key=lambda pair: (pair[0].is_inside(pair[1]), pair[1].worth))[1]
+    return RuleMarket(*parts, *corrected(problem, stack, values))
 
 
 def _check_feasible(pricing: Pricing) -> None:

@@ -1,14 +1,13 @@
 """The policies among which prices choose: each row takes argmax of value - sum of price * cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
-from backtrail.learners.rules.growing import Grower
 from backtrail.learners.stack import Stack
 from backtrail.policy import Component, Decider, Grid, Regression
 from backtrail.policy.rule import best_labels
@@ -50,7 +49,7 @@ class Greedy:
     """The policy that takes the highest of values plus offsets."""
 
     values: Model
-    offsets: Model
+    offsets: Model | None
     prices: Column
     taken: Column
     """At each observation."""
@@ -59,6 +58,10 @@ class Greedy:
     worth: float
     """The mean predicted value of what it takes."""
 
+    @property
+    def priced(self) -> Model:
+        return weighted_sum((1, model) for model in filter(None, [self.values, self.offsets]))
+
 
 Plan = tuple[tuple[float, Greedy], ...]
 """Greedy policies, and the share of decisions for which each is drawn."""
@@ -66,13 +69,19 @@ Plan = tuple[tuple[float, Greedy], ...]
 
 def as_decider(plan: Plan, rows: CodedRows, explore: float) -> Decider:
     if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
-        priced = [(share, weighted_sum([(1, g.values), (1, g.offsets)])) for share, g in plan]
-        parts = [Component(Grid.over(Regression(m), rows.grid, actions), s) for s, m in priced]
+        parts = [
+            Component(Grid.over(Regression(greedy.priced), rows.grid, actions), share)
+            for share, greedy in plan
+        ]
     else:
         # Components that share their values share one scorer, which is then run and stored once.
         scorers = {id(greedy.values): Regression(greedy.values) for _, greedy in plan}
         parts = [
-            Component(scorers[id(greedy.values)], share, offsets=Regression(greedy.offsets))
+            Component(
+                scorers[id(greedy.values)],
+                share,
+                offsets=greedy.offsets and Regression(greedy.offsets),
+            )
             for share, greedy in plan
         ]
     return Decider(rows.coding, tuple(parts), explore)
@@ -88,8 +97,11 @@ class Market:
     untried: Predicted
     """1 where the log never tried an option. No price may lead there."""
 
+    def charges(self, prices: Column) -> Predicted:
+        return combined([(-price, cost) for price, cost in zip(prices, self.costs, strict=True)])
+
     def at(self, prices: Column) -> Greedy:
-        charges = combined([(-price, cost) for price, cost in zip(prices, self.costs, strict=True)])
+        charges = self.charges(prices)
         spread = np.ptp(self.values.at + charges.at, axis=1).max()
         offsets = combined([(1, charges), (-2 * spread * self.untried.at.any(), self.untried)])
         taken = self.best(self.values.at + offsets.at)
@@ -129,28 +141,3 @@ class Market:
         between = (edges[1:] + edges[:-1]) / 2
         highest = 2 * edges[-1] if len(edges) else self.stake / (np.ptp(costs) or 1)
         return np.concatenate([[0], between[:: 1 + len(between) // _MOST_PRICES], [highest]])
-
-
-@dataclass(frozen=True, eq=False)
-class RuleMarket(Market):
-    """Prices make a tree: the one with the highest sum of priced scores."""
-
-    grower: Grower
-    scores: Column
-    penalty: float
-
-    def at(self, prices: Column) -> Greedy:
-        charges = combined([(-price, cost) for price, cost in zip(prices, self.costs, strict=True)])
-        tree = self.grower.grow(self.scores + charges.at[: len(self.rows)], self.penalty)
-        greedy = self.on_leaves(tree).at(prices)
-        return replace(greedy, worth=self.worth(greedy.taken))
-
-    def on_leaves(self, tree: Model) -> Market:
-        """The market in which rows of one leaf are alike."""
-        rows = self.rows
-
-        def by_leaf(scores: Column) -> Predicted:
-            return Predicted.of(rows, self.grower.filled(tree, scores[: len(rows)]))
-
-        costs = [by_leaf(cost.at) for cost in self.costs]
-        return Market(rows, by_leaf(self.scores), costs, by_leaf(self.untried.at))

@@ -133,10 +133,10 @@ class Pricing:
             if len(self.tried) == count:
                 break
 
-    def nearly_as_good(self, mixture: Mixture) -> Spending | None:
+    def nearly_as_good(self, mixture: Mixture, within: float = _NEAR_ENOUGH) -> Spending | None:
         """A greedy policy inside the limits that is worth about as much as the mixture."""
         worth = np.array([each.worth for each in self.tried])
-        needed = mixture.shares @ worth - _NEAR_ENOUGH * (mixture.shares @ worth - worth.min())
+        needed = mixture.shares @ worth - within * (mixture.shares @ worth - worth.min())
         inside = [each for each in self.tried if self.is_inside(each) and each.worth >= needed]
         return max(inside, key=lambda each: each.worth, default=None)
 

@@ -29,7 +29,7 @@ class Grower:
         return int(np.clip(len(self.rows) // 100, 5, 500))
 
     @cached_property
-    def _numbers(self) -> list[Binned]:
+    def numbers(self) -> list[Binned]:
         return binned_numbers(self.rows)
 
     def grow(self, scores: Column, penalty: float = 0.0) -> Model:
@@ -40,7 +40,7 @@ class Grower:
         weight = self.rows.weight / self.rows.weight.mean()
         weighted = _contenders(self._as_allowed(scores)) * weight[:, None]
         columns = [
-            *self._numbers,
+            *self.numbers,
             *binned_categories(self.rows, weighted, max(self.fewest // 5, 5)),
         ]
         columns = _promising(columns, weighted)

@@ -54,12 +54,12 @@ class Search:
         terms[0] = 1
         width, total = int(self.bins.max()) + 1, terms.sum(axis=1)
         # The sums left of each split, of shape (actions, columns, bins).
-        left = np.stack([_cumulative(own, terms, (width,)) for own in self.bins], axis=1)
+        left = np.stack([cumulative(own, terms, (width,)) for own in self.bins], axis=1)
         right = total[:, None, None] - left
         best_left, best_right = self._leaf(left), self._leaf(right)
         columns = range(len(self.bins)) if looking_ahead else ()
         for i, j in combinations_with_replacement(columns, 2):
-            both = _cumulative(self.bins[i] * width + self.bins[j], terms, (width, width))
+            both = cumulative(self.bins[i] * width + self.bins[j], terms, (width, width))
             only_i, only_j = left[:, i, :, None] - both, left[:, j, None, :] - both
             neither = right[:, i, :, None] - only_j
             a, b, c, d = map(self._leaf, (both, only_i, only_j, neither))
@@ -88,7 +88,7 @@ class Search:
         return np.where(sums[0] >= self.fewest, sums[1:].max(axis=0, initial=0), -np.inf)
 
 
-def _cumulative(cells: Column, terms: Column, shape: tuple[int, ...]) -> Column:
+def cumulative(cells: Column, terms: Column, shape: tuple[int, ...]) -> Column:
     """Each term's sum over the rows at or below each cell: shape (terms, *shape)."""
     size = int(np.prod(shape))
     sums = np.stack([np.bincount(cells, each, size) for each in terms]).reshape(-1, *shape)
