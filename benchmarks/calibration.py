@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import binom
 
+import backtrail as bt
 from benchmarks.calibration_logs import CASES, Case
 from benchmarks.harness import Results, hardware, print_table, release_python, run_json, run_peer
 from benchmarks.processes import ACTIONS, PROCESSES, Process
@@ -36,10 +37,20 @@ def all_cases() -> dict[str, Case]:
 
 
 def judge(name: str, first: int) -> list[dict]:
-    case, keys = all_cases()[name], ("verdict", "value", "difference")
-    warnings.simplefilter("ignore")
-    results = (case.judge(seed).to_dict() for seed in range(first, first + BATCH))
-    return [{key: result[key] for key in keys} for result in results]
+    """What `evaluate` says of the reward, without the time that its other comparisons take."""
+    from backtrail.evaluation.judgement import Judgement
+    from backtrail.evaluation.study import Study, one_thread
+
+    case, runs = all_cases()[name], []
+    for seed in range(first, first + BATCH):
+        with one_thread():
+            study = Study.of(
+                bt.read(case.log(seed), **case.reading), **{"gamma": 0.99} | case.options
+            )
+            found = Judgement(study, study.compare(case.policy))
+            value, _, gain = (interval.to_dict() for interval in found.comparison.shown())
+            runs.append({"verdict": found.verdict, "value": value, "difference": gain})
+    return runs
 
 
 def judge_as_released(name: str, first: int) -> list[dict]:
@@ -97,8 +108,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(all_cases()), metavar="PROCESS")
     parser.add_argument("--batch", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.batch:
-        print(json.dumps({"runs": judge(arguments.batch[0], int(arguments.batch[1]))}))
+    warnings.simplefilter("ignore")
+    if arguments.batch:  # This process runs the release.
+        case, first = all_cases()[arguments.batch[0]], int(arguments.batch[1])
+        verdicts = [case.judge(seed).verdict for seed in range(first, first + BATCH)]
+        print(json.dumps({"runs": [{"verdict": verdict} for verdict in verdicts]}))
         return
     results, rows, runs = Results("calibration"), [], {}
 

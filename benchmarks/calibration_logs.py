@@ -100,6 +100,21 @@ def many_stores(rng: np.random.Generator, stores: int = 500) -> Log:
     return offers(rng, log, np.where(rich[store], 0.8, 0.2), 1.5 * rich[store], -0.02)
 
 
+def wide(rng: np.random.Generator) -> Log:
+    """Each of 200 features says a little of both the offer and the reward."""
+    log = features(rng, 3000, 200)
+    wealth = sum(log.values()) / np.sqrt(200)
+    return offers(rng, log, 1 / (1 + np.exp(-wealth)), 1.5 * wealth, -0.02)
+
+
+def doses(rng: np.random.Generator) -> Log:
+    """A quarter of the patients fare better and get higher doses, which do slight harm."""
+    log = features(rng, 5000, 10)
+    fit = (log["x0"] > 0) & (log["x1"] > 0)
+    dose = 1.5 * fit + rng.normal(size=5000)
+    return log | {"action": dose, "reward": 2 * fit - 0.02 * dose + rng.normal(size=5000)}
+
+
 def daily(offered: np.ndarray, reward: np.ndarray, rng: np.random.Generator) -> Log:
     """From arrays of shape (users, days), where offers were made at 50/50."""
     users, days = offered.shape
@@ -229,6 +244,8 @@ CASES = {
     "segment rule": Case(segment_rule, "always:offer", -0.05 * (1 - 0.325)),
     "interaction": Case(interaction, "always:offer", -0.025),
     "many stores": Case(many_stores, "always:offer", -0.01),
+    "200 weak confounders": Case(wide, "always:offer", -0.01),
+    "doses by segment": Case(doses, "always:1.5", -0.02 * (1.5 - 0.375)),
     "per decision": Case(gamma_zero, "always:offer", -0.35, options={"gamma": 0}),
     "thinned": Case(thinned, "always:offer", 0.0075, {"weight": "weight"}),
     "unknown rewards": Case(unknown_rewards, "always:offer", 0, {"missing_reward": "unknown"}),

@@ -189,4 +189,28 @@ def test_a_segment_that_never_gets_an_action_is_not_judged_by_extrapolation():
     log["action"][log["x"] < 0.09] = "b"
     found = bt.evaluate("always:a", bt.read(log))
     assert found.verdict == "unclear"
-    assert "never takes" in found.reasons[0]
+    assert "never takes" in found.reasons[0] and "'x' is below 0.09" in found.reasons[0]
+
+
+def test_an_arm_that_never_ran_in_one_market_is_not_blamed_on_the_propensities():
+    log = bandit(3000, lambda x, a, rng: a + rng.normal(size=len(x)))
+    log["market"] = np.where(np.arange(3000) % 5, "UK", "US")
+    log["action"] = np.where((log["market"] == "US") & (log["action"] == "a"), "c", log["action"])
+    found = bt.evaluate("always:a", bt.read(log))
+    assert found.verdict == "unclear"
+    assert "'market' is 'US' (20% of the rows)" in found.reasons[0]
+
+
+def test_a_column_that_gives_the_action_away_is_named():
+    log = without(bandit(1000, lambda x, a, _: a), "propensity")
+    log["visitors"] = np.where(log["action"] == "a", 700, 300) + 50 * log["x"]
+    assert "'visitors'" in bt.evaluate("always:a", bt.read(log)).reasons[0]
+
+
+def test_a_gain_that_has_turned_into_a_loss_is_not_better():
+    day = np.arange(6000) * 28 // 6000
+    log = bandit(6000, lambda x, a, rng: a * np.where(day < 7, 1.5, -0.2) + rng.normal(size=6000))
+    found = bt.evaluate("always:a", bt.read(log | {"time": day}))
+    assert found.difference.low > 0
+    assert (found.verdict, found.safe) == ("unclear", False)
+    assert "did not last" in found.reasons[0]

@@ -199,23 +199,3 @@ def _show_outcomes(result: Mapping[str, Any]) -> None:
         states = {True: "holds", False: "broken", None: "unproven"}
         rows = [[x["limit"], Interval(**x["value"]), states[x["holds"]]] for x in limits]
         show_table(["Limit", "Value", ""], rows)
-
-
-def show_candidates(table: Sequence[Mapping[str, Any]]) -> None:
-    """The candidates of `auto`, as judged on the episodes that chose among them."""
-    from backtrail.evaluation.intervals import Interval, figure
-
-    show_table(
-        ["", "Candidate", "Gain (95% interval)", "Pessimistic", "Note"],
-        [
-            [
-                "*" if row["chosen"] else "",
-                row["name"],
-                Interval(**row["difference"]),
-                "" if row["score"] is None else figure(row["score"]),
-                row["note"] or ("chosen" if row["chosen"] else ""),
-            ]
-            for row in table
-        ],
-    )
-    show()

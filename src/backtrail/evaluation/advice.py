@@ -18,10 +18,17 @@ def would_settle(judgement: Judgement) -> list[str]:
     if judgement.verdict != "unclear":
         return []
     # Until the audit's findings are fixed, other faults may be only their symptoms.
-    if fixes := [finding.fix for finding in comparison.findings if finding.undermines]:
-        return [f"Run it again with {fix}." for fix in dict.fromkeys(fixes) if fix]
+    if found := [each for each in comparison.findings if each.undermines]:
+        fixes = " or ".join(dict.fromkeys(each.fix for each in found if each.fix))
+        return [
+            "Find out what is true of this log, and mend it as the first reason says. A flag"
+            + (f" such as {fixes}" if fixes else "")
+            + " helps only if what it states is true."
+        ]
     if comparison.problems:
         return _remedies(comparison)
+    if judgement.reversal is not None:
+        return ["Train and judge on the latest rows alone, which say most about what comes next."]
     if comparison.verdict == "better":
         return [
             f"Train with --limit '{each.limit.text}', which aims inside it"
@@ -103,9 +110,10 @@ def _more_exploration(comparison: Comparison) -> str:
     share = 0.1
     needed = 300 * max(episodes.spec.actions.size, 2) / share
     return (
-        f"Let the logging policy choose at random among all actions in {share:.0%} of decisions "
-        f"(--explore {share}) and record the propensities. About {_roughly(needed)} such episodes "
-        "would speak for any policy as 300 of its own do."
+        f"Where it is safe, let the logging policy choose at random in {share:.0%} of decisions "
+        f"(--explore {share}), and record the propensities. About {_roughly(needed)} "
+        f"{_counted(comparison)} would then hold 300 that agree with any policy. Or judge a policy "
+        "that keeps to the actions which were tried."
     )
 
 

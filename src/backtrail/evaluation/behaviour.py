@@ -7,6 +7,7 @@ from scipy.special import log_softmax
 
 from backtrail.episodes import Column
 from backtrail.evaluation.basis import Group, StateBasis
+from backtrail.evaluation.causes import clearest_predictor
 from backtrail.evaluation.ridge import chosen_penalties
 from backtrail.evaluation.steps import FOLDS, Steps
 from backtrail.evaluation.trees import SETTINGS, boost, cross_fit, screen, tree_rows, with_products
@@ -41,13 +42,9 @@ class Behaviour:
     """(rows, a few): the fitted chances of the commonest labels, or the fitted mean action."""
 
 
-DETERMINISTIC = (
+_DETERMINISTIC = (
     "The logging policy is deterministic, or nearly so: the log never shows what another action "
     "would have brought in the same situation."
-)
-_TOO_SMOOTH = (
-    "No propensities were logged, and the logged actions are more predictable than a model of them "
-    "can capture, as with a deterministic rule. Estimated propensities would invent overlap."
 )
 
 
@@ -61,7 +58,7 @@ def behaviour_of(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
         if episodes.allowed is not None:
             free = free & (episodes.allowed.sum(axis=1) > 1)
         certain = actions.kind == "discrete" and (logged[free] >= CERTAIN).all()
-        return Behaviour(np.nan_to_num(logged, nan=1.0), flaw=DETERMINISTIC if certain else None)
+        return Behaviour(np.nan_to_num(logged, nan=1.0), flaw=_DETERMINISTIC if certain else None)
     found = _estimated(steps, basis, inputs)
     if logged is None:
         return replace(found, blank=blank, fitted=found.propensity)
@@ -90,6 +87,20 @@ def _estimated(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
         return Behaviour(None, True, flaw)
     fit = _fit_labels if isinstance(actions, DiscreteActions) else _fit_numbers
     return fit(steps, basis, inputs, rows)
+
+
+def _predictable(steps: Steps) -> Behaviour:
+    """Estimated propensities would invent an overlap that the log does not have."""
+    episodes = steps.episodes
+    is_choice = isinstance(episodes.spec.actions, DiscreteActions) and np.ptp(episodes.action) > 0
+    column = clearest_predictor(episodes) if is_choice else None
+    flaw = (
+        "No propensities were logged, and the action can be told from the rest of its row"
+        + (f", above all from {column}" if column else "")
+        + ". Either the logging policy is deterministic, so that the log never shows another action "
+        "in the same situation, or a column gives the action away and needs --ignore."
+    )
+    return Behaviour(None, True, flaw)
 
 
 def action_noise(steps: Steps, basis: StateBasis) -> tuple[Column, Column]:
@@ -121,7 +132,7 @@ def _fit_numbers(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) 
     spread = np.nanstd(steps.episodes.action, axis=0)
     varying = np.flatnonzero(spread > 0)
     if not len(varying) or (noise < 0.05 * spread).any():
-        return Behaviour(None, True, DETERMINISTIC)
+        return _predictable(steps)
     if residual.shape[1] == 1 and len(grown := tree_rows(steps, steps.known)):
         x, weight, fold = inputs[grown], steps.row_weight[grown], steps.fold[grown]
         mean = steps.episodes.action - residual
@@ -131,7 +142,7 @@ def _fit_numbers(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) 
             mean = share * mean + trees.predict(inputs[: len(steps)], steps.fold)
             residual = steps.episodes.action - mean
     if _neighbours_agree(basis, rows, np.nan_to_num(residual[:, varying[0]])):
-        return Behaviour(None, True, _TOO_SMOOTH)
+        return _predictable(steps)
     logs = np.zeros(len(steps))
     for entry in varying:
         present = ~np.isnan(residual[:, entry])
@@ -161,7 +172,7 @@ def _fit_labels(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) -
         possible = (possible & episodes.allowed) | (action[:, None] == np.arange(labels))
     free = rows[possible[rows].sum(axis=1) > 1]
     if not len(free):
-        return Behaviour(None, True, DETERMINISTIC)
+        return _predictable(steps)
     x, taken = basis.values[rows].astype(float), np.eye(labels)[action[rows]]
     curvature = float(taken.var(axis=0).sum() / possible.any(axis=0).sum()) + 1e-6
     penalties = curvature * np.maximum(_penalties(x, taken, basis.groups), 1.0)
@@ -185,9 +196,9 @@ def _fit_labels(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) -
     # A rule's mistakes lie on its borders. Exploration makes them where the model is sure too.
     sure = free[likeliest[free] >= np.median(likeliest[free])]
     if right[sure].mean() > 0.998 and right[free].mean() > 0.9:
-        return Behaviour(None, True, DETERMINISTIC)
+        return _predictable(steps)
     if _neighbours_agree(basis, rows, right - likeliest):
-        return Behaviour(None, True, _TOO_SMOOTH)
+        return _predictable(steps)
     rare = possible[free] & (chances[free] < 0.5 / labels)
     fit = {
         "log_loss": float(-np.log(propensity[free]).mean()),

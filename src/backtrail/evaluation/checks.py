@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from backtrail.evaluation.behaviour import CERTAIN, Behaviour
+from backtrail.evaluation.causes import untried_region
 from backtrail.evaluation.estimating import PolicyValue, Reweighting
 from backtrail.evaluation.estimators import MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.fitted_q import feasible
@@ -73,18 +74,28 @@ def endings(steps: Steps) -> Check:
 
 
 def logged_actions(policy: Reweighting) -> Check:
-    share, behaviour = policy.unlogged, policy.models.behaviour
-    cause = "the logging policy never takes there"
-    if policy.choices is not None and behaviour.propensity is not None:
-        forced = (behaviour.propensity >= CERTAIN) * (1 - policy.choices.chance)
-        if forced.mean() > share / 2:
-            cause += ", since its own action was forced (propensity 1). Give those rows --allowed"
-    return _check(
-        "support",
-        share <= MOST_UNLOGGED,
-        f"The logging policy could take the actions of {policy.name}.",
-        f"Little overlap: {share:.0%} of the choices of {policy.name} are actions that {cause}.",
+    share, propensity = policy.unlogged, policy.models.behaviour.propensity
+    if share <= MOST_UNLOGGED or policy.choices is None or propensity is None:
+        return Check(
+            "support", True, f"The logging policy could take the actions of {policy.name}."
+        )
+    detail = (
+        f"Little overlap: {share:.0%} of the choices of {policy.name} are actions that the logging "
+        "policy never takes there."
     )
+    if ((propensity >= CERTAIN) * (1 - policy.choices.chance)).mean() > share / 2:
+        detail += " Its own action was forced there (propensity 1); --allowed can say so."
+    return Check("support", False, f"{detail} {_untried(policy, share)}".strip())
+
+
+def _untried(policy: Reweighting, missing: float) -> str:
+    """Where the log lacks the policy's actions, if one region holds most of that `missing` share."""
+    if policy.choices is None or not policy.models.discrete or missing <= 0:
+        return ""
+    region = untried_region(policy.models.steps.episodes, policy.choices.chance)
+    if region is None or region[0] < missing / 2:
+        return ""
+    return f"The log never has its action where {region[1]} ({region[0]:.0%} of the rows)."
 
 
 def observed(side: PolicyValue) -> Check:
@@ -133,6 +144,8 @@ def weights_average_one(policy: Reweighting) -> Check:
         expected = min(max(mean, lowest), 1.0)
         excess = steps.by_episode(weight * (policy.weights.ratio - expected))
         if abs(mean - expected) > tolerance and models.resampler.mean(excess).surprise() > 3.5:
+            if where := _untried(policy, 1 - mean):
+                return Check("support", False, f"Little overlap for {name}. {where}")
             if models.behaviour.estimated or not models.discrete:
                 cause = "It takes actions that the logging policy seldom or never takes there."
             else:

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from backtrail.evaluation.alternatives import Alternatives, alternatives_to
+from backtrail.evaluation.checks import FEWEST_USERS
 from backtrail.evaluation.comparison import Comparison, Verdict
 from backtrail.evaluation.intervals import Interval
 from backtrail.evaluation.limits import JudgedLimit, Limit
 from backtrail.evaluation.sensitivity import hidden_cause
 from backtrail.evaluation.study import Judged, Study
+
+_LATEST_SHARES = (0.7, 0.45, 0.2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +33,26 @@ class Judgement:
 
     @property
     def verdict(self) -> Verdict:
-        if self.comparison.verdict == "better" and not all(each.holds for each in self.limits):
+        kept = all(each.holds for each in self.limits)
+        if self.comparison.verdict == "better" and (not kept or self.reversal is not None):
             return "unclear"
         return self.comparison.verdict
+
+    @cached_property
+    def reversal(self) -> tuple[float, Interval] | None:
+        """The latest share of the log, and the gain there, if a gain has clearly turned into a loss."""
+        time, steps = self.study.episodes.time, self.study.steps
+        if time is None or self.comparison.verdict != "better":
+            return None
+        if steps.per_decision and time.dtype.kind != "M":
+            return None  # Such numbers may only count a user's rows.
+        terms = self.comparison.terms
+        for share in _LATEST_SHARES:
+            when = time[terms.rows]
+            latest = when > np.sort(when)[int((1 - share) * len(when))]
+            if latest.sum() >= FEWEST_USERS and terms.spread(latest).bounds(0.005)[1] < 0:
+                return float(latest.mean()), terms.mean(latest)
+        return None
 
     @cached_property
     def alternatives(self) -> Alternatives:

@@ -6,6 +6,7 @@ import numpy as np
 
 from backtrail.evaluation import advice, wording
 from backtrail.evaluation.checks import Check
+from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimators import FITTED, LABELS, MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.intervals import Estimate, Interval, effective_size
 from backtrail.evaluation.judgement import Judgement
@@ -33,7 +34,7 @@ def summarise(judgement: Judgement) -> dict[str, Any]:
         "comparisons": [
             {
                 "name": each.baseline.policy.name,
-                "difference": judgement.signed(each.shown()[2]).to_dict(),
+                "difference": _gain_over(each, judgement).to_dict(),
                 "verdict": each.verdict,
             }
             for each in (*alternatives.constants, alternatives.myopic)
@@ -92,6 +93,12 @@ def summarise_nothing(
     }
 
 
+def _gain_over(alternative: Comparison, judgement: Judgement) -> Interval:
+    if alternative.baseline.policy.name == judgement.alternatives.same_as:
+        return Interval(0.0, 0.0, 0.0)
+    return judgement.signed(alternative.shown()[2])
+
+
 def _parts(*intervals: Interval) -> dict[str, Any]:
     return {name: interval.to_dict() for name, interval in zip(_PARTS, intervals, strict=True)}
 
@@ -148,9 +155,7 @@ def _diagnostics(judgement: Judgement) -> dict[str, Any]:
     ratio = weights.ratio[steps.known]
     tail = abs(float(steps.reach @ (steps.row_weight * target.values.tail))) / len(steps.episodes)
     required = comparison.checks + [comparison.consistency] * weighted
-    required += [
-        Check("limit", bool(each.holds), wording.limit_sentence(each)) for each in judgement.limits
-    ]
+    required += wording.conditions(judgement)
     found = {
         "headline": headline.estimator,
         "headline_reason": headline.reason,

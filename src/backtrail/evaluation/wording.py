@@ -1,6 +1,6 @@
 """A judgement in plain words: the quantity, the reasons and the assumptions."""
 
-from backtrail.evaluation.checks import MOST_UNCOVERED
+from backtrail.evaluation.checks import MOST_UNCOVERED, Check
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimators import MARGINALISED
 from backtrail.evaluation.judgement import Judgement
@@ -76,13 +76,13 @@ def sample_notes(sample: Sample) -> list[str]:
 def reasons(judgement: Judgement) -> list[str]:
     """The first is the cause of the verdict."""
     study, comparison = judgement.study, judgement.comparison
-    limits = [limit_sentence(each) for each in judgement.limits if not each.holds]
+    objections = [check.detail for check in conditions(judgement) if not check.passed]
     found = [check.detail for check in comparison.problems]
     if found:
-        found += limits
+        found += objections
     else:
         gain = [_gain_sentence(judgement)]
-        found = limits + gain if comparison.verdict == "better" else gain + limits
+        found = objections + gain if comparison.verdict == "better" else gain + objections
         found += _alternative_sentences(judgement) + _interval_notes(comparison)
     found += [finding.message for finding in study.findings if not finding.undermines]
     found += _propensity_notes(judgement)
@@ -98,6 +98,19 @@ def reasons(judgement: Judgement) -> list[str]:
             "them at once may turn out otherwise."
         )
     return found + sample_notes(study.sample)
+
+
+def conditions(judgement: Judgement) -> list[Check]:
+    """What a `better` needs beside a sound estimate."""
+    found = [Check("limit", bool(each.holds), limit_sentence(each)) for each in judgement.limits]
+    if judgement.reversal is not None:
+        share, gain = judgement.reversal
+        detail = (
+            f"The gain did not last: in the latest {share:.0%} of the log, by "
+            f"{judgement.study.options.time or 'time'!r}, the difference is {judgement.signed(gain)}."
+        )
+        found.append(Check("reversal", False, detail))
+    return found
 
 
 def limit_sentence(judged: JudgedLimit) -> str:
@@ -158,7 +171,10 @@ def _alternative_sentences(judgement: Judgement) -> list[str]:
             "worse": "It does worse than not planning ahead",
         }[myopic.verdict]
         gain = judgement.signed(myopic.shown()[2])
-        found.append(f"{lead}: the difference from taking the best immediate reward is {gain}.")
+        found.append(
+            f"{lead}: the difference from the myopic policy, which takes the best immediate reward, "
+            f"is {gain}."
+        )
     return found
 
 
@@ -202,7 +218,9 @@ def _propensity_notes(judgement: Judgement) -> list[str]:
             f"The propensity is empty in {counted(count, 'row')} of {len(behaviour.blank):,}. Only "
             "there does this use estimated propensities."
         )
-    if 1 < (odds := judgement.hidden_cause or 1) < MOST:
+    if 1 < (odds := judgement.hidden_cause or 1) < 1.05:
+        text += " Even a very weak cause that is not in the log could undo the verdict."
+    elif 1 < odds < MOST:
         text += (
             f" A cause that is not in the log could undo the verdict if it multiplied the odds of "
             f"an action by {odds:.2f}."
