@@ -151,7 +151,8 @@ def test_the_best_of_a_large_catalogue_is_found_even_if_it_is_rarely_shown():
     item = np.concatenate([rng.integers(299, size=6000), np.full(10, 299)])
     reward = 3.0 * (item == 299) + 0.3 * rng.normal(size=len(item))
     log = {"x": rng.normal(size=len(item)), "action": np.char.add("item ", item.astype(str))}
-    policy = bt.train(log | {"reward": reward}, algorithm="linear")
+    log |= {"reward": reward, "propensity": np.bincount(item)[item] / len(item)}
+    policy = bt.train(log, algorithm="linear")
     assert actions(policy, x=[0.0]) == ["item 299"]
 
 

@@ -19,6 +19,7 @@ from backtrail.learners.rows import CodedRows
 from backtrail.learners.stack import TREES, Stack
 from backtrail.learners.support import never_taken, untried
 from backtrail.regression import Model, weighted_sum
+from backtrail.spec import DiscreteActions
 
 MOST_PERSONALISED = 100
 """Beyond the commonest labels, each has one value for all rows."""
@@ -37,8 +38,17 @@ class Problem:
 
     @cached_property
     def study(self) -> Study:
-        """Of every row as a decision of its own."""
-        return Study(Steps.of(self.rows.episodes, 0, None, self.rows.seed))
+        """Of every row as a decision of its own, with the labels that are not personalised as one."""
+        episodes = self.rows.episodes
+        if self.rows.options > MOST_PERSONALISED:
+            actions = DiscreteActions(labels=tuple(range(MOST_PERSONALISED + 1)))
+            episodes = episodes.replace(
+                spec=episodes.spec.replace(actions=actions),
+                action=np.where(self._column < 0, MOST_PERSONALISED, self._column).astype(np.int32),
+                allowed=None,
+                after_allowed=None,
+            )
+        return Study(Steps.of(episodes, 0, None, self.rows.seed))
 
     @cached_property
     def looks_ahead(self) -> bool:
@@ -105,27 +115,28 @@ class Problem:
         """The labels that `advantages` has a column for."""
         return np.sort(np.argsort(-self.rows.counts, kind="stable")[:MOST_PERSONALISED])
 
+    @cached_property
+    def _column(self) -> Column:
+        """For each row, the place of its label among those, or -1."""
+        column_of = np.full(self.rows.options, -1)
+        column_of[self.personalised] = np.arange(len(self.personalised))
+        return np.asarray(column_of[self.rows.action])
+
     def advantages(self, target: Column) -> Advantages:
         """The score matrix of a target, less what is usual in each row's state."""
         rows, labels = self.rows, self.personalised
         matrix = self.study.scores(target, boost=self._boosts and not self.looks_ahead)
         # Large weights cost a learner more in variance than shrinking them does in bias.
         matrix = matrix.shrunk(len(rows) * rows.options)
-        shares = rows.counts / max(rows.counts.sum(), 1)
-        usual, scores = np.empty(len(rows)), np.empty((len(rows), len(labels)))
-        for block in rows.blocks(len(rows)):
-            predicted = matrix.predicted(block)
-            parts = rows.action[block], matrix.target[block], matrix.importance[block]
-            usual[block] = predicted @ shares
-            scores[block] = doubly_robust_scores(predicted, *parts)[:, labels] - usual[block, None]
+        predicted = matrix.predicted()
+        usual = predicted @ np.bincount(matrix.action, minlength=matrix.labels) / len(rows)
+        scores = doubly_robust_scores(predicted, matrix.action, matrix.target, matrix.importance)
         propensity = self.study.behaviour.propensity
-        column_of = np.full(rows.options, -1)
-        column_of[labels] = np.arange(len(labels))
         return Advantages(
             rows,
-            action=column_of[rows.action],
+            action=self._column,
             taken=np.nan_to_num(target - usual),
-            scores=scores,
+            scores=scores[:, : len(labels)] - usual[:, None],
             propensity=np.ones(len(rows)) if propensity is None else propensity,
             weight=rows.weight * ~np.isnan(target),
             allowed=None if rows.allowed is None else rows.allowed[: len(rows), labels],
