@@ -12,6 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import backtrail as bt
+from backtrail import cluster
+from backtrail.jobs.learning import learn
+from backtrail.spec import TrainOptions
 from benchmarks.harness import Results, print_table, run_peer
 from benchmarks.signoff.processes import LIMITED
 from benchmarks.signoff.segments import SEGMENTED
@@ -19,11 +22,19 @@ from benchmarks.signoff.segments import SEGMENTED
 FIRST_SEED = 100  # The methods were developed on lower seeds.
 
 
+def trained(logs, **options):
+    """The policy that `train` saves, without the stages that take most of its time."""
+    with cluster.optional(None, None) as machines:
+        return learn(logs, TrainOptions.parse(options), machines, stages=False)
+
+
 def limited(process, seed):
-    logs = bt.read(process.log(np.random.default_rng(seed)), **process.reading)
-    policy = bt.train(logs, limit=process.limits, seed=seed, **process.training)
+    rng = np.random.default_rng(seed)
+    logs, later = (bt.read(process.log(rng), **process.reading) for _ in range(2))
+    policy = trained(logs, limit=process.limits, seed=seed, **process.training)
     gain, used = process.truth(policy)
-    proven = all(each["holds"] for each in policy.training["evaluation"]["limits"])
+    new = policy.replace(trained_on=policy.trained_on[:0], fingerprints=policy.fingerprints[:0])
+    proven = all(each["holds"] for each in bt.evaluate(new, later, limit=process.limits).limits)
     return {"gain": gain, "used": max(used), "proven": proven}
 
 
@@ -37,7 +48,7 @@ def limits(seeds):
         spending = [f"{used.mean():.0%}", f"{used.max():.0%}"]
         gains = [f"{gain.mean():.0%}", f"{gain.min():.0%}"]
         rows.append([name, *spending, *gains, f"{proven.sum()} of {len(runs)}"])
-    header = ["Limit used", "At most", "Share of the best gain", "At least", "Proven by train"]
+    header = ["Limit used", "At most", "Share of the best gain", "At least", "Proven on a new log"]
     print_table(["Process", *header], rows)
 
 
@@ -53,7 +64,7 @@ def segments(seeds):
 def trees(make, seed):
     """The gain of our rules of depth 2, and of EconML's."""
     task = make(seed)
-    policy = bt.train(bt.read(task.log), algorithm="rules", gamma=task.gamma, seed=seed)
+    policy = trained(bt.read(task.log), algorithm="rules", gamma=task.gamma, seed=seed)
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder) / name for name in ("log.parquet", "new.parquet")]
         task.log.to_parquet(paths[0], index=False)

@@ -59,7 +59,8 @@ def searched(seed, rows=3000):
     log = {f"x{place}": rng.normal(size=rows) for place in range(20)}
     log |= {"action": rng.integers(2, size=rows), "reward": log["x0"] + rng.normal(size=rows)}
     logs = bt.read(log, propensity="uniform")
-    return holds(bt.explain(bt.train(logs, algorithm="linear"), logs), lambda segment: 0.0)
+    policy = bt.train(logs, algorithm="linear", limit="share:1<=1")  # A limit gives it stages.
+    return holds(bt.explain(policy, logs), lambda segment: 0.0)
 
 
 SEGMENTED = {

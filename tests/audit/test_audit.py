@@ -145,7 +145,50 @@ def test_the_fix_keeps_what_is_already_ignored():
 def test_an_arm_that_was_filtered_out():
     table = without(table_of(made.action_echo), "price")
     rows = pa.table(table).filter(table["action"] < 2)
-    assert "times as often" in told(rows, "propensity", "propensity", "--propensity none").message
+    [finding] = audited(rows)
+    assert finding.undermines and "times as often" in finding.message and not finding.fix
+
+
+def test_the_treatment_received_is_not_the_one_assigned():
+    table = table_of(made.plain_ab)
+    received = np.where(table["x1"] > 1, "hold", table["action"])
+    table |= {"assigned": table["action"], "action": received}
+    told(table, "propensity", "assigned", "--action assigned")
+
+
+@pytest.mark.parametrize("spelled", [str, int])
+def test_a_few_clinics_that_were_assigned_whole(spelled):
+    table = table_of(made.repeat_users, users=12)
+    table = {name: np.tile(column, 5) for name, column in table.items()}
+    table["x0"] = np.arange(1200) / 7
+    table["clinic"] = [spelled(user) for user in table.pop("user_id")]
+    told(table, "repeat_users", "clinic", "--episode clinic")
+
+
+def test_a_switchback_test():
+    table, day = table_of(made.plain_ab), np.arange(5000) // 250
+    table |= {"time": np.arange(5000), "action": np.random.default_rng(1).permutation(20)[day] % 2}
+    assert "switches for everyone" in audited(table)[0].message
+    assert audited(table | {"episode": day}) == []
+
+
+def test_rows_that_a_join_multiplied():
+    table = table_of(made.customers)
+    lines = np.where(table["reward"] > 0, 2, 1)
+    [finding] = audited({name: np.repeat(column, lines) for name, column in table.items()})
+    assert finding.undermines and f"{1 - 5000 / lines.sum():.0%} of the rows" in finding.message
+
+
+def test_a_code_for_not_measured():
+    table = table_of(made.plain_ab)
+    table["reward"] = np.where(table["x1"] > 2, 99, np.round(5 + table["x2"] + table["x3"]))
+    assert "missing=99" in audited(without(table, "x1"))[0].fix
+
+
+def test_a_reward_that_is_a_running_total():
+    table = table_of(made.episodes, features=2)
+    table["reward"] = np.abs(table["reward"]).reshape(20, -1).cumsum(axis=0).ravel()
+    assert "running total" in audited(table)[0].message
 
 
 def test_a_thinned_control_group():

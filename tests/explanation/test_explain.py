@@ -125,6 +125,17 @@ def test_segments_describe_the_policy_where_its_stages_act_otherwise(policy):
     assert any("acts otherwise than its stages" in note for note in found["notes"])
 
 
+def test_a_policy_without_stages_shows_no_gain_on_its_own_log(tmp_path):
+    logs = read(shop())
+    explanation = bt.explain(
+        bt.train(logs, algorithm="linear"), logs, report=tmp_path / "page.html"
+    )
+    assert [rule["action"] for rule in explanation.rules] == ["mail", "none"]
+    gains = [explanation.rules_gain.to_dict(), *(x["difference"] for x in explanation.segments)]
+    assert {gain["estimate"] for gain in gains} == {None}
+    assert bt.evaluate(explanation.policy, logs).diagnostics["episodes"] == 0
+
+
 def test_searched_segments_are_measured_on_other_users():
     logs = read(shop(noise=10))
     searched, asked = (bt.explain("always:mail", logs, by=by) for by in ((), "age"))

@@ -11,6 +11,7 @@ from backtrail.audit.echoes import imbalanced_features, repeated_action
 from backtrail.audit.finding import Finding
 from backtrail.audit.hindsight import after_outcome
 from backtrail.audit.propensities import unused_propensities, wrong_propensities
+from backtrail.audit.rewards import odd_rewards
 from backtrail.audit.sample import AuditSample, draw, sample_of
 from backtrail.audit.timing import changed_logger, changed_wait, stale_propensities
 from backtrail.audit.users import identifiers, repeat_users
@@ -51,6 +52,7 @@ def _by_agent(episodes: Episodes) -> list[Episodes]:
 
 def _findings(sample: AuditSample, options: ReadOptions) -> Iterator[Finding]:
     """Causes come before their symptoms, and a column that is explained is tested no further."""
+    yield from odd_rewards(sample, options)
     if users := repeat_users(sample, options):
         yield users
         sample = _by_users(sample, users.columns[0])
@@ -82,6 +84,6 @@ def _about_the_logger(sample: AuditSample, options: ReadOptions) -> Finding | No
         return changed_logger(sample, options)
     balance = Balance.of(sample)
     wrong = wrong_propensities(balance, options)
-    if wrong and wrong.fix.startswith("--propensity-of"):
+    if wrong and wrong.fix:
         return wrong
     return stale_propensities(balance, options) or wrong or imbalanced_features(balance, options)

@@ -19,6 +19,8 @@ Kind = Literal[
     "repeat_users",
     "identifier",
     "wait",
+    "copies",
+    "reward",
 ]
 
 
@@ -31,7 +33,7 @@ class Finding:
     message: str
     """Whole sentences, which name the columns and the fix."""
     fix: str
-    """The flag to add, as it is typed."""
+    """The flag to add, as it is typed. Empty where only a change to the log will do."""
     undermines: bool
     """Whether estimates from this log cannot be trusted until it is fixed."""
 

@@ -1,6 +1,7 @@
 """Propensities that are not what they claim, and columns of propensities that are not used."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,6 +40,13 @@ def wrong_propensities(balance: Balance, options: ReadOptions) -> Finding | None
                 f"as the chance of {label!r} on every row: give {fix}."
             )
             return Finding("propensity", columns, message, fix, undermines=True)
+    if (name := _assignment(balance)) is not None:
+        fix = flag("action", name)
+        message = (
+            f"The actions do not fit {claim(options)}, but {name!r} does. If it is what was assigned, "
+            f"and the action only what was received, give {fix} and ignore the other."
+        )
+        return Finding("propensity", (name, *columns), message, fix, undermines=True)
     worst = balance.overall()
     evidence = "the likelier action was not taken as often as they say"
     if worst.z > critical(len(balance.arms)):
@@ -47,10 +55,31 @@ def wrong_propensities(balance: Balance, options: ReadOptions) -> Finding | None
             "as they allow"
         )
     message = (
-        f"The actions do not fit {claim(options)}: {evidence}. Rows may have been filtered, or "
-        f"actions overridden. Correct the log, or give {ESTIMATE} to have propensities estimated."
+        f"The actions do not fit {claim(options)}: {evidence}. If rows were lost or actions "
+        "overridden, mend the log: no estimate can undo that. Only if the chances were misstated, "
+        f"correct them, or give {ESTIMATE} to have them estimated."
     )
-    return Finding("propensity", columns, message, ESTIMATE, undermines=True)
+    return Finding("propensity", columns, message, "", undermines=True)
+
+
+def _assignment(balance: Balance) -> str | None:
+    """A feature with the action's labels that mostly agrees with it, and does fit the propensities."""
+    sample, actions = balance.sample, balance.sample.spec.actions
+    labels = [spell(label) for label in getattr(actions, "labels", ())]
+    features = {feature.name: feature for feature in sample.spec.features}
+    for variable in sample.features:
+        levels = features[variable.name].categories or tuple(
+            map(spell, variable.distinct[:99].tolist())
+        )
+        if (
+            variable.present.all()
+            and sorted(levels) == sorted(labels)
+            and len(variable.distinct) == len(labels)
+        ):
+            arm = np.array([labels.index(level) for level in levels])[variable.groups - 1]
+            if np.mean(arm == sample.arm) > 0.6 and Balance(replace(sample, arm=arm)).holds():
+                return variable.name
+    return None
 
 
 def _as_chance_of_one_label(sample: AuditSample, values: Column) -> Iterator[tuple[str, Column]]:
@@ -64,7 +93,7 @@ def _as_chance_of_one_label(sample: AuditSample, values: Column) -> Iterator[tup
 def unused_propensities(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """A column that fits the actions as their propensities would, in a log that has none."""
     is_wanted = "none" not in (options.propensity, options.log_propensity)
-    if not is_wanted or sample.spec.actions.kind != "discrete" or len(np.unique(sample.arm)) < 2:
+    if not is_wanted or sample.spec.actions.kind != "discrete" or sample.arms_taken < 2:
         return None
     for variable in sample.variables:
         if variable.kind != "number" or variable.is_entry or variable.present.mean() < 0.5:
@@ -101,7 +130,7 @@ def _fits(balance: Balance) -> bool:
     sample = balance.sample
     if sample.chance.min() <= 0 or not balance.holds():
         return False
-    possible = len(np.unique(sample.arm)) if sample.allowed is None else sample.allowed.sum(axis=1)
+    possible = sample.arms_taken if sample.allowed is None else sample.allowed.sum(axis=1)
     weights = np.where(sample.chance < 1, 1 / (sample.chance * possible), 1)
     error = weights.std() / np.sqrt(len(weights))
     return bool(error < 0.08 and abs(weights.mean() - 1) < 3 * error + 0.02)

@@ -98,6 +98,10 @@ class AuditSample:
         return actions.size if isinstance(actions, DiscreteActions) else _DOSE_BANDS
 
     @cached_property
+    def arms_taken(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.arm)))
+
+    @cached_property
     def features(self) -> list[Variable]:
         return [variable for variable in self.variables if variable.is_feature]
 

@@ -44,6 +44,13 @@ def stale_propensities(balance: Balance, options: ReadOptions) -> Finding | None
     clocks = list(_clocks(balance.sample, options))
     for words, clock in clocks:
         if balance.strength(clock, len(clocks)) > 1:
+            if switches := _switches(balance.sample, clock):
+                message = (
+                    f"The action switches for everyone at once, {switches:,} times {words}, so the "
+                    "rows of one period are not independent. Add a column that names each period, "
+                    "and give it as --episode, with --gamma 0."
+                )
+                return Finding("repeat_users", (clock.name,), message, "", undermines=True)
             fix = ESTIMATE if clock.is_feature else f"{ESTIMATE} {flag('time', clock.name)}"
             message = (
                 f"The shares of the actions change {words} in a way that {claim(options)} do not. "
@@ -52,6 +59,15 @@ def stale_propensities(balance: Balance, options: ReadOptions) -> Finding | None
             columns = (*filter(None, [clock.name]), *propensity_column(options))
             return Finding("drift", columns, message, fix, undermines=True)
     return None
+
+
+def _switches(sample: AuditSample, clock: Variable) -> int:
+    """How often the action changes in a switchback test, where it lasts for long periods. Else 0."""
+    switches = np.count_nonzero(np.diff(sample.arm[np.argsort(clock.values, kind="stable")]))
+    is_rare = (
+        sample.arms_taken <= switches < len(sample) * (1 - sample.chance.clip(0, 1).mean()) / 10
+    )
+    return int(switches) if clock.kind == "time" and is_rare else 0
 
 
 def changed_logger(sample: AuditSample, options: ReadOptions) -> Finding | None:

@@ -11,7 +11,7 @@ from backtrail.audit.sample import AuditSample, Variable
 from backtrail.episodes import Column
 from backtrail.spec import ReadOptions
 
-_FEWEST = 20
+_FEWEST, _FEWEST_GROUPS = 20, 6
 _BY_USER = 0.9
 """The correlation of two actions of one user from which they count as assigned by user."""
 
@@ -50,13 +50,14 @@ def repeat_users(sample: AuditSample, options: ReadOptions) -> Finding | None:
 def _could_name_users(variable: Variable, sample: AuditSample) -> bool:
     if variable.kind == "time" or variable.is_entry or not variable.is_whole:
         return False
-    if len(variable.distinct) < _FEWEST:
-        return False
-    sizes = np.bincount(variable.groups)[1:]
-    if np.count_nonzero(sizes > 1) < max(_FEWEST, 2 * len(np.unique(sample.arm))):
+    # With propensities, even a few groups that were assigned whole stand out.
+    fewest = max(_FEWEST_GROUPS if sample.has_chances else _FEWEST, 2 * sample.arms_taken)
+    if len(variable.distinct) < fewest or (np.bincount(variable.groups)[1:] > 1).sum() < fewest:
         return False
     # An amount that follows the outcome groups like rows too.
-    return variable.kind == "category" or abs(correlation(variable.levels, sample.reward)) < 0.3
+    by_chance = min(0.2 + 2 / np.sqrt(len(variable.distinct)), 0.8)
+    link = abs(correlation(variable.levels, sample.reward))
+    return variable.kind == "category" or bool(link < by_chance)
 
 
 def _grouped_by(
@@ -64,12 +65,15 @@ def _grouped_by(
 ) -> Finding | None:
     sizes = np.bincount(variable.groups)
     # A value on a large share of the rows stands for nobody, as "guest" does.
-    rows = variable.present & (sizes[variable.groups] <= max(len(sample) / 10, 2))
+    rows = variable.present & (sizes[variable.groups] <= max(len(sample) / 4, 2))
     if rows.sum() < 2 * _FEWEST:
         return None
     groups, arm, chance = variable.groups[rows], sample.arm[rows], sample.chance[rows]
     # A number may rightly move the action and the reward. An id does so without a trend.
-    trend = variable.levels[rows] * (variable.kind == "number")
+    is_few = len(variable.distinct) < 2 * _FEWEST
+    trend = variable.levels[rows] * (
+        variable.kind == "number" and not (is_few and sample.has_chances)
+    )
     taken = (arm == commonest_arms(arm, 1)[0]) * 1.0
     action = taken - group_means(trend, taken)
     reward = sample.reward[rows] - group_means(trend * sample.arms + arm, sample.reward[rows])
@@ -77,14 +81,15 @@ def _grouped_by(
     effect = action * reward
     effects = Tie.of(groups, effect - effect.mean())
     others = sizes[groups].mean() - 1
-    inflates = effects.z > needed and effects.correlation * others > 0.2
-    by_user = actions.z > needed and actions.correlation > _BY_USER and not (chance == 1).all()
+    inflates = not is_few and effects.z > needed and effects.correlation * others > 0.2
+    by_user = actions.z > needed and actions.correlation > _BY_USER
+    by_user &= not np.nan_to_num(chance).mean() > _BY_USER
     name, unit = variable.name, "episodes" if keyed else "rows"
     fix = flag("episode", name)
-    advice = f"If it names a user, give {fix}" + (
+    advice = f"If it names a user or a group, give {fix}" + (
         "." if keyed else ", and --gamma 0 if each decision stands alone."
     )
-    if by_user and (variable.is_feature or rewards.z > needed):
+    if by_user and ((variable.is_feature and not is_few) or rewards.z > needed):
         message = (
             f"The {unit} that share a value of {name!r} share their action, so they are not "
             f"independent, and intervals would be too narrow. {advice}"

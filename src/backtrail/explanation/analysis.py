@@ -34,6 +34,8 @@ class Analysis:
     against: TargetPolicy | None = None
     by: Sequence[str] = ()
     depth: int | None = None
+    is_seen: bool = False
+    """Whether the policy has learned from all these episodes, so that they can show no gain."""
 
     @property
     def policy(self) -> Policy:
@@ -63,7 +65,8 @@ class Analysis:
         own = self.comparison
         if self.target.acting is not None:
             own = self.study.compare(TargetPolicy(self.target.name, [self.policy]), self.against)
-        segments = Segments(self.study, self.comparison, own, self.shares, self.shown.extras[_ROW])
+        described = self.shown.extras[_ROW]
+        segments = Segments(self.study, self.comparison, own, self.shares, described, self.is_seen)
         panels = segments.asked(self.by) if self.by else segments.found(self.importance)
         return panels, list(segments.notes)
 
@@ -86,12 +89,13 @@ class Analysis:
                 "exact": False,
             }
         rules = self.comparison
-        if not imitation.is_exact:
+        if not imitation.is_exact and not self.is_seen:
             stages = [*map(imitation.of_stage, self.target.policies[:-1]), imitation.policy]
             rules = self.study.compare(
                 TargetPolicy("the rules", stages, self.target.acting), self.against
             )
-        gain, whole = rules.shown()[2], self.comparison.shown()[2]
+        gain = Interval() if self.is_seen else rules.shown()[2]
+        whole = self.comparison.shown()[2]
         # A share of a gain that may be none would mislead.
         if gain.low is not None and whole.low is not None and whole.low > 0:
             kept = rules.difference.value / self.comparison.difference.value
@@ -123,7 +127,7 @@ class Analysis:
         with one_thread():
             drivers = list(self.importance.items())[:_DRIVERS]
             is_discrete = self.study.episodes.spec.actions.kind == "discrete"
-            found = {
+            found: dict[str, Any] = {
                 "actions": {
                     "kind": "discrete" if is_discrete else "continuous",
                     "labels": self.shares.labels,
@@ -134,7 +138,10 @@ class Analysis:
                 "segments": self.segments[0][: len(self.by) or _PANELS],
                 "segment_notes": self.segments[1],
                 "drivers": [{"feature": name, "importance": value} for name, value in drivers],
-                "untargeted": self._against_untargeted() if limits and is_discrete else None,
-                "budget": budget_curve(self.study, self.target, self.comparison, limits),
+                "untargeted": None,
+                "budget": None,
             }
+            if is_discrete and not self.is_seen:
+                found["untargeted"] = self._against_untargeted() if limits else None
+                found["budget"] = budget_curve(self.study, self.target, self.comparison, limits)
         return plain(found)  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from backtrail.episodes import Column, Episodes
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimating import Reweighting
 from backtrail.evaluation.limits import Limit
-from backtrail.evaluation.study import Judged, Study
+from backtrail.evaluation.study import Study
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.policy import Policy
 from backtrail.policy.baselines import Answers, Fixed
@@ -63,7 +63,12 @@ class Budget:
         table = 1 - table if is_complement else table
         return cls(name, outcome, is_complement, np.tile(table, (len(places), 1)))
 
-    def spent(self, study: Study, policy: Judged) -> float:
+    def spent(self, study: Study, policy: Reweighting) -> float:
+        steps = study.steps
+        if not steps.sequential and study.models.by_label(self.outcome) is not None:
+            assert policy.choices is not None
+            spent = (policy.choices.expected * self.costs).sum(axis=1)[: len(steps)]
+            return float(np.average(spent, weights=steps.known * steps.row_weight))
         found = study.limit(policy, Limit("", self.outcome, 1, False, 0.0)).terms.estimate().value
         return 1 - found if self.is_complement else found
 
@@ -89,20 +94,17 @@ def budget_curve(
         scores = _scores(target.policies[number], study.episodes, own)
         is_open = np.ones(scores.shape, bool) if allowed is None else allowed[own]
         frontiers[number] = own, Frontier(scores, budget.costs[own], is_open)
-    points, sign = [], study.episodes.sign
+    points: list[dict[str, Any]] = []
     for part in np.linspace(0, 1, _POINTS):
         chances = np.zeros((count, budget.costs.shape[1]), np.float32)
         for own, frontier in frontiers.values():
             chances[own] = frontier.chances(part)
         priced = study.choosing("the policy", chances)
-        gain = study.compare(priced, comparison.baseline.policy).shown()[2]
-        if gain.low is not None:
-            points.append(
-                {
-                    "budget": budget.spent(study, priced),
-                    "difference": (gain if sign > 0 else -gain).to_dict(),
-                }
-            )
+        point = study.compare(priced, comparison.baseline.policy)
+        if all(check.passed for check in point.checks):
+            gain = point.difference.interval()
+            signed = (-gain if study.episodes.minimise else gain).to_dict()
+            points.append({"budget": budget.spent(study, priced), "difference": signed})
     if len({point["budget"] for point in points}) < 3:
         return None
     return {

@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from backtrail.episodes import Episodes
-from backtrail.evaluation.evaluating import DEFAULT_GAMMA
+from backtrail.evaluation.evaluating import DEFAULT_GAMMA, evaluate, evaluation_of
 from backtrail.evaluation.limits import Limit
+from backtrail.evaluation.sample import sample_of
 from backtrail.evaluation.study import Study, one_thread
 from backtrail.explanation.analysis import Analysis
 from backtrail.explanation.imitation import can_imitate
@@ -77,26 +78,37 @@ def explain(
         raise OptionError("These logs have been read already. Give reading options to `read`.")
     if (gamma := options.gamma) is None:
         gamma = trained.gamma if trained else DEFAULT_GAMMA
+    judging = options.model_dump(exclude={"by", "gamma"}) | {"gamma": gamma}
     with one_thread():
-        study = Study.of(
-            logs,
-            [trained] if trained else [],
-            gamma=gamma,
-            horizon=options.horizon,
-            effect_steps=options.effect_steps,
-            seed=options.seed,
-            memory=options.memory,
-        )
+        study, is_seen = _study(logs, trained, judging)
         if trained is None:
             trained = as_policy(policy, study.episodes)
             trained = trained.replace(read_options=study.options, gamma=gamma)
         target = study.target(trained, name_of(policy))
-        explanation = Explanation(Analysis(study, target, None, options.by, depth), limits)
+        evaluation = (
+            evaluate(trained, logs, names=(target.name, None), **judging)
+            if is_seen
+            else evaluation_of(study, target, None, limits)
+        )
+        analysis = Analysis(study, target, None, options.by, depth, is_seen)
+        explanation = Explanation(analysis, evaluation)
     if folder is not None:
         explanation.policy.save(folder)
     if page is not None:
         explanation.report(page)
     return explanation
+
+
+def _study(
+    logs: Logs | Episodes, policy: Policy | None, judging: dict[str, Any]
+) -> tuple[Study, bool]:
+    """Of the episodes that are new to the policy or a stage of it. If there are none, of all, and true."""
+    policies = [policy] if policy else []
+    every_row = judging["gamma"] == 0 and judging["horizon"] is None
+    sample = sample_of(logs, policies, judging["seed"], judging["memory"], every_row=every_row)
+    if sample.episodes is not None or policy is None:
+        return Study.of(logs, policies, sample=sample, **judging), False
+    return Study.of(logs, [Policy(policy.deciders, policy.policy_of)], **judging), True
 
 
 def _limits(given: str | Sequence[str] | None, policy: Policy | None) -> list[Limit]:

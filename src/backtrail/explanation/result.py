@@ -1,13 +1,10 @@
 """The result of `explain`."""
 
-from collections.abc import Sequence
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
 from backtrail.evaluation import Evaluation, Interval
-from backtrail.evaluation.evaluating import evaluation_of
-from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import one_thread
 from backtrail.evaluation.wording import sample_notes
 from backtrail.explanation.analysis import Analysis
@@ -17,19 +14,26 @@ from backtrail.spec import OptionError
 from backtrail.spec.plain import fact_table, plain
 from backtrail.storage import AnyPath, Location
 
+_SEEN = (
+    "The policy has learned from all of these rows, so they show what it does, but not what it "
+    "gains. For that, give it other logs, or train with auto or rules."
+)
+
 
 class Explanation:
     """What a policy does, and for whom it pays. Gains are over the logging policy."""
 
-    def __init__(self, analysis: Analysis, limits: Sequence[Limit] = ()) -> None:
-        self._analysis, self._limits = analysis, limits
-        self.evaluation: Evaluation = evaluation_of(analysis.study, analysis.target, None, limits)
+    def __init__(self, analysis: Analysis, evaluation: Evaluation) -> None:
+        self._analysis = analysis
+        self.evaluation = evaluation
         """The verdict on the policy itself."""
         self._result = plain(self._summary())
 
     def _summary(self) -> dict[str, Any]:
         analysis, judged = self._analysis, self.evaluation.to_dict()
         panels, notes = analysis.segments
+        if analysis.is_seen:
+            notes = [_SEEN]
         shares = analysis.shares.among()
         return {
             **{key: judged[key] for key in ("policy", "quantity", "verdict", "difference")},
@@ -56,7 +60,7 @@ class Explanation:
     def _notes_on_rules(self) -> list[str]:
         if self._analysis.imitation is None:
             return ["There are no rules, since they cannot choose an action of several parts."]
-        if self._limits and not self._analysis.imitation.is_exact:
+        if self.evaluation.limits and not self._analysis.imitation.is_exact:
             return [
                 "The rules only imitate the policy, so they may break its limits. For rules that "
                 "keep them, train with --algorithm rules."
@@ -98,7 +102,7 @@ class Explanation:
         """Write one self-contained HTML page. `storage` may be `storage_options` or `filesystem`."""
         from backtrail.reports import evaluation_page
 
-        details = self._analysis.details([limit.text for limit in self._limits])
+        details = self._analysis.details([each["limit"] for each in self.evaluation.limits])
         training = {"training": dict(self.evaluation.training)}
         page = evaluation_page(self.evaluation.to_dict() | details | training)
         with Location(path, **storage).uploading() as draft:

@@ -42,6 +42,7 @@ class Segments:
     shares: Shares
     described: Column
     """The rows that `shares` has."""
+    is_seen: bool
     notes: dict[str, None] = field(default_factory=dict)
     """On the segments that have been worked out, in order."""
 
@@ -129,11 +130,12 @@ class Segments:
 
     def _gain(self, chosen: Column) -> Interval:
         terms = self.comparison.terms
-        if self.comparison.withheld or not chosen.any():
+        if self.is_seen or self.comparison.withheld or not chosen.any():
             return Interval()
         spread = terms.spread(chosen)
         if len(np.unique(terms.user[chosen])) < _FEWEST_USERS:
             return Interval(spread.value)
+        spread = replace(spread, error=float(np.hypot(spread.error, self._unseen / chosen.sum())))
         if (
             self.own is not self.comparison
             and (shift := self._refit.estimate(chosen)).surprise() > 2
@@ -142,6 +144,13 @@ class Segments:
             spread = spread.widened(max(shift.value, 0), max(-shift.value, 0))
             spread = replace(spread, value=spread.value + shift.value, rival=None)
         return spread.interval()
+
+    @cached_property
+    def _unseen(self) -> float:
+        """The noise of two more large terms. A small segment may happen to lack its rare events."""
+        terms = self.comparison.terms
+        squares = (terms.weight * (terms.values - terms.estimate().value)) ** 2
+        return float(np.sqrt(2 * squares @ squares / (squares.sum() or 1)))
 
     @cached_property
     def _refit(self) -> Terms:
