@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backtrail.episodes import End
-from backtrail.evaluation.estimators import Values, Weights, marginalised_terms, weighted_estimates
+from backtrail.evaluation.estimators import Values, Weights, doubly_robust_terms, weighted_estimates
 from backtrail.evaluation.intervals import Resampler, effective_size
 from backtrail.evaluation.ridge import unroll
 from backtrail.evaluation.steps import Steps, fading_sums
@@ -61,7 +61,7 @@ def test_doubly_robust_estimators_on_ragged_episodes():
     assert found["doubly_robust"].value == pytest.approx(2 + (2 + 0.5 + 1 + 5.25) / 2)
     assert found["weighted_doubly_robust"].value == pytest.approx(2 + 1 + 1 / 3 + 5.25 / 5)
     occupancy = np.array([1, 1, 0.5, 0.25])
-    assert marginalised_terms(occupancy, ratio, values) == pytest.approx([4, 2 + 0.5 + 2 + 5.25])
+    assert doubly_robust_terms(occupancy * ratio, values) == pytest.approx([4, 2 + 0.5 + 2 + 5.25])
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,7 @@ def _show_estimates(result: Mapping[str, Any]) -> None:
     rows += [
         [f"difference from {each['name']}", Interval(**each["difference"])]
         for each in result.get("comparisons", ())
+        if each["name"] != result["against"]
     ]
     show_table(["", "Estimate (95% interval)"], rows)
     label = result["estimators"].get(diagnostics["headline"], {}).get("label", "Estimated")

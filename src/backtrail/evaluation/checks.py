@@ -117,6 +117,13 @@ def observed(side: PolicyValue) -> Check:
 
 def overlap(side: PolicyValue, estimator: str) -> Check:
     size, weights = effective_rows(side, estimator), np.sort(evidence(side, estimator))
+    steps = side.values.steps
+    if (
+        steps.sequential
+        and np.count_nonzero(side.policy.weights.ratio[steps.episodes.first_rows]) < 2
+    ):
+        detail = f"Little overlap: hardly any logged episode begins as {side.policy.name} would."
+        return Check("overlap", False, detail)
     # Easy steps can lift the effective size while another step hangs on a handful of rows.
     if size >= ENOUGH and (share := weights[-5:].sum() / weights.sum()) > 5.01 / ENOUGH:
         name = side.policy.name

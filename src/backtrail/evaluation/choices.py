@@ -12,8 +12,8 @@ from backtrail.policy import Distribution
 from backtrail.spec import DiscreteActions, LogError, spell
 
 _DRAWS, _KEPT_DRAWS = 16, 2
-NARROWER = (0.35,)
-"""Further bandwidths, as shares of the first."""
+_NARROWER = 0.35
+"""A second bandwidth, as a share of the first."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +26,8 @@ class Choices:
     """Whether `chance` is that of a blurred copy, since the policy's own has too little spread."""
     draws: Column | None = None
     """Of continuous actions: (a few, observations, the action's entries)."""
-    sharper: tuple[Column, ...] = ()
-    """`chance` at each of the narrower bandwidths, if it is smoothed."""
+    sharper: Column | None = None
+    """`chance` at a narrower bandwidth."""
 
 
 def label_chances(policy: TargetPolicy, episodes: Episodes) -> Column:
@@ -59,7 +59,7 @@ def continuous_choices(
     """A policy narrower than `bandwidth` is blurred to it for its density, but not for its values."""
     rng, episodes = np.random.default_rng([steps.seed, 5]), steps.logged
     count, entries = episodes.rows + len(episodes.after_rows), episodes.action.shape[1]
-    chances, smoothed = np.zeros((1 + len(NARROWER), episodes.rows)), False
+    chances, smoothed = np.zeros((2, episodes.rows)), False
     expected = np.zeros((count, basis(episodes.action[:1]).shape[1]), np.float32)
     kept = np.full((_KEPT_DRAWS, count, entries), np.nan)
     for places, distribution in policy.distributions(episodes):
@@ -79,13 +79,13 @@ def continuous_choices(
         smoothed |= bool((distribution.deviations < least).any())
         rows = places[places < episodes.rows]
         at_rows, logged = distribution.take(slice(len(rows))), episodes.action[rows, :size]
-        for chance, share in zip(chances, (1, *NARROWER), strict=True):
+        for chance, share in zip(chances, (1, _NARROWER), strict=True):
             # With several entries, the volume under the kernel shrinks by this share.
             deviations = np.maximum(at_rows.deviations, least * share ** (1 / max(len(least), 1)))
             chance[rows] = replace(at_rows, deviations=deviations).propensity_of(logged)
-    chance, *sharper = np.nan_to_num(chances) * ~_clipped(episodes, basis)
+    chance, sharper = np.nan_to_num(chances) * ~_clipped(episodes, basis)
     used = len(steps.observation_rows)
-    return Choices(chance, expected[:used], smoothed, kept[:, :used], tuple(sharper))
+    return Choices(chance, expected[:used], smoothed, kept[:, :used], sharper)
 
 
 def _clipped(episodes: Episodes, basis: ActionBasis) -> Column:

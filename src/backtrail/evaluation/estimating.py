@@ -154,8 +154,7 @@ class PolicyValue:
 
     def terms(self, estimator: str) -> Column:
         """One per episode. Their mean is a doubly robust estimate."""
-        corrections = self.policy.row_weights(estimator) * self.values.residual
-        return np.asarray(self.values.start + self.values.steps.by_episode(corrections))
+        return estimators.doubly_robust_terms(self.policy.row_weights(estimator), self.values)
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:

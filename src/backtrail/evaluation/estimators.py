@@ -131,7 +131,7 @@ def weighted_estimates(
             PLAIN: resampler.mean(np.exp(weights.final_logs) * returns),
             PER_DECISION: resampler.mean(steps.by_episode(weights.running * gains)),
             SEQUENTIAL: resampler.mean(
-                values.start + steps.by_episode(weights.running * corrections)
+                doubly_robust_terms(weights.running * steps.reach * steps.stand_in, values)
             ),
         }
 
@@ -152,12 +152,13 @@ def weighted_estimates(
     return {name: estimate for name, estimate in found.items() if np.isfinite(estimate.value)}
 
 
-def marginalised_terms(occupancy: Column, ratio: Column, values: Values) -> Column:
-    """V(s0) + sum of occupancy * ratio * residual, for each episode. Kallus and Uehara 2020.
+def doubly_robust_terms(row_weights: Column, values: Values) -> Column:
+    """V(s0) + the sum of weight * residual, for each episode.
 
-    `occupancy` is the policy's discounted share of each row's state, over the log's share.
+    With running products of ratios as weights, this is the sequential estimator. With one ratio
+    times the state's occupancy, it is the marginalised one (Kallus and Uehara 2020).
     """
-    return np.asarray(values.start + values.steps.by_episode(occupancy * ratio * values.residual))
+    return np.asarray(values.start + values.steps.by_episode(row_weights * values.residual))
 
 
 def _by_group_and_step(steps: Steps, values: Column, group: Column, groups: int) -> Column:

@@ -41,6 +41,8 @@ class Interval:
             return "no estimate"
         if self.low is None or self.high is None:
             return f"{figure(self.estimate)} (no interval)"
+        if self.high - self.low < 1e-7 * abs(self.estimate):
+            return f"{self.estimate:.6g} ({self.low:.6g} to {self.high:.6g})"
         width = max((self.high - self.low) / 2, abs(self.estimate) * 5e-5)
         estimate, low, high = (figure(x, width) for x in (self.estimate, self.low, self.high))
         return f"{estimate} ({low} to {high})"

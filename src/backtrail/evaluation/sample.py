@@ -49,7 +49,6 @@ def sample_of(
     policies: Sequence[Policy] = (),
     seed: int = 0,
     memory: str | None = None,
-    most_rows: int = _ROWS,
     every_row: bool = False,
 ) -> Sample:
     """Whole users, as many as fit, less the episodes that a policy and all its stages have seen.
@@ -58,7 +57,7 @@ def sample_of(
     """
     earliest = [policy.stages[0] if policy.stages else policy for policy in policies]
     spent = np.unique(np.concatenate([np.zeros(0, np.uint64), *(p.trained_on for p in earliest)]))
-    limit = min(_row_limit(logs.spec, memory), most_rows)
+    limit = min(_row_limit(logs.spec, memory), _ROWS)
     left_out = Counter({"trained_on": 0, "not_starts": 0, "not_sampled": 0})
     kept: list[Episodes] = []
     share = 1.0

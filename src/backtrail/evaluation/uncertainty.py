@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.evaluation.choices import NARROWER
-from backtrail.evaluation.estimating import PolicyValue
+from backtrail.evaluation.choices import Choices
+from backtrail.evaluation.estimating import PolicyValue, Reweighting
 from backtrail.evaluation.estimators import FITTED, MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.headline import Headline
 from backtrail.evaluation.intervals import Estimate, Spread, cautious
@@ -80,7 +80,7 @@ class Contrast:
                 replace(spread, error=_MODEL_ALLOWANCE * spread.error)
             )
         room = max(self._guessed(side) for _, side in self.signed)
-        shifts = [0.0, -self._mean(self._blank_propensities).value, *self._narrower_kernels()]
+        shifts = [0.0, -self._mean(self._blank_propensities).value, self._narrower_kernel()]
         shifts.append(-sum(sign * self._confounding_left(side) for sign, side in self.signed))
         return spread.widened(room - min(shifts), room + max(shifts))
 
@@ -161,13 +161,13 @@ class Contrast:
         share += _LEFT_BY_TREES * (models.model(side.outcome).trees is not None)
         return float(min(share, 1) * models.behaviour.blank.mean() * head_start)
 
-    def _reweighted(self, change: Callable[[PolicyValue], Column | None]) -> Column:
+    def _reweighted(self, change: Callable[[Reweighting, Choices], Column | float]) -> Column:
         """How far each term moves if each row's probability ratio changes by this much."""
 
         def shift(side: PolicyValue) -> Column:
-            by = None if side.policy.is_logger else change(side)
-            rows = (0.0 if by is None else by) * side.policy.occupancy * side.values.residual
-            return self.models.steps.by_episode(rows)
+            policy = side.policy
+            by = 0.0 if policy.choices is None else change(policy, policy.choices)
+            return self.models.steps.by_episode(by * policy.occupancy * side.values.residual)
 
         return self._sum(shift)
 
@@ -179,25 +179,19 @@ class Contrast:
             return nothing
         fitted, blank = behaviour.fitted, float(behaviour.blank.mean())
 
-        def error(side: PolicyValue) -> Column:
-            assert side.policy.choices is not None
-            return side.policy.weights.ratio - side.policy.ratio(side.policy.choices.chance, fitted)
+        def error(policy: Reweighting, choices: Choices) -> Column:
+            return np.asarray(policy.weights.ratio - policy.ratio(choices.chance, fitted))
 
         errors = self._reweighted(error)
         return errors * blank / (1 - blank) if self._mean(errors).surprise() > 2 else nothing
 
-    def _narrower_kernels(self) -> list[float]:
+    def _narrower_kernel(self) -> float:
         """A continuous policy is blurred to be weighted. This is what less blur would change."""
 
-        def sharper(side: PolicyValue, number: int) -> Column | None:
-            policy, propensity = side.policy, self.models.behaviour.propensity
-            if policy.choices is None or not policy.choices.sharper or propensity is None:
-                return None
-            return policy.ratio(policy.choices.sharper[number], propensity) - policy.weights.ratio
+        def change(policy: Reweighting, choices: Choices) -> Column | float:
+            propensity = self.models.behaviour.propensity
+            if choices.sharper is None or propensity is None:
+                return 0.0
+            return policy.ratio(choices.sharper, propensity) - policy.weights.ratio
 
-        if not any(side.policy.smoothed for _, side in self.signed):
-            return []
-        return [
-            self._mean(self._reweighted(partial(sharper, number=number))).value
-            for number in range(len(NARROWER))
-        ]
+        return self._mean(self._reweighted(change)).value
