@@ -37,7 +37,7 @@ def judged_users(project, run):
     return {tally.period: tally.users for tally in Evidence.load(1, tallies).tallies}
 
 
-def test_a_first_run_promotes_by_stages_and_trains_on_everyone(tmp_path):
+def test_a_first_run_promotes_by_stages_and_trains_on_everyone(tmp_path, with_reports):
     project = gated(tmp_path)
     status = play(project, [0.5])
     (run,) = status["runs"]

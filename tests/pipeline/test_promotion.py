@@ -17,7 +17,7 @@ def judging(folder, rule="better", **promotion):
     )
 
 
-def test_only_a_policy_that_beats_the_live_one_is_promoted(tmp_path):
+def test_only_a_policy_that_beats_the_live_one_is_promoted(tmp_path, with_reports):
     deliver_days(tmp_path, [1, 2], rows=1000)
     deliver_days(tmp_path, [3], rows=1000, pays={"email": 1, "push": 0})
     status = judging(tmp_path).run(end_of(3))

@@ -46,7 +46,7 @@ def test_status_shows_the_forecast_beside_the_observed_gain(folder, cli):
         assert 0.1 < gain["low"] < 0.225 < gain["high"] < 0.35
     assert (live["verdict"], live["since"]) == ("better", 2)
     for text in (cli("status", folder).out, (folder / "page.html").read_text()):
-        assert "orecast, over the logging policy" in text and "bserved since period 2" in text
+        assert "orecast" in text and "bserved since period 2" in text
 
 
 def test_without_the_setting_a_reversal_is_only_told(folder, cli):
@@ -56,7 +56,7 @@ def test_without_the_setting_a_reversal_is_only_told(folder, cli):
     assert "is worse than the clone" in outcome.err and "rollback = true" in outcome.err
     assert "is worse than the clone" in outcome.json["runs"][-1]["warnings"][-1]
     live = outcome.json["live"]
-    assert (live["run"], live["verdict"], live["since"]) == (1, "worse", 4)
+    assert (outcome.json["live_run"], live["verdict"], live["since"]) == (1, "worse", 4)
     assert live["observed"]["low"] < -0.225 < live["observed"]["high"] < 0
     with pytest.warns(BacktrailWarning, match="is worse"):
         project.run(end_of(4))

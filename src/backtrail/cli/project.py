@@ -150,7 +150,7 @@ def _show_live(result: Mapping[str, Any]) -> None:
     if not (live := result["live"]):
         show("No policy is live.")
         return
-    show(f"{name_of_run(live['run']).capitalize()} is live: {result['current']}")
+    show(f"{name_of_run(result['live_run']).capitalize()} is live: {result['current']}")
     if gains := gains_of(live):
         show_table(
             ["its gain", "estimate (95% interval)"],

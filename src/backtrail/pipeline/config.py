@@ -78,7 +78,9 @@ class Hooks(Frozen):
     transforms: Names = ()
 
 
-class _Imports(Frozen):
+class TopLevel(Frozen):
+    """The keys above all tables."""
+
     imports: Names
 
 
@@ -158,7 +160,7 @@ def load_config(project: Path) -> Config:
 
 
 def imports_of(project: Path) -> tuple[str, ...]:
-    return _Imports.parse({"imports": _read_tables(project)[1]}, str(project / CONFIG)).imports
+    return TopLevel.parse({"imports": _read_tables(project)[1]}, str(project / CONFIG)).imports
 
 
 def _read_tables(project: Path) -> tuple[dict[str, Any], Any]:

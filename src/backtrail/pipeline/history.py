@@ -148,21 +148,19 @@ def account_of_live(runs: Sequence[Record], stack: Sequence[int]) -> Record | No
     live, unknown = stack[-1], dict.fromkeys(("estimate", "low", "high"))
     own = next((run for run in runs if run["id"] == live), {})
     account: Record = {
-        "run": live,
         "forecast": own.get("forecast") or own.get("difference") or unknown,
-        "forecast_against": own.get("against"),
         "observed": unknown,
         "over_start": unknown,
         "verdict": "unclear",
         "against": stack[-2] if len(stack) > 1 else CLONE,
         "since": None,
         "broken_limits": [],
-        "doubt": None,
     }
     watch = next((run["watch"] for run in reversed(runs) if "watch" in run), None)
-    if watch and watch["stack"] == list(stack):
-        account |= {key: watch[key] for key in account.keys() & watch.keys()}
-    return account | {"reason": wording.of_live(account)}
+    if not (watch and watch["stack"] == list(stack)):
+        watch = {"run": live}
+    account |= {key: watch[key] for key in account.keys() & watch.keys()}
+    return account | {"reason": wording.of_live(account | watch)}
 
 
 def _damaged(project: Path, run: int) -> Record:

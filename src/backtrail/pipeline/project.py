@@ -114,8 +114,8 @@ class Project:
                     self._tidy(config, built_in)
             self._tidy(config, built_in)
         status = self.status()
-        if not plan and status["live"] and (wrong := wording.alarm(status["live"])):
-            warn(wrong)
+        if not plan and (watched := status["live"]) and wording.is_wrong(watched):
+            warn(watched["reason"])
         return status | {"plan": plan}
 
     def status(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def with_range(interval: Mapping[str, Any]) -> str:
 def gains_of(live: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     """The live policy's gains that are known, each with what it is."""
     gains = [
-        (f"forecast, over {name_of_run(live['forecast_against'])}", live["forecast"]),
+        ("forecast", live["forecast"]),
         (
             f"observed since period {live['since']}, over {name_of_run(live['against'])}",
             live["observed"],
@@ -28,6 +28,10 @@ def gains_of(live: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     if live["against"] != CLONE:
         gains.append((f"observed, over {name_of_run(CLONE)}", live["over_start"]))
     return [(label, gain) for label, gain in gains if known(gain["estimate"])]
+
+
+def is_wrong(live: Mapping[str, Any]) -> bool:
+    return live["verdict"] == "worse" or bool(live["broken_limits"])
 
 
 def alarm(watch: Mapping[str, Any]) -> str | None:
@@ -48,7 +52,7 @@ def of_live(live: Mapping[str, Any]) -> str:
     observed, forecast, rival = live["observed"], live["forecast"], name_of_run(live["against"])
     if live["run"] == CLONE:
         return "It draws its actions as the logging policy did before the first promotion."
-    if found := alarm(live) or live["doubt"]:
+    if found := alarm(live) or live.get("doubt"):
         return str(found)
     if not known(observed["low"]):
         return "It has not yet written enough logs to be judged by."
