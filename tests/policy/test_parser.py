@@ -19,6 +19,7 @@ from backtrail.regression import Lookup, Model
 from backtrail.spec import DiscreteActions, Feature, LogSpec, ReadOptions, spell
 from backtrail.tables.options import TableOptions
 from tests.policy.examples import LABELS, MEMBER, PLACE, PLAN, X, make_coding
+from tests.serving.conftest import running
 
 QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 OPTIONS = st.sampled_from(
@@ -135,6 +136,13 @@ def test_two_parsers(tmp_path, cli):
         ):
             assert set(np.ravel(answer["score_a"])) == {3}
             assert set(np.ravel(answer["score_b"])) == {1}
+    with running(tmp_path / "policy", sample=True) as client:
+        for joined in ("2026-03-02", "2 March 2026"):
+            (decision,) = client.act({"joined": joined, "town": " Paris "}, probabilities=True)
+            odds = [
+                decision["probabilities"][label] / decision["probabilities"]["c"] for label in "ab"
+            ]
+            assert np.log(odds) == pytest.approx([3, 1])
 
 
 def test_an_odd_cell_is_named_by_its_row_among_all():

@@ -129,10 +129,8 @@ class Statistics:
         return (scale if scale > 1e-6 * abs(reward) else abs(float(reward)) or 1.0), float(offset)
 
 
-def fit_coding(logs: EpisodeSource, gamma: float = 0.99, *old: float) -> Coding:
+def fit_coding(logs: EpisodeSource, gamma: float = 0.99) -> Coding:
     """The vocabularies and scalers of these logs' features. `gamma` sets the scale of values."""
-    if old:
-        return coding_of(logs, gamma, *old)  # type: ignore[arg-type]
     return coding_of(map(logs.block, range(len(logs.block_rows))), logs.spec, gamma)
 
 

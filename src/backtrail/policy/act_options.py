@@ -45,7 +45,8 @@ class ActOptions:
         if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise OptionError(f"The seed must be a whole number from 0 up, not {seed!r}.")
         self.rng = _Unseeded.shared if seed is None else np.random.default_rng(seed)
-        self._policy, self.wanted = policy, list[str]()
+        self._policy = policy
+        self.wanted: list[str] = []
         if probabilities:
             _check_discrete(policy, "probabilities", "the propensity is a density where one exists")
             self.wanted.append(PROBABILITY)

@@ -143,7 +143,7 @@ class Acting:
                 parts.append((np.array(places), self.policy.deciders[name].coding.actions, part))
             decisions = merge(self.output.actions, len(rows), parts, asked.wanted)
         notes.warn()
-        return asked.finish(decisions)
+        return asked.finish(decisions) if asked.wanted else decisions
 
     def _decide_with(
         self, name: str, rows: Sequence[Row], asked: ActOptions, notes: RowWarnings

@@ -139,17 +139,17 @@ class Decider:
         """
         outputs, next_state = [], {}
         for place, (scorer, names) in enumerate(zip(self.scorers, self.input_names, strict=True)):
-            step, prefix = scorer.step if steps is None else steps[place], f"{place}."
+            step = scorer.step if steps is None else steps[place]
             given = {name: inputs[key] for name, key in names.items()}
-            output, own = step(given, below(prefix, state) if state else {}, allowed)
-            if self._labels and (shape := output["scores"].shape)[1:][-1:] != (self._labels,):
+            output, own = step(given, below(f"{place}.", state) if state else {}, allowed)
+            if self._labels and (shape := output["scores"].shape)[-1] != self._labels:
                 raise PolicyError(
                     f"{type(scorer).__name__} gave scores of shape {tuple(shape)}. A scorer gives "
                     f"one for each row and each of the {self._labels} actions."
                 )
             outputs.append(output)
             for name, values in own.items():
-                next_state[prefix + name] = values
+                next_state[f"{place}.{name}"] = values
         return outputs, next_state
 
     def offset(self, outputs: Sequence[Arrays]) -> list[Arrays]:
@@ -184,7 +184,7 @@ class Decider:
         """The same step with an action drawn. `wanted` names what to keep of every label."""
         outputs, state = self.outputs(inputs, state, allowed)
         priced = self.offset(outputs)
-        if self.rule.certain and not wanted and self.coding.actions.kind == "discrete":
+        if self._labels and self.rule.certain and not wanted:
             best = best_labels(priced[0]["scores"], allowed).astype(np.int32)
             return Decisions(best, np.ones(len(best)), {}), state
         distribution, by_label = self.rule(priced, allowed), {}

@@ -51,7 +51,8 @@ class RowParser:
         self._places = {spell(own): at for at, own in enumerate(getattr(joint, "labels", ()))}
 
     def values(self, rows: Sequence[Row]) -> list[Values]:
-        parsed, odd = [], dict[Feature, dict[int, Any]]()
+        parsed = []
+        odd: dict[Feature, dict[int, Any]] = {}
         for place, row in enumerate(rows):
             own = {}
             for name, feature, read in self._readers:

@@ -5,6 +5,7 @@ Importing JAX takes longer than acting on most tables. A test holds this equal t
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from backtrail.episodes import Column
 from backtrail.policy.scorer import Arrays
 
 FORBIDDEN, _LOG_STD_RANGE, _EPSILON = np.float32(-1e30), (-5.0, 1.0), 1e-5
-_SLAB = 1024
+_SLAB, _ZERO = 1024, np.zeros((), np.float32)
 _ACTIVATIONS: dict[str, Callable[[Column], Column]] = {
-    "relu": lambda x: np.maximum(x, 0, out=x),
+    "relu": lambda x: np.maximum(x, _ZERO, out=x),
     "tanh": np.tanh,
     "silu": lambda x: x * (0.5 + 0.5 * np.tanh(0.5 * x)),
     "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
@@ -32,6 +33,7 @@ class Perceptron:
     def __init__(self, settings: Mapping[str, Any], weights: Mapping[str, Column]) -> None:
         self._head, self._inputs = settings["head"], settings["encoder"]["inputs"]
         self._weights, self._layers = weights, self._head["layers"]
+        self._places = [str(place) for place in range(len(self._layers["hidden"]))]
         self._activation = _ACTIVATIONS[self._layers["activation"]]
 
     @classmethod
@@ -81,13 +83,20 @@ class Perceptron:
             x = np.concatenate([x, *embedded], axis=1)
         return self._scores(x, allowed) if self._head["kind"] == "scores" else self._normal(x)
 
+    @cached_property
+    def _pairs(self) -> dict[str, tuple[Column, Column]]:
+        """Each layer's weight and bias. As one row, a bias spares a single decision broadcasting."""
+        names = [name.removesuffix(".bias") for name in self._weights if name.endswith(".bias")]
+        return {n: (self._weights[f"{n}.weight"], self._weights[f"{n}.bias"][None]) for n in names}
+
     def _linear(self, name: str, x: Column) -> Column:
-        result: Column = x.dot(self._weights[f"{name}.weight"])
-        result += self._weights[f"{name}.bias"]
+        weight, bias = self._pairs[name]
+        result: Column = x.dot(weight)
+        result += bias
         return result
 
     def _hidden(self, head: str, x: Column) -> Column:
-        for place in range(len(self._layers["hidden"])):
+        for place in self._places:
             x = self._linear(f"{head}.mlp.linears.{place}", x)
             if self._layers["layer_norm"]:
                 x -= x.mean(-1, keepdims=True)

@@ -48,9 +48,8 @@ class Rule:
         each = []
         for output, sample, heat in zip(outputs, self.sample, self.temperatures, strict=True):
             scores = output["scores"] if part is None else output["scores"][:, part]
-            xp = namespace(scores)
-            masked = scores if allowed is None else xp.where(allowed, scores, -math.inf)
-            own = _softmax(masked, heat) if sample else _all_on(masked.argmax(-1), scores)
+            usable = _masked(scores, allowed)
+            own = _softmax(usable, heat) if sample else _all_on(usable.argmax(-1), scores)
             if self.explore:
                 even = 1 / scores.shape[-1] if allowed is None else _normalised(1.0 * allowed)
                 own = (1 - self.explore) * own + self.explore * even
@@ -104,18 +103,27 @@ class Rule:
 
 def best_labels(scores: Column, allowed: Column | None) -> Column:
     """The first of each row's highest scores among those allowed."""
-    return np.asarray((scores if allowed is None else np.where(allowed, scores, -np.inf)).argmax(1))
+    best: Column = _masked(scores, allowed).argmax(1)
+    return best
+
+
+def _masked(scores: Any, allowed: Any) -> Any:
+    return scores if allowed is None else namespace(scores).where(allowed, scores, -math.inf)
 
 
 def _all_on(best: Any, scores: Any) -> Any:
-    return 1.0 * (best[..., None] == namespace(scores).arange(scores.shape[-1]))
+    if not isinstance(scores, np.ndarray):
+        return 1.0 * (best[..., None] == namespace(scores).arange(scores.shape[-1]))
+    chances = np.zeros(scores.shape)
+    chances[(0, best.item()) if len(best) == 1 else (np.arange(len(best)), best)] = 1
+    return chances
 
 
 def _softmax(scores: Any, temperature: float) -> Any:
-    xp = namespace(scores)
-    gaps = scores - xp.amax(scores, axis=-1, keepdims=True)
-    if xp is np:  # Propensities are logged in full precision.
-        gaps = gaps.astype(float, copy=False)
+    if (xp := namespace(scores)) is np:  # Propensities are logged in full precision.
+        gaps = np.subtract(scores, scores.max(axis=-1, keepdims=True), dtype=float)
+    else:
+        gaps = scores - xp.amax(scores, axis=-1, keepdims=True)
     return _normalised(xp.exp(gaps if temperature == 1 else gaps / temperature))
 
 
