@@ -60,7 +60,7 @@ def _tables(file: LogFile, settings: TableOptions, warnings: list[str]) -> Itera
     if not (body := [row for row in rows[at + 1 :] if any(map(str.strip, row))]):
         yield from header_only(file.name, rows[at : at + 1])
         return
-    names = column_names(file.name, _fitted(rows[at], body))
+    names = column_names(file.name, _fitted(rows[at], body, delimiter))
     # Arrow needs each row in one block, and a character may take four bytes.
     block_size = 2**21 + 4 * max(longest - 2**21, 0)
     dialect = settings.replace(delimiter=delimiter, encoding="utf-8" if rewrite else encoding)
@@ -91,8 +91,9 @@ def _guess_delimiter(lines: list[str]) -> str:
     best = max(",;\t|", key=score)
     spaced = [len(row) for row in _split([*map(_single_spaces, lines)], " ")[0] if row]
     # Spaces are everywhere, so they count only if they cut every line alike and nothing else does.
-    is_spaced = len(set(spaced)) == 1 and spaced[0] > 1 and score(best)[0] < len(spaced)
-    return " " if is_spaced and not any(best in line for line in lines[:1]) else best
+    header = spaced[0] if spaced else 0
+    is_even = header > 1 and set(spaced[1:]) in (set(), {header}, {header + 1})
+    return " " if is_even and best not in lines[0] and score(best)[0] < len(spaced) else best
 
 
 def _escapes_with_backslashes(lines: list[str], delimiter: str) -> bool:
@@ -131,11 +132,14 @@ def _rewritten(
         yield path
 
 
-def _fitted(header: list[str], body: list[list[str]]) -> list[str]:
+def _fitted(header: list[str], body: list[list[str]], delimiter: str) -> list[str]:
     """A separator may close the header but not the rows, or the other way round."""
     width = Counter(map(len, body)).most_common(1)[0][0]
     if len(header) == width - 1 and not any(row[-1].strip() for row in body):
         return [*header, ""]
+    # R names no column for its row names. With commas, a decimal comma would look the same.
+    if len(header) == width - 1 and delimiter != "," and 1 < len(body) == len({x[0] for x in body}):
+        return ["", *header]
     return header[:width] if not any(map(str.strip, header[width:])) else header
 
 
@@ -148,10 +152,10 @@ def _parse(
     is_closing = False
 
     def on_ragged_row(row: Any) -> str:
-        # A database's client closes with a remark in brackets, such as (36 rows), and maybe more.
+        # A database's client closes with a rule or a remark such as (36 rows), and maybe more.
         nonlocal is_closing
         text = row.text.strip(f"{dialect.delimiter}` \t\0\x1a")
-        is_closing |= text.startswith("(") and text.endswith(")")
+        is_closing |= bool(_UNDERLINE.fullmatch(text) or re.fullmatch(r"\(.*\)", text))
         if text and not (is_closing and row.actual_columns == 1):
             ragged.append(
                 f"{name}, row {max(row.number - skip, 1):,}: {row.actual_columns} cells, where "

@@ -97,7 +97,10 @@ def tidy_rows(
 
 def _starts_with_units(table: pa.Table) -> bool:
     """Whether the first row has words above several columns of numbers, and no digit at all."""
-    if not table.num_rows or any(re.search(r"\d", x[0].as_py() or "") for x in table.columns):
+    first = {column[0].as_py() for column in table.columns} if table.num_rows else set()
+    if first == {None, "-"}:
+        return True
+    if any(re.search(r"\d", cell or "") for cell in first):
         return False
     tops = [whole(column.slice(0, 6)) for column in table.columns]
     units = [x[:1] for x in tops if len(x) > 3 and _are_bare_numbers(x[1:])]

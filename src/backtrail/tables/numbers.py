@@ -45,9 +45,8 @@ class Numbers(NamedTuple):
         return np.fromiter(map(marks.__contains__, self.marks), bool, len(self.marks))
 
     def units(self) -> set[str]:
-        """The marks that may as well belong to a name, as `kr` may and `R$` or `%` may not."""
-        marks = set(self.marks) - {"", "%"}
-        return {mark for mark in marks if "Sc" not in map(unicodedata.category, mark)}
+        """The marks that may as well belong to a name, or change the size, as `kr` or `k€`."""
+        return {mark for mark in set(self.marks) - {"", "%"} if not _is_currency(mark)}
 
 
 def quick_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
@@ -121,6 +120,11 @@ def _meaning(frame: str) -> tuple[float, str]:
     ):
         return np.nan, ""
     return _SIGNS[signs] * (100 if mark == "%" else 1), mark
+
+
+def _is_currency(mark: str) -> bool:
+    is_sign = len(mark) == 1 and unicodedata.category(mark) == "Sc"
+    return is_sign or bool(re.fullmatch(r"(?![KM]\$)[A-Z]{1,3}\$", mark))
 
 
 def _may_mark(character: str) -> bool:

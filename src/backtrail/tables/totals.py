@@ -14,6 +14,8 @@ from backtrail.tables.numbers import quick_cast, read_numbers
 _NAMES = {"total", "totals", "grand total", "sum"}
 """A last row of such a name is left out even if it does not add up, as after filtering."""
 _COLUMNS_TRIED = 6
+_FEW_ROWS = 8
+"""Among fewer, any row may look odd."""
 
 
 def total_rows(table: pa.Table, is_whole: bool) -> list[int]:
@@ -64,9 +66,8 @@ def _row(table: pa.Table, place: int) -> list[str | None]:
 def _candidates(table: pa.Table) -> Iterator[list[int]]:
     """Rows that leave one column blank, or share a word with one of the last two. Then each end."""
     last = table.num_rows - 1
-    marks = [x.is_null() for x in table.columns if 1 < x.null_count <= last / 2 + 1][
-        :_COLUMNS_TRIED
-    ]
+    sparse = [column for column in table.columns if 1 < column.null_count <= last / 2 + 1]
+    marks = [column.is_null() for column in sparse[:_COLUMNS_TRIED]]
     for column in table.columns[:_COLUMNS_TRIED]:
         words = {
             x for cell in column[-2:].to_pylist() for x in (cell or "")[:60].split() if _is_label(x)
@@ -78,30 +79,49 @@ def _candidates(table: pa.Table) -> Iterator[list[int]]:
     yield from ([last], [0])
 
 
-def _vote(values: Column, group: list[int], stands_out: bool) -> int:
-    """1 if each of the rows is the sum of the run above it or below it, 0 if the mean, else -1."""
-    totals, others = values[group], np.nan_to_num(np.delete(values, group))
-    stands_out |= bool(
-        np.fmax.reduce(np.abs(totals)) > np.abs(others).max(initial=0) or (totals % 1 > 0).any()
-    )
+def _vote(values: Column, group: list[int], is_odd: bool) -> int:
+    """1 if one column shows these rows to be totals, -1 if it speaks against it, and else 0."""
+    totals, others = values[group], np.delete(values, group)
+    if np.isnan(others).all():
+        return -1
+    is_fraction = bool((totals % 1 > 0).any())
+    is_odd &= len(others) >= _FEW_ROWS
+    stands_out = is_odd or is_fraction or np.fmax.reduce(abs(totals)) > np.nanmax(abs(others))
+    is_sum = np.isclose(totals, np.nansum(others), 1e-3)
+    is_mean = np.isclose(totals, np.nanmean(others), 1e-3, 0.006)
+    if (is_sum | is_mean).all():
+        shows = (is_sum.any() and stands_out) or (
+            is_odd and is_fraction and np.nanstd(others) > 0.01
+        )
+        return int(shows and totals.any())
+    if (
+        len(group) > 1
+        and totals.any()
+        and _are_subtotals(totals, np.nan_to_num(others), group, is_sum)
+    ):
+        return int(stands_out)
+    # Beside a sum, a mean is often shown with few digits.
+    return 0 if np.allclose(totals, np.nanmean(others), 0.02) else -1
+
+
+def _are_subtotals(totals: Column, others: Column, group: list[int], is_grand: Column) -> bool:
+    """Whether each adds up the run of rows above it, or below it, or all stand at the foot."""
+    if group[0] == len(others):
+        return (~is_grand).sum() > 1 and bool(
+            np.isclose(totals[~is_grand].sum(), others.sum(), 1e-4)
+        )
     edges = np.array([0, *(np.array(group) - np.arange(len(group))), len(others)])
     sums, counts = np.diff(np.append(0, others.cumsum())[edges]), np.diff(edges)
-    rounding = 1e-3 * min(len(group), 10)
     for side in (slice(None, -1), slice(1, None)):
-        stated, added, count = (x[counts[side] > 0] for x in (totals, sums[side], counts[side]))
-        if count.sum() < len(others) or count.max(initial=0) < 2:
-            continue
-        # A row with no run of its own is about all rows, or about some of many subtotals.
-        rest = totals[counts[side] == 0, None]
-        is_explained = np.isclose(rest, [others.sum(), others.mean()], 0.02).any(axis=1).all()
-        is_explained |= len(stated) > 2
+        has_run = counts[side] > 0
+        # A row with no run of its own is a grand total or, among many, a total of subtotals.
+        is_whole = counts[side].sum() == len(others) and (
+            is_grand[~has_run].all() or has_run.sum() > 2
+        )
         if (
-            stands_out
-            and is_explained
-            and stated.any()
-            and np.allclose(stated, added, rounding, 1e-9)
+            is_whole
+            and counts.max() > 1
+            and np.allclose(totals[has_run], sums[side][has_run], 5e-3)
         ):
-            return 1
-        if np.allclose(stated, added / count, 0.02, 0.01):
-            return 0
-    return -1
+            return True
+    return False

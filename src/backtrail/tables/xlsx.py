@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from backtrail.spec import BacktrailError, LogError, ReadOptions, spell, suggest
 from backtrail.spec.limits import check_expansion
@@ -130,11 +131,13 @@ def _tables(
     at = find_header(name, first, settings, warnings)
     if not first[at + 1 :]:
         return header_only(name, first[at:])
-    batches = _batches(name, chain(first[at + 1 :], rows), column_names(name, first[at]))
+    batches = _batches(name, chain(first[at + 1 :], rows), column_names(name, first[at]), warnings)
     return tidy_rows(name, batches, settings, warnings)
 
 
-def _batches(name: str, rows: Iterator[list[str]], names: list[str]) -> Iterator[pa.RecordBatch]:
+def _batches(
+    name: str, rows: Iterator[list[str]], names: list[str], warnings: list[str]
+) -> Iterator[pa.RecordBatch]:
     width = len(names)
     while block := list(islice(rows, 20_000)):
         if stray := next((cell for row in block for cell in row[width:] if cell), None):
@@ -143,7 +146,25 @@ def _batches(name: str, rows: Iterator[list[str]], names: list[str]) -> Iterator
             )
         columns = zip(*((row + [""] * width)[:width] for row in block), strict=True)
         cells = [pa.array([cell or None for cell in column], pa.string()) for column in columns]
+        warnings += [
+            f"{name}: column {title!r} has real dates only up to a month's 12th, and text for the "
+            "rest. Excel has probably swapped day and month in those: import it again as text."
+            for title, column in zip(names, cells, strict=True)
+            if _is_half_swapped(column)
+        ]
         yield pa.RecordBatch.from_arrays(cells, names)
+
+
+def _is_half_swapped(cells: pa.Array) -> bool:
+    early, late, text = (
+        pc.any(pc.match_substring_regex(cells, pattern)).as_py()
+        for pattern in (
+            r"^\d{4}-\d\d-(0|1[0-2])",
+            r"^\d{4}-\d\d-(1[3-9]|[23])",
+            r"^\d\d?[-/.]\d\d?[-/.]\d\d",
+        )
+    )
+    return bool(early and text and not late)
 
 
 FORMAT = Format(name="xlsx", detect=_detect, read=_read)

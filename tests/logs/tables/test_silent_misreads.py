@@ -89,7 +89,7 @@ def test_unit_marks(tmp_path, cells):
 
 
 def test_a_mark_that_not_all_cells_share_is_no_unit(tmp_path):
-    for cells in (["950", "1.2k"], ["12 kr", "5 EUR"], ["10 CR", "10 DR"]):
+    for cells in (["950", "1.2k"], ["12 kr", "5 EUR"], ["10 CR", "10 DR"], ["412 €", "66 k€"]):
         with pytest.raises(LogError, match=r"is not a number.*the same one"):
             bt.read(csv(tmp_path, *cells), features="none")
     assert warned(bt.read(csv(tmp_path, "$5", "€5")), "mixes $ and €")
@@ -119,6 +119,7 @@ BODY = "a,1,1\nb,5,2\na,2,3\nb,7,4\n"
         "a,1,1\nb,5,2\nNord Ergebnis,6,3\na,2,3\nb,7,4\nSüd Ergebnis,9,7\nGesamt,15,10\n",
         BODY + "Suma,,10\nPromedio,,2.5\n",
         BODY + "Gesamt,3.75,10\n",
+        BODY + "a Ergebnis,,4\nb Ergebnis,,6\n",
         BODY + "Total,,99\n",
         BODY + 'Totaal,,"10,00"\n',
     ],
@@ -173,6 +174,8 @@ def test_no_zoneinfo(tmp_path):
         "x action reward\n1.5 a 1\n2 b 3\n",
         '  x  action  reward\n1.5  "a"     1\n  2  b       3\n',
         "x,action,reward\n-,------,------\n1.5,a,1\n2,b,3\n\n(2 rows affected)\n\nCompletion time: 9\n",
+        '"x" "action" "reward"\n"1" 1.5 "a" 1\n"2" 2 "b" 3\n',
+        "+---+\n| x | action | reward |\n+---+\n| 1.5 | a | 1 |\n| 2 | b | 3 |\n+---+\n2 rows in set\n",
         "x;action;reward\n1,5;a;1\n2;b;3\n(2 Zeilen)\n",
     ],
 )
@@ -397,3 +400,26 @@ def test_json_as_people_type_it(tmp_path):
 
 def test_labels_that_differ_only_in_case_are_told():
     assert warned(bt.read(table(action=["mail", "MAIL"])), "both 'MAIL' and 'mail'")
+
+
+def test_a_row_of_means_is_left_out(tmp_path):
+    logs = bt.read(write(tmp_path, "action,x,reward\n" + 2 * BODY + "Mittelwert,,2.5\n"))
+    assert logs.rows == 8 and warned(logs, "totals")
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "13.03.26 18:57",
+        "13/03/2026 06:57:00 p. m.",
+        "13-MAR-26 06.57.00.000 PM",
+        "13MAR2026:18:57:00",
+    ],
+)
+def test_times_as_other_programs_print_them(spelling):
+    assert bt.read(table(time=[spelling])).load().time.tolist() == [datetime(2026, 3, 13, 18, 57)]
+
+
+def test_dates_that_excel_half_swapped_are_told(tmp_path):
+    pd.DataFrame(table(time=[datetime(2026, 1, 3), "13/03/2026"])).to_excel(tmp_path / "log.xlsx")
+    assert warned(bt.read(tmp_path / "log.xlsx"), "swapped day and month")

@@ -77,7 +77,12 @@ class Cells:
         if values.null_count:
             missing = to_numpy(values.is_null())
             bad = missing if where is None else missing & where
-            self.check(name, bad, f"is no {what}", "Fill it in, or remove the row.")
+            self.check(
+                name,
+                bad,
+                f"is no {what}",
+                "Fill it in, or remove the row, which may hold a note or totals.",
+            )
 
     def single(self, name: str) -> pa.Array:
         """One value per row. Some writers wrap each in a list of its own."""
@@ -186,7 +191,7 @@ class Cells:
             return array.cast(TIME)
         text = spelled(array)
         times = parse_times(text, self.settings, self._day_first(name))
-        fix = "Write it like 2026-03-02 14:30:00, or give --read-option date_format=%d/%m/%Y."
+        fix = "Write it like 2026-03-02 14:30, or describe it, as in --read-option date_format=%d/%m/%Y."
         self._check_parsed(name, text, times, "is not a date or time", fix)
         return times
 

@@ -28,7 +28,7 @@ Locate = Callable[[int], str]
 
 _NUMBERS_LISTED = r"^(\[+ *-?[\d.]+([eE][-+]?\d+)?)([\[\], ]+-?[\d.]+([eE][-+]?\d+)?)* *\]+$"
 _SURE_POINT = r"\.(\d\d?|\d{4,})([eE]|$)|^-?(0|\d{4,})\."
-_AMOUNT = r"\p{Nd} \P{Nd}+$|\d[^\x00-\x7f]+$|[.,]\d(\d|\D+$)"
+_AMOUNT = r"\p{Sc}|\p{Nd} \P{Nd}+$|\d[^\x00-\x7f]+$|[.,]\d(\d|\D+$)"
 """How amounts look beside a unit, and names such as `v2`, `4G` or `Arm 1` do not."""
 
 

@@ -17,17 +17,20 @@ _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]{{0,7}}\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _CLOCK = (
-    r"(?:(?:t|,? +(?:at )?)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
-    r" ?(?P<half>am|pm)?)? ?(?P<zone>z|utc|gmt|[a-z]+/[a-z_/-]+)?"
+    r"(?:(?:[t:]|,? +(?:at )?)(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
+    r" ?(?:(?P<half>[ap])\.? ?m\.?)?)? ?(?P<zone>z|utc|gmt|[a-z]+/[a-z_/-]+)?"
     r"(?:(?P<sign>[+-])(?P<hours>\d\d??):?(?P<minutes>\d\d)?)?"
 )
 _YEAR_FIRST = r"(?P<year>\d{4})[-/.\p{Lo}] ?(?P<month>\d\d?)[-/.\p{Lo}] ?(?P<day>\d\d?)[.\p{Lo}]?"
 _YEAR = r"(?P<year>\d{4}|\d\d)"
 _NAMED = (
     rf"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[- ](?P<month>{_MONTH})[-, ]+{_YEAR}",
+    rf"(?P<day>\d\d)(?P<month>{_MONTH})(?P<year>\d{{4}})",
     rf"(?P<month>{_MONTH}) (?P<day>\d\d?)(?:st|nd|rd|th)?,? {_YEAR}",
     r"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?(?P<year>\d{4})",
 )
+_SHORT = r"(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>\d\d)"
+"""Codes and versions look the same, so this is a date only where one is needed."""
 _EITHER = rf"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/]{_YEAR}"
 _OTHER_WAY = rf"(?P<month>\d\d?)[-/](?P<day>\d\d?)[-/]{_YEAR}"
 
@@ -46,7 +49,7 @@ FROM (
         year::INT + CASE WHEN len(year) = 4 THEN 0 WHEN year::INT < 70 THEN 2000 ELSE 1900 END,
         coalesce(try_cast(month AS INT), list_position($months, month[:3])),
         day::INT,
-        CASE half WHEN '' THEN ('0' || hour)::INT ELSE hour::INT % 12 + if(half = 'pm', 12, 0) END,
+        CASE half WHEN '' THEN ('0' || hour)::INT ELSE hour::INT % 12 + if(half = 'p', 12, 0) END,
         ('0' || minute)::INT,
         ('0' || replace(second, ',', '.'))::DOUBLE)) AS clock
     FROM cells)
@@ -64,7 +67,9 @@ def _pattern(date: str) -> str:
 
 
 def _lower(text: pa.Array) -> pa.Array:
-    return pc.utf8_lower(pc.replace_substring(pc.utf8_trim_whitespace(text), "\u202f", " "))
+    return pc.utf8_lower(
+        pc.replace_substring_regex(pc.utf8_trim_whitespace(text), "[\u202f\u00a0]", " ")
+    )
 
 
 def is_date(text: pa.Array) -> pa.Array:
@@ -117,7 +122,7 @@ def _parse_slowly(text: pa.Array, settings: TableOptions, day_first: bool) -> pa
         except duckdb.Error as error:
             raise OptionError(f"--read-option date_format: {error}") from None
         times = in_utc(times, "UTC" if "%z" in spelling.lower() else settings.timezone)
-    for date in (_YEAR_FIRST, *_NAMED, _EITHER if day_first else _OTHER_WAY):
+    for date in (_YEAR_FIRST, *_NAMED, _SHORT, _EITHER if day_first else _OTHER_WAY):
         parts = pc.extract_regex(lowered, _pattern(date))
         if times.null_count and parts.null_count < len(parts):
             cells = pa.table(parts.flatten(), [field.name for field in parts.type])
