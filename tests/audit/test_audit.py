@@ -220,6 +220,14 @@ def test_a_running_total_may_not_hold_its_own_rows_reward():
     told(table | {"so_far": total}, "after_outcome", "so_far", "--ignore so_far")
 
 
+def test_a_total_from_today_holds_the_reward_and_a_balance_does_not():
+    table, rng = table_of(made.plain_ab), np.random.default_rng(1)
+    before, wanted = rng.gamma(1, 100, 5000), (rng.random(5000) < 0.3) * rng.gamma(2, 40, 5000)
+    assert audited(table | {"balance": before, "reward": np.minimum(wanted, before)}) == []
+    table |= {"lifetime": before + wanted, "reward": wanted}
+    told(table, "after_outcome", "lifetime", "--ignore lifetime")
+
+
 def test_a_large_log_is_sampled_by_whole_users():
     told(table_of(made.repeat_users, users=12_000), "repeat_users", "user_id", "--episode user_id")
 

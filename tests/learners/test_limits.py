@@ -75,6 +75,11 @@ def test_a_lower_limit_and_one_relative_to_the_logger():
     assert 0.34 < shares(as_logged)["mail"] < 0.4
 
 
+def test_a_share_of_zero_holds_beyond_the_logged_rows():
+    policy = fit(logs_of(BUDGET, 500), limit="share:mail<=0")
+    assert policy.act({f"x{place}": 15.0 for place in range(5)})["action"] == "none"
+
+
 def test_a_limit_that_does_not_bind_changes_nothing():
     free, limited = (fit(logs_of(BUDGET), limit=x) for x in ((), "cost<=5"))
     assert shares(limited) == pytest.approx(shares(free), abs=0.005)

@@ -84,6 +84,7 @@ def _knowing(sample: AuditSample, features: Sequence[Variable]) -> list[Variable
         if event is not None:
             fit = max(fit, explained(feature.levels, event * 1.0))
         is_exact = fit > _EXACT or (fit > 0.5 and _is_reward_less_a_cost(feature, sample))
+        is_exact = is_exact or _includes_the_reward(feature, sample.reward)
         if is_exact or (fit > ALMOST_ALL and not _precedes(filled(feature), sample.reward, sample)):
             known.append(feature)
         elif event is not None and (score := _telling(feature, event, sample.arm)) is not None:
@@ -109,6 +110,20 @@ def _fit(variable: Variable, reward: Column) -> float:
 def _is_reward_less_a_cost(variable: Variable, sample: AuditSample) -> bool:
     feature, reward = (x - group_means(sample.arm, x) for x in (filled(variable), sample.reward))
     return correlation(feature, reward) ** 2 > _EXACT
+
+
+def _includes_the_reward(variable: Variable, reward: Column) -> bool:
+    """A total that was taken later. It is never below the reward, though by chance it often would be.
+
+    So is a balance that caps the reward, but what that leaves depends on the reward.
+    """
+    rest = variable.values - reward
+    if variable.kind != "number" or not (rest >= -1e-9).all():
+        return False
+    if np.count_nonzero(np.roll(variable.values, len(reward) // 2) < reward) < _FEWEST_EVENTS:
+        return False
+    link = explained(Variable("", reward).levels, Variable("", rest).levels * 1.0)
+    return link < explained(Variable("", reward).levels, variable.levels * 1.0) / 10
 
 
 def events(sample: AuditSample) -> Column | None:

@@ -78,7 +78,7 @@ def explain(
         raise OptionError("These logs have been read already. Give reading options to `read`.")
     if (gamma := options.gamma) is None:
         gamma = trained.gamma if trained else DEFAULT_GAMMA
-    judging = options.model_dump(exclude={"by", "gamma"}) | {"gamma": gamma}
+    judging: dict[str, Any] = options.model_dump(exclude={"by", "gamma"}) | {"gamma": gamma}
     with one_thread():
         study, is_seen = _study(logs, trained, judging)
         if trained is None:

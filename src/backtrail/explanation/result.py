@@ -23,9 +23,9 @@ _SEEN = (
 class Explanation:
     """What a policy does, and for whom it pays. Gains are over the logging policy."""
 
-    def __init__(self, analysis: Analysis, evaluation: Evaluation) -> None:
-        self._analysis = analysis
-        self.evaluation = evaluation
+    def __init__(self, _analysis: Analysis, _evaluation: Evaluation) -> None:
+        self._analysis = _analysis
+        self.evaluation = _evaluation
         """The verdict on the policy itself."""
         self._result = plain(self._summary())
 

@@ -62,7 +62,8 @@ def meet_limits(
         if strict:
             _check_feasible(pricing)
         for _ in range(_REPLANS if problem.looks_ahead else 0):
-            if not (prices := _prices_of(spending)).any():
+            # A prohibitive price would drown the reward in the noise of the cost.
+            if not (prices := _prices_of(spending)).any() or not pricing.caps.all():
                 break
             pricing = Pricing(_replanned(problem, pricing.market, meter, prices), meter)
             spending = pricing.solve()

@@ -76,14 +76,10 @@ def as_decider(plan: Plan, rows: CodedRows, explore: float) -> Decider:
     else:
         # Components that share their values share one scorer, which is then run and stored once.
         scorers = {id(greedy.values): Regression(greedy.values) for _, greedy in plan}
-        parts = [
-            Component(
-                scorers[id(greedy.values)],
-                share,
-                offsets=greedy.offsets and Regression(greedy.offsets),
-            )
-            for share, greedy in plan
-        ]
+        parts = []
+        for share, greedy in plan:
+            offsets = None if greedy.offsets is None else Regression(greedy.offsets)
+            parts.append(Component(scorers[id(greedy.values)], share, offsets=offsets))
     return Decider(rows.coding, tuple(parts), explore)
 
 

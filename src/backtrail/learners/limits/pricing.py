@@ -11,6 +11,7 @@ from backtrail.learners.limits.spending import Meter, Spending
 _STEPS, _SWEEPS, _COLUMNS = 12, 5, 12
 _NEAR_ENOUGH = 0.015
 """A policy that leaves nothing to chance may fall short of the best mixture by this share."""
+_ROUNDING, _PROHIBITIVE = 1e-6, 50
 _FINE = 1e4
 """For passing a limit by its whole range, as a multiple of what is at stake."""
 
@@ -49,7 +50,7 @@ class Pricing:
         return np.asarray(spending.excess + np.minimum(spending.margin, self.caps))
 
     def is_inside(self, spending: Spending) -> bool:
-        return bool((self.gap(spending) <= 1e-6 * self.ranges).all())
+        return bool((self.gap(spending) <= _ROUNDING * self.ranges).all())
 
     @property
     def ranges(self) -> Column:
@@ -62,7 +63,7 @@ class Pricing:
         """Inside, and either free of charge or as near the aim as is worth the search."""
         gap, price = self.gap(spending)[limit], spending.plan[0][1].prices[limit]
         near = max(0.4 * spending.error[limit], 0.002 * self.ranges[limit])
-        return bool(gap <= 1e-6 * self.ranges[limit] and (not price or gap >= -near))
+        return bool(gap <= _ROUNDING * self.ranges[limit] and (not price or gap >= -near))
 
     def search(self) -> Spending | None:
         """A greedy policy at which every price is right, if one is found."""
@@ -92,6 +93,10 @@ class Pricing:
         safest = at(high)
         if safest.margin[limit] > -0.9 * safest.excess[limit]:
             self.caps[limit] = max(-safest.excess[limit] / 2, 0)
+        if safest.excess[limit] >= -_ROUNDING * self.ranges[limit]:
+            # There is no room at all, so rows that gain more than any logged one must not slip by.
+            self.caps[limit], self.prices[limit] = 0, _PROHIBITIVE * listed[high]
+            return
         above, below = self.gap(at(low))[limit], self.gap(safest)[limit]
         for _ in range(_STEPS):
             if high - low < 2 or above <= 0 or below > 0:
@@ -122,7 +127,7 @@ class Pricing:
         )
         shares, shortfall = np.split(found.x, [len(worth)])
         prices = -found.ineqlin.marginals * stake / ranges
-        return Mixture(shares, prices, np.where(shortfall > 1e-6, shortfall * ranges, 0))
+        return Mixture(shares, prices, np.where(shortfall > _ROUNDING, shortfall * ranges, 0))
 
     def explore_mixtures(self) -> None:
         """Column generation: try the policy that the best mixture's own prices ask for."""
