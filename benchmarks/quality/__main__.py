@@ -85,11 +85,15 @@ def peer(environment: str, name: str, task: Task, seed: int) -> dict:
         return json.loads(next(line for line in process.stdout if line.startswith("{")))
 
 
+def policy_forest(task: Task, seed: int) -> dict:
+    return peer("econml", "forest" if task.is_real else "quick forest", task, seed)
+
+
 METHODS = {
     OURS: ours,
     "best constant": best_constant,
     "LightGBM": partial(peer, "econml", "lightgbm"),
-    "DRPolicyForest": partial(peer, "econml", "forest"),
+    "DRPolicyForest": policy_forest,
     "d3rlpy": partial(peer, "d3rlpy", "cql"),
 }
 MOST_FOREST_ROWS = 100_000

@@ -32,7 +32,7 @@ def trial(features: pd.DataFrame, arm: pd.Series, outcome: pd.Series, fold: int)
     def gain(actions: np.ndarray) -> float:
         return (((actions == arm[is_new]) / chance[is_new] - 1) * surprise[is_new]).mean()
 
-    return Task(log[~is_new], features[is_new], gain)
+    return Task(log[~is_new], features[is_new], gain, is_real=True)
 
 
 def hillstrom(fold: int, outcome: str = "visit") -> Task:
@@ -66,6 +66,7 @@ def labelled(features: pd.DataFrame, classes: np.ndarray, seed: int) -> Task:
         features[is_new],
         lambda actions: np.mean(position(actions) == classes[is_new]) - 1 / count,
         1 - 1 / count,
+        is_real=True,
     )
 
 

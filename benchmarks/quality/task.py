@@ -20,6 +20,7 @@ class Task:
     possible: float | None = None
     """The best policy's gain, where it is known."""
     gamma: float = 0.99
+    is_real: bool = False
 
     @property
     def has_episodes(self) -> bool:
