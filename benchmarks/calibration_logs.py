@@ -100,6 +100,15 @@ def many_stores(rng: np.random.Generator, stores: int = 500) -> Log:
     return offers(rng, log, np.where(rich[store], 0.8, 0.2), 1.5 * rich[store], -0.02)
 
 
+def rare_codes(rng: np.random.Generator) -> Log:
+    """A diagnosis drives both treatment and outcome, and most of the 400 have only a few rows."""
+    shares = np.arange(1, 401) ** -0.7
+    code = rng.choice(400, 5000, p=shares / shares.sum())
+    health = rng.normal(size=400)[code]
+    log = features(rng, 5000, 3) | {"code": np.char.add("c", code.astype(str))}
+    return offers(rng, log, 1 / (1 + np.exp(-1.2 * health)), health, 0.0)
+
+
 def wide(rng: np.random.Generator) -> Log:
     """Each of 200 features says a little of both the offer and the reward."""
     log = features(rng, 3000, 200)
@@ -244,6 +253,7 @@ CASES = {
     "segment rule": Case(segment_rule, "always:offer", -0.05 * (1 - 0.325)),
     "interaction": Case(interaction, "always:offer", -0.025),
     "many stores": Case(many_stores, "always:offer", -0.01),
+    "rare codes": Case(rare_codes, "always:offer", 0),
     "200 weak confounders": Case(wide, "always:offer", -0.01),
     "doses by segment": Case(doses, "always:1.5", -0.02 * (1.5 - 0.375)),
     "per decision": Case(gamma_zero, "always:offer", -0.35, options={"gamma": 0}),

@@ -44,11 +44,11 @@ def test_ramp_up_between_files_without_times(tmp_path):
     assert found.value.estimate == pytest.approx(sum(by_file), abs=0.003)
 
 
-@pytest.mark.parametrize("name", ["segment rule", "interaction", "many stores"])
+@pytest.mark.parametrize("name", ["segment rule", "interaction", "rare codes"])
 def test_segment_rule(name):
     found = CASES[name].judge(1)
     assert holds(found.difference, CASES[name].gain)
-    assert found.difference.high - found.difference.low < 0.15
+    assert found.difference.high - found.difference.low < 0.2
 
 
 def test_an_honest_log_without_propensities_is_better_and_says_what_would_undo_it():

@@ -5,6 +5,7 @@ A logger may have gone by any of these, so they stand in the models beside the f
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -17,6 +18,8 @@ _KNOTS = 12
 _FILES = 24
 _PERIODS = 200
 _ENCODED_GROUPINGS = 8
+_UNEVEN_WEIGHTS = 1.5
+"""Inverse propensities vary, which makes the bias from small groups larger than its formula."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,25 +118,53 @@ def _encodings(steps: Steps, actions: Column) -> Iterator[Column]:
     varied = np.argsort(-actions[steps.fit_rows].var(axis=0), kind="stable")
     kept = varied[: min(3, actions.shape[1] - 1)]
     targets = [_reward_beyond_action(steps, actions), *actions[:, kept].T]
-    for levels, _ in zip(groupings(steps), range(_ENCODED_GROUPINGS), strict=False):
+    for levels in islice(groupings(steps), _ENCODED_GROUPINGS):
         for target in targets:
             yield _level_means(steps, levels, target)
 
 
 def _level_means(steps: Steps, levels: Column, target: Column) -> Column:
     """The mean of each row's level in the other folds, shrunk by empirical Bayes."""
-    weight, size = steps.row_weight, int(levels.max()) + 1
+    weight = steps.row_weight
     centred = target - np.average(target, weights=weight)
-    cells = steps.fold * size + levels
-    counts = np.bincount(cells, weight, FOLDS * size).reshape(FOLDS, size)
-    sums = np.bincount(cells, weight * centred, FOLDS * size).reshape(FOLDS, size)
-    count, total = counts.sum(axis=0), sums.sum(axis=0)
+    sums, counts = (_in_other_folds(steps, levels, each) for each in (weight * centred, weight))
+    return np.asarray(sums / (counts + _prior_rows(levels, centred, weight)))
+
+
+def _in_other_folds(steps: Steps, levels: Column, values: Column) -> Column:
+    cells = levels * FOLDS + steps.fold
+    return np.asarray(np.bincount(levels, values)[levels] - np.bincount(cells, values)[cells])
+
+
+def _prior_rows(levels: Column, centred: Column, weight: Column) -> float:
+    """The variance within levels, over that between them."""
+    counts, sums = np.bincount(levels, weight), np.bincount(levels, weight * centred)
     variance = np.average(centred**2, weights=weight)
-    between = ((total**2 / np.maximum(count, 1e-9)).sum() - size * variance) / len(levels)
-    if between <= 0:
-        return np.zeros(len(levels))
-    prior = max(variance - between, 0.05 * variance) / between
-    return np.asarray(((total - sums) / (count - counts + prior)).ravel()[cells])
+    between = ((sums**2 / np.maximum(counts, 1e-9)).sum() - len(counts) * variance) / len(levels)
+    return float(max(variance - between, 0.05 * variance) / between) if between > 0 else np.inf
+
+
+def small_group_bias(steps: Steps, actions: Column) -> Column:
+    """For each label: how far its value is overrated, since both models shrink small groups alike.
+
+    It is the covariance of action and reward between groups, times the share that both leave.
+    """
+    weight, bias = steps.row_weight, np.zeros(actions.shape[1])
+    reward = _reward_beyond_action(steps, actions)
+    reward -= np.average(reward, weights=weight)
+    shares = np.average(actions, axis=0, weights=weight)
+    for levels in islice(groupings(steps), _ENCODED_GROUPINGS):
+        counts = _in_other_folds(steps, levels, weight)
+        peers = _in_other_folds(steps, levels, weight * reward) / np.maximum(counts, 1e-9)
+        for label in np.flatnonzero(shares > 0.05):
+            taken = actions[:, label] - shares[label]
+            products = weight * taken * peers
+            if abs(products.sum()) > 3 * np.linalg.norm(products):
+                priors = [_prior_rows(levels, each, weight) for each in (reward, taken)]
+                left = np.prod([1 / (1 + counts / prior) for prior in priors], axis=0).mean()
+                covariance = products.sum() / (weight @ (counts > 0))
+                bias[label] += _UNEVEN_WEIGHTS * left * covariance / shares[label]
+    return bias
 
 
 def _table(steps: Steps, columns: list[Column]) -> Column:

@@ -17,7 +17,7 @@ from backtrail.evaluation.basis import (
 )
 from backtrail.evaluation.behaviour import action_noise, behaviour_of
 from backtrail.evaluation.columns import ranked_columns
-from backtrail.evaluation.context import context_of
+from backtrail.evaluation.context import context_of, small_group_bias
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.fitted_q import Executor, ValueFitter, one_by_one
 from backtrail.evaluation.intervals import Resampler
@@ -135,6 +135,10 @@ class Nuisances:
     def markov_test(self) -> MarkovTest:
         features = self.ranked.values
         return MarkovTest(self.steps, self.basis, features, self.actions, self.evenness, self.timed)
+
+    @cached_property
+    def small_group_bias(self) -> Column:
+        return small_group_bias(self.steps, self.actions)
 
     @cached_property
     def bandwidth(self) -> Column:

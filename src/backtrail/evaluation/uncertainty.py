@@ -142,7 +142,7 @@ class Contrast:
         return float(decisions * (guessed * (reward.std() + residual.std()) + rounding))
 
     def _confounding_left(self, side: PolicyValue) -> float:
-        """Trees, and models of many columns, adjust for most of a confounder but not for all of it."""
+        """Trees, many columns and small groups adjust for most of a confounder, but not for all."""
         models, steps, choices = self.models, self.models.steps, side.policy.choices
         if (
             choices is None
@@ -159,7 +159,10 @@ class Contrast:
         head_start -= np.average(value, weights=weight)
         share = models.ranked.strong / max(len(steps.fit_rows), 1)
         share += _LEFT_BY_TREES * (models.model(side.outcome).trees is not None)
-        return float(min(share, 1) * models.behaviour.blank.mean() * head_start)
+        bias = min(share, 1) * head_start
+        if models.discrete and side.outcome == REWARD and len(steps.fit_rows):
+            bias += choices.expected.mean(axis=0) @ models.small_group_bias
+        return float(models.behaviour.blank.mean() * bias)
 
     def _reweighted(self, change: Callable[[Reweighting, Choices], Column | float]) -> Column:
         """How far each term moves if each row's probability ratio changes by this much."""
