@@ -10,6 +10,7 @@ import pytest
 import backtrail as bt
 from backtrail.pipeline import Project
 from backtrail.pipeline.cohorts import last_complete
+from backtrail.pipeline.layout import policy_folder
 from backtrail.pipeline.outlook import periods_to_show
 from backtrail.pipeline.sequence import Evidence, Tally
 from backtrail.pipeline.steps import read_step
@@ -241,3 +242,40 @@ def test_a_project_of_the_first_release_keeps_its_split_until_it_is_moved(tmp_pa
     status = project.run(end_of(4))
     assert (column(status, "state"), status["notes"], status["live_run"]) == (["done"] * 4, [], 2)
     assert "first period that can test these policies is 5" in status["runs"][3]["reason"]
+
+
+def test_a_budget_is_met_and_promotions_do_not_loosen_it(tmp_path):
+    """The first logger pushes half of the time, so every policy may push 70% of the time."""
+    project = gated(tmp_path, training={"limit": "share:push<=logged+0.2"}, schedule={"window": 1})
+    assert play(project, [3] * 3)["runs"][0]["promoted"]
+    for run in (1, 3):
+        policy = bt.load(policy_folder(tmp_path, run))
+        chances = policy.act(bandit_day(9, 1000).select(["x"]), probabilities=True)["p_push"]
+        assert 0.6 < np.mean(chances) < 0.735
+
+
+def test_sampling_weights_hold_in_the_gate(tmp_path):
+    """`push` pays 1 to half of the rows, and costs 1 to the others, who each stand for three."""
+    day = bandit_day(1, 1000, x=np.zeros(1000))
+    is_thinned = np.random.default_rng(0).random(1000) < 0.5
+    reward = day["reward"].to_numpy() * np.where(is_thinned, -1, 1)
+    deliver(tmp_path, "1", bandit_day(1, 1000, reward=reward, stands_for=1 + 2 * is_thinned))
+    status = gated(tmp_path, logs={"weight": "stands_for"}).run(end_of(1))
+    assert status["live"]["forecast"]["estimate"] == pytest.approx(0.45 * 0.5, abs=0.06)
+
+
+def test_a_price_is_promoted_and_watched(tmp_path):
+    project = gated(
+        tmp_path, logs={"action_bounds": [0, 1]}, training={"updates": 50, "hidden": [8]}
+    )
+    for day in (1, 2):
+        rng = np.random.default_rng(day)
+        price = rng.random(1000)
+        reward = rng.normal(-4 * (price - 0.7) ** 2, 0.2)
+        deliver(
+            tmp_path,
+            f"{day}",
+            bandit_day(day, 1000, offer=price, reward=reward, propensity=np.ones(1000)),
+        )
+    status = project.run(end_of(2))
+    assert (status["live_run"], status["live"]["verdict"]) == (1, "better")

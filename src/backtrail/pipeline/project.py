@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from backtrail.pipeline import history, live, promotion, wording
 from backtrail.pipeline.config import Config, load_config
-from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, Record, name_of_run, work_folder
+from backtrail.pipeline.layout import CONFIG, RUNS, ProjectError, Record, work_folder
 from backtrail.pipeline.steps import Need, Step, carry_out, in_order
 from backtrail.pipeline.user_code import (
     import_for_loading,
@@ -150,14 +150,7 @@ class Project:
         """Write the status as an HTML page, with the trend."""
         from backtrail.reports import status_page
 
-        status = self.status()
-        gains = wording.gains_of(status["live"]) if status["live"] else []
-        headline = (
-            f"{name_of_run(status['live_run'])} is live"
-            if status["live"]
-            else "no policy is live yet"
-        )
-        write_atomically(path, status_page(status | {"gains": gains, "headline": headline}))
+        write_atomically(path, status_page(wording.for_page(self.status())))
 
     def promote(self, run: int | None = None) -> dict[str, Any]:
         """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""

@@ -30,6 +30,18 @@ def gains_of(live: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     return [(label, gain) for label, gain in gains if known(gain["estimate"])]
 
 
+def for_page(status: Mapping[str, Any]) -> dict[str, Any]:
+    """An estimate without an interval can be wild, and would flatten the charts of the others."""
+    hidden = dict.fromkeys(("value", "baseline", "difference"))
+    runs = [
+        run if known((run.get("difference") or {}).get("low")) else run | hidden
+        for run in status["runs"]
+    ]
+    live = status["live"]
+    headline = f"{name_of_run(status['live_run'])} is live" if live else "no policy is live yet"
+    return {**status, "runs": runs, "gains": gains_of(live) if live else [], "headline": headline}
+
+
 def is_wrong(live: Mapping[str, Any]) -> bool:
     return live["verdict"] == "worse" or bool(live["broken_limits"])
 
