@@ -245,13 +245,13 @@ def test_a_project_of_the_first_release_keeps_its_split_until_it_is_moved(tmp_pa
 
 
 def test_a_budget_is_met_and_promotions_do_not_loosen_it(tmp_path):
-    """The first logger pushes half of the time, so every policy may push 70% of the time."""
-    project = gated(tmp_path, training={"limit": "share:push<=logged+0.2"}, schedule={"window": 1})
-    assert play(project, [3] * 3)["runs"][0]["promoted"]
+    """The first logger pushes half of the time, so every policy may push 80% of the time."""
+    project = gated(tmp_path, training={"limit": "share:push<=logged+0.3"}, schedule={"window": 1})
+    assert play(project, [1] * 3, rows=2000)["runs"][0]["promoted"]
     for run in (1, 3):
         policy = bt.load(policy_folder(tmp_path, run))
         chances = policy.act(bandit_day(9, 1000).select(["x"]), probabilities=True)["p_push"]
-        assert 0.6 < np.mean(chances) < 0.735
+        assert 0.7 < np.mean(chances) < 0.84
 
 
 def test_sampling_weights_hold_in_the_gate(tmp_path):
