@@ -97,3 +97,12 @@ def test_the_bet_is_the_candidate_that_plays_best_in_a_real_or_a_learned_simulat
     for name, policy in trained.items():
         true = bt.rollout(policy, "CartPole-v1", keep=False).mean_return
         assert bet.scores[name] == pytest.approx(true, rel=0.4)
+
+
+def test_timid_auto():
+    logs = bt.rollout("random", "Pendulum-v1", episodes=60).logs()
+    policy = bt.train(logs, updates=3000, hidden=[32, 32], batch_size=64)
+    assert policy.training["chosen_algorithm"] != "bc"
+    assert policy.training["evaluation"]["verdict"] != "worse"
+    # Random play and its clone get about -1,200.
+    assert bt.rollout(policy, "Pendulum-v1", episodes=16, keep=False).mean_return > -900

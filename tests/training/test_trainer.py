@@ -65,4 +65,4 @@ def test_a_collectors_batch_becomes_logs_with_its_postprocessed_columns(time_maj
         assert (rows["next_obs"] == rows["obs"] + 1).all()
         assert (rows["action"] == (rows["obs"][:, 0] > 10)).all()
         assert "returns" in rows
-    assert bt.train(batch.logs(), algorithm="bc", updates=0).training["rows"] == 6
+    assert bt.train(batch, algorithm="bc", updates=0).training["rows"] == 6
