@@ -61,18 +61,29 @@ def meet_limits(
         spending = pricing.solve()
         if strict:
             _check_feasible(pricing)
-        for _ in range(_REPLANS if problem.looks_ahead else 0):
-            # A prohibitive price would drown the reward in the noise of the cost.
-            if not (prices := _prices_of(spending)).any() or not pricing.caps.all():
-                break
-            pricing = Pricing(_replanned(problem, pricing.market, meter, prices), meter)
-            spending = pricing.solve()
-            if np.allclose(_prices_of(spending), prices, rtol=0.1, atol=0):
-                break
+        if problem.looks_ahead:
+            pricing, spending = _best_replanned(problem, pricing, spending)
         plan = spending.plan
         if depth is not None:
             plan = rules_within(_of_rules(problem, stack, pricing.market, depth), meter)
     return as_decider(plan, rows, explore)
+
+
+def _best_replanned(
+    problem: Problem, pricing: Pricing, spending: Spending
+) -> tuple[Pricing, Spending]:
+    """Plan again for a future in which the prices are paid. Plans are noisy, so the best is kept."""
+    meter, rounds = pricing.meter, [(pricing, spending)]
+    for _ in range(_REPLANS):
+        # A prohibitive price would drown the reward in the noise of the cost.
+        if not (prices := _prices_of(spending)).any() or not pricing.caps.all():
+            break
+        pricing = Pricing(_replanned(problem, pricing.market, meter, prices), meter)
+        rounds.append((pricing, spending := pricing.solve()))
+        if np.allclose(_prices_of(spending), prices, rtol=0.15, atol=0):
+            break
+    inside = [each for each in rounds if (each[1].excess <= 0).all()] or rounds
+    return max(inside, key=lambda each: meter.value(each[1].plan))
 
 
 def _prices_of(spending: Spending) -> Column:

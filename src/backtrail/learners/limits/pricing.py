@@ -156,8 +156,20 @@ class Pricing:
             shift = self.gap(spending) - shares @ gaps
         return spending
 
+    def _neighbours(self) -> "Pricing":
+        """With only the two policies next to the limit. Over several steps, others' worth misleads."""
+        by_price = sorted(self.tried, key=lambda each: each.plan[0][1].prices[0])
+        inside = next(
+            (at for at, each in enumerate(by_price) if self.is_inside(each)), len(by_price)
+        )
+        near = Pricing(self.market, self.meter, by_price[max(inside - 1, 0) : inside + 1])
+        near.caps = self.caps
+        return near
+
     def solve(self) -> Spending:
         if (found := self.search()) is not None:
             return found
         self.explore_mixtures()
+        if not self.meter.is_linear and len(self.prices) == 1:
+            return self._neighbours().mixed()
         return self.nearly_as_good(self.mixture()) or self.mixed()

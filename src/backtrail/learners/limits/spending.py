@@ -70,6 +70,10 @@ class Meter:
             margin[place] = max(errors * error[place] - tolerance, error[place])
         return Spending(plan, excess, error, margin)
 
+    def value(self, plan: Plan) -> float:
+        """Its estimated reward."""
+        return self.study.values(self._as_judged(plan)).estimate().value
+
     def _limited(self, policy: Reweighting | Policy, limit: Limit) -> tuple[Estimate, float]:
         """The quantity that is held against the limit's bound, and how far it may pass that."""
         steps, level = self.study.steps, limit.bound
