@@ -31,11 +31,10 @@ def alternatives_to(study: Study, policy: Reweighting) -> Alternatives:
     labels, scores = np.flatnonzero(logged), study.scores()
     if len(labels) > _MOST_CONSTANTS:
         labels = np.sort(labels[np.argsort(-scores.means()[labels])[:_MOST_CONSTANTS]])
-    places = np.arange(len(steps.observation_rows))
     constants, same_as = [], None
     for label in labels.tolist():
         name = f"always:{spell(actions.labels[label])}"
-        constant = _taking(study, policy, name, np.full(len(places), label))
+        constant = _taking(study, policy, name, np.array([label]))
         assert constant.choices is not None
         if np.allclose(constant.choices.expected, policy.choices.expected, atol=1e-6):
             same_as = name
@@ -43,6 +42,7 @@ def alternatives_to(study: Study, policy: Reweighting) -> Alternatives:
             constants.append(study.compare(policy, constant))
     if not steps.sequential or len(labels) < 2:
         return Alternatives(constants, None, same_as)
+    places = np.arange(len(steps.observation_rows))
     possible = logged if (allowed := _allowed(study)) is None else logged & allowed
     best = np.where(possible, scores.predicted(places), -np.inf).argmax(axis=1)
     return Alternatives(
@@ -55,11 +55,12 @@ def _allowed(study: Study) -> Column | None:
 
 
 def _taking(study: Study, like: Reweighting, name: str, labels: Column) -> Reweighting:
-    """A label for each observation. Where it is not allowed, an even choice among those that are."""
+    """One label, or one for each observation. Where it is not allowed, an even choice among the rest."""
     steps = study.steps
-    chances = labels[:, None] == np.arange(steps.episodes.spec.actions.size)
+    shape = len(steps.observation_rows), steps.episodes.spec.actions.size
+    chances = labels[:, None] == np.arange(shape[1])
     if (allowed := _allowed(study)) is not None:
         is_open = (chances & allowed).any(axis=1) | ~allowed.any(axis=1)
         chances = np.where(is_open[:, None], chances, allowed)
     shares = chances / chances.sum(axis=1, keepdims=True, dtype=np.float32)
-    return replace(study.choosing(name, shares), like=like)
+    return replace(study.choosing(name, np.broadcast_to(shares, shape)), like=like)

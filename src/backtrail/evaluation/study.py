@@ -164,7 +164,9 @@ class Study:
     def choosing(self, name: str, chances: Column) -> Reweighting:
         """The policy with these chances, of shape (observations, labels). The study does not keep it."""
         chance = chances[np.arange(len(self.steps)), self.steps.episodes.action].astype(float)
-        return Reweighting(self.models, name, Choices(chance, chances.astype(np.float32)))
+        return Reweighting(
+            self.models, name, Choices(chance, chances.astype(np.float32, copy=False))
+        )
 
     def compare(self, policy: Judged, against: Judged = None, outcome: str = REWARD) -> Comparison:
         """More is better for the reward, even under `--minimise`. Other outcomes are as logged."""
