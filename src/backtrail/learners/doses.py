@@ -116,7 +116,7 @@ def stack_doses(response: DoseResponse, kinds: Collection[str], earlier: Model |
             Member("sparse linear", LINEAR, partial(response.linear, fit_sparse)),
             Member(TREES, TREES, averaged(response.trees)),
         ]
-    members = [member for member in members if member.kind in (CONSTANT, *kinds)]
+    members = [member for member in members if member.kind in kinds]
     if earlier is not None:
         on_grid = response.basis.on_grid
         coefficients = earlier.times(np.linalg.pinv(on_grid - on_grid.mean(axis=0)).T)

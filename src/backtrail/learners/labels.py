@@ -108,7 +108,7 @@ def stack_labels(advantages: Advantages, kinds: Collection[str], earlier: Model 
             members.append(Member("the logger's leaning", TREES, partial(_leaning, advantages)))
         if rows.states is not None:
             members.append(Member(TABLE, TABLE, partial(_table, advantages)))
-    members = [member for member in members if member.kind in (CONSTANT, *kinds)]
+    members = [member for member in members if member.kind in kinds]
     if earlier is not None:
         members.append(Member(EARLIER, EARLIER, lambda _: earlier))
     return fit_stack(rows, members, advantages.contrast_taken, advantages.taken, advantages.balance)

@@ -16,7 +16,7 @@ from backtrail.learners.labels import Advantages, shrunk_means, stack_labels
 from backtrail.learners.nuisance import cross_fit
 from backtrail.learners.planning import Planner, is_tabular, looks_ahead
 from backtrail.learners.rows import CodedRows
-from backtrail.learners.stack import TREES, Stack
+from backtrail.learners.stack import CONSTANT, TABLE, TREES, Stack
 from backtrail.learners.support import never_taken, untried
 from backtrail.regression import Model, weighted_sum
 from backtrail.spec import DiscreteActions
@@ -28,7 +28,7 @@ _MOST_JUDGED = 32
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`kinds` names the models to stack. The constant is always among them."""
+    """`kinds` names the models to stack. The constant is added to them."""
 
     rows: CodedRows
     gamma: float
@@ -103,12 +103,21 @@ class Problem:
 
     @property
     def _boosts(self) -> bool:
-        return TREES in self._kinds_in_time
+        return TREES in self.kinds and (self.deadline is None or time.time() < self.deadline)
+
+    @cached_property
+    def _states_have_own_actions(self) -> bool:
+        """Most actions are untried in a typical state, so one state says little of another."""
+        has_table = TABLE in self.kinds and self.rows.grid is None and self.rows.options > 1
+        if not (has_table and self.looks_ahead and is_tabular(self.rows)):
+            return False
+        return bool(np.mean(self.rows.predict(self.untried, slice(2000)) > 0.5) > 0.5)
 
     @property
-    def _kinds_in_time(self) -> Collection[str]:
-        is_late = self.deadline is not None and time.time() > self.deadline
-        return set(self.kinds) - {TREES} if is_late else self.kinds
+    def _kinds_used(self) -> Collection[str]:
+        if self._states_have_own_actions:
+            return (TABLE,)
+        return {CONSTANT, *self.kinds} - (set() if self._boosts else {TREES})
 
     @cached_property
     def personalised(self) -> Column:
@@ -145,10 +154,10 @@ class Problem:
     def _fit_labels(self, target: Column, earlier: Model | None) -> Stack:
         rows, advantages = self.rows, self.advantages(target)
         if advantages.actions == rows.options:
-            stack = stack_labels(advantages, self._kinds_in_time, earlier)
+            stack = stack_labels(advantages, self._kinds_used, earlier)
             return stack if self.looks_ahead else replace(stack, gains=advantages.gains(stack))
         placed = (self.personalised[:, None] == np.arange(rows.options)) * 1.0
-        stack = stack_labels(advantages, self._kinds_in_time, earlier and earlier.times(placed.T))
+        stack = stack_labels(advantages, self._kinds_used, earlier and earlier.times(placed.T))
         weight, taken = advantages.weight / advantages.propensity, advantages.taken
         totals = np.bincount(rows.action, weight, rows.options)
         means = np.bincount(rows.action, weight * taken, rows.options) / np.maximum(totals, 1e-100)
@@ -165,5 +174,5 @@ class Problem:
         weight = rows.weight * ~np.isnan(target)
         usual = cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, self._boosts)
         return stack_doses(
-            DoseResponse(rows, self._dose_basis, y - usual, weight), self._kinds_in_time, earlier
+            DoseResponse(rows, self._dose_basis, y - usual, weight), self._kinds_used, earlier
         )
