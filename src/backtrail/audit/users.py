@@ -13,7 +13,7 @@ from backtrail.spec import ReadOptions
 
 _FEWEST, _FEWEST_GROUPS = 20, 6
 _BY_USER = 0.9
-"""The correlation of two actions of one user from which they count as assigned by user."""
+"""How much of the action's variance users must explain to count as assigned whole."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ def _grouped_by(
     effects = Tie.of(groups, effect - effect.mean())
     others = sizes[groups].mean() - 1
     inflates = not is_few and effects.z > needed and effects.correlation * others > 0.2
-    by_user = actions.z > needed and actions.correlation > _BY_USER
+    # Counted by row, so that one large group with a forced action does not speak for all.
+    repeats, within = len(groups) - len(np.unique(groups)), taken - group_means(groups, taken)
+    by_user = actions.z > needed and within @ within < (1 - _BY_USER) * repeats * taken.var()
     by_user &= not np.nan_to_num(chance).mean() > _BY_USER
     name, unit = variable.name, "episodes" if keyed else "rows"
     fix = flag("episode", name)
