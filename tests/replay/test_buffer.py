@@ -52,9 +52,19 @@ def test_episodes_that_do_not_fit_leave_the_buffer_as_it_was():
     buffer.add(make_episodes([1], x=[7]))
     with pytest.raises(LogError, match="feature 'x'"):
         buffer.add(make_episodes([1], x=[[1, 2]]))
-    with pytest.raises(LogError, match="'propensity'"):
-        buffer.add(make_episodes([1], propensity=np.ones(1)))
+    with pytest.raises(LogError, match="'bonus'"):
+        buffer.add(make_episodes([1], propensity=np.ones(1), extras={"bonus": np.ones(1)}))
     assert shares(buffer.sample(9)) == {7: 1}
+    assert "propensity" not in buffer.sample(1)
+
+
+def test_episodes_with_and_without_propensities_share_a_buffer():
+    buffer = ReplayBuffer(3)
+    for x, propensity in [(1, None), (2, np.full(1, 0.5)), (3, None)]:
+        buffer.add(make_episodes([1], x=[x], propensity=propensity))
+    batch = buffer.sample(50)
+    expected = np.where(batch["obs"][:, 0] == 2, 0.5, np.nan)
+    np.testing.assert_array_equal(batch["propensity"], expected)
 
 
 def test_priorities_follow_losses_and_new_rows_get_the_largest():

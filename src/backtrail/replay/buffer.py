@@ -96,16 +96,17 @@ class ReplayBuffer:
                 name: np.zeros((self.capacity, *values.shape[1:]), _lasting_type(values))
                 for name, values in batch.items()
             }
+        held = {(name, column.shape[1:]) for name, column in self._columns.items()}
+        given = {(name, values.shape[1:]) for name, values in batch.items()}
+        if differing := (held ^ given) - {(name, ()) for name in _OPTIONAL}:
+            raise LogError(
+                f"These episodes differ from those in the buffer in the column {min(differing)[0]!r}."
+            )
         for name, neutral in _OPTIONAL.items():
             if name in batch and name not in self._columns:
                 self._columns[name] = np.full(self.capacity, neutral, np.float32)
             elif name in self._columns and name not in batch:
                 batch[name] = np.full(len(slots), neutral, np.float32)
-        held = {(name, column.shape[1:]) for name, column in self._columns.items()}
-        if differing := held ^ {(name, values.shape[1:]) for name, values in batch.items()}:
-            raise LogError(
-                f"These episodes differ from those in the buffer in the column {min(differing)[0]!r}."
-            )
         for name, values in batch.items():
             # An extra column may hold whole numbers at first and fractions later.
             wide = np.result_type(self._columns[name], _lasting_type(values))
