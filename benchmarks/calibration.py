@@ -1,10 +1,8 @@
 """Are the intervals and verdicts right as often as they say, on processes with exact values?"""
 
 import argparse
-import json
 import tempfile
 import warnings
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +10,8 @@ import numpy as np
 from scipy.stats import binom
 
 import backtrail as bt
-from benchmarks.calibration_logs import CASES, Case
+from benchmarks.calibration_cases import all_cases
+from benchmarks.calibration_logs import Case
 from benchmarks.harness import Results, hardware, print_table, release_python, run_json, run_peer
 from benchmarks.processes import ACTIONS, PROCESSES, Process
 
@@ -21,19 +20,6 @@ FIRST_SEED = 1000
 """The estimators were developed on logs with lower seeds."""
 PEER_UPDATES = {"bandit, rare clicks": 2000, "5 steps": 3000, "40 steps": 8000, "open": 8000}
 """d3rlpy copies its target every 100 updates, and each copy looks one step further."""
-
-
-def _case(process: Process) -> Case:
-    gain, options = process.truth()[1], {"gamma": process.gamma}
-    return Case(process.simulate, process.rule, gain, process.reading, options)
-
-
-def all_cases() -> dict[str, Case]:
-    cases = {name: _case(process) for name, process in PROCESSES.items()}
-    for name in ("40 steps", "40 steps, no effect"):
-        options = cases[name].options | {"effect_steps": 0}
-        cases[f"{name}, effects of 0 steps"] = replace(cases[name], options=options)
-    return cases | CASES
 
 
 def judge(name: str, first: int) -> list[dict]:
@@ -54,7 +40,7 @@ def judge(name: str, first: int) -> list[dict]:
 
 
 def judge_as_released(name: str, first: int) -> list[dict]:
-    command = [release_python(), "-m", "benchmarks.calibration", "--batch", name, first]
+    command = [release_python(), "-m", "benchmarks.calibration_cases", name, first, BATCH]
     return run_json(command)["runs"]
 
 
@@ -106,14 +92,8 @@ def main() -> None:
     parser.add_argument("--release-logs", type=int, default=100, help="judged by the release too")
     parser.add_argument("--peer-logs", type=int, default=3, help="per process that d3rlpy runs on")
     parser.add_argument("--only", nargs="+", choices=list(all_cases()), metavar="PROCESS")
-    parser.add_argument("--batch", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    if arguments.batch:  # This process runs the release.
-        case, first = all_cases()[arguments.batch[0]], int(arguments.batch[1])
-        verdicts = [case.judge(seed).verdict for seed in range(first, first + BATCH)]
-        print(json.dumps({"runs": [{"verdict": verdict} for verdict in verdicts]}))
-        return
     results, rows, runs = Results("calibration"), [], {}
 
     def measured(work, name: str, logs: int) -> list[dict]:

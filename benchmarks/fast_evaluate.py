@@ -12,7 +12,6 @@ import numpy as np
 
 import backtrail as bt
 from benchmarks.calibration_logs import CASES
-from benchmarks.harness import hardware, print_table, release_python, run_json
 from benchmarks.processes import PROCESSES
 
 
@@ -63,6 +62,9 @@ def main() -> None:
     if arguments.measure:
         print(json.dumps(measure(arguments.rows, arguments.data)))
         return
+    # Only now, since the release cannot import it.
+    from benchmarks.harness import hardware, print_table, release_python, run_json
+
     ours, released = (
         run_json([python, "-m", "benchmarks.fast_evaluate", "--measure", *sys.argv[1:]])
         for python in (sys.executable, release_python())
