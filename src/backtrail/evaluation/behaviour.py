@@ -17,6 +17,7 @@ from backtrail.spec import CompositeActions, DiscreteActions
 
 _ROWS = 25_000
 _TREE_LABELS = 8
+_TREE_SHARES = (0.2, 0.5, 0.8, 1.0)
 _FEW_BLANK = 0.02
 CERTAIN = 1 - 1e-6
 
@@ -40,6 +41,7 @@ class Behaviour:
     """The estimate for every label."""
     tendency: Column | None = None
     """(rows, a few): the fitted chances of the commonest labels, or the fitted mean action."""
+    needed_trees: bool = False
 
 
 _DETERMINISTIC = (
@@ -183,11 +185,12 @@ def _fit_labels(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) -
         counts = taken[used] * steps.row_weight[rows[used], None]
         solution = _logistic(x[used], counts, possible[rows[used]], penalties, curvature)
         scores[held_out] = basis.values[held_out] @ solution
-    weight = steps.row_weight[free]
+    weight, tree_share = steps.row_weight[free], 0.0
     if (boosted := _tree_scores(steps, inputs, _chances(scores, possible), possible)) is not None:
-        blends = [(1 - share) * scores + share * boosted for share in (0.2, 0.5, 0.8, 1.0)]
+        blends = [(1 - share) * scores + share * boosted for share in _TREE_SHARES]
         tried = (_calibrate(blend[free], possible[free], action[free], weight) for blend in blends)
-        scores = blends[int(np.argmax([likelihood for likelihood, _, _ in tried]))]
+        best = int(np.argmax([likelihood for likelihood, _, _ in tried]))
+        scores, tree_share = blends[best], _TREE_SHARES[best]
     _, sharpness, uniform = _calibrate(scores[free], possible[free], action[free], weight)
     chances = _chances(scores, possible, sharpness, uniform)
     propensity = chances[np.arange(len(steps)), action].astype(float)
@@ -209,7 +212,8 @@ def _fit_labels(steps: Steps, basis: StateBasis, inputs: Column, rows: Column) -
     }
     commonest = np.argsort(-chances.mean(axis=0), kind="stable")[: min(labels - 1, 4)]
     chances = chances.astype(np.float32)
-    return Behaviour(propensity, True, fit=fit, chances=chances, tendency=chances[:, commonest])
+    found = Behaviour(propensity, True, fit=fit, chances=chances, tendency=chances[:, commonest])
+    return replace(found, needed_trees=tree_share > 0.5)
 
 
 def _tree_scores(steps: Steps, inputs: Column, linear: Column, possible: Column) -> Column | None:

@@ -158,7 +158,8 @@ class Contrast:
         head_start = np.average(value, weights=weight * choices.chance)
         head_start -= np.average(value, weights=weight)
         share = models.ranked.strong / max(len(steps.fit_rows), 1)
-        share += _LEFT_BY_TREES * (models.model(side.outcome).trees is not None)
+        if models.behaviour.needed_trees or models.model(side.outcome).trees is not None:
+            share += _LEFT_BY_TREES
         bias = min(share, 1) * head_start
         if models.discrete and side.outcome == REWARD and len(steps.fit_rows):
             bias += choices.expected.mean(axis=0) @ models.small_group_bias
