@@ -116,6 +116,9 @@ def test_two_parsers(serve, tmp_path):
     logs = bt.read(tmp_path)
     assert logs.load().features["x"].tolist() == [1_772_377_200] * 2
     assert logs.spec.features[1].categories == ("free",)
+    retrained = bt.train(logs, algorithm="constant")
+    (parsed,) = retrained.agents.parsers["default"].values([{"x": "2026-03-02", "plan": "free"}])
+    assert parsed["x"] == 1_772_377_200
 
 
 def test_a_deterministic_continuous_action_has_no_propensity(serve):

@@ -39,6 +39,8 @@ def describe(policy: Policy, reward_wait: float) -> Description:
     options |= {
         name: value for name in ("minimise", "action_cost") if (value := getattr(logged, name))
     }
+    if logged.read_option:  # A policy trained on this log must read dates and numbers alike.
+        options["read_option"] = logged.read_option
     return Description(
         version=policy.version,
         spec=spec,

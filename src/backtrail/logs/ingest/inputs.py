@@ -46,9 +46,8 @@ class Request:
         """For use before the columns are known, when it is too early to tell what fits."""
         if self.remembered is None:
             return self.options
-        table_options = (
-            self.remembered.read_option if self.remembered.format in PLAIN_FORMATS else {}
-        )
+        is_for_tables = self.remembered.format in (*PLAIN_FORMATS, "decisions")
+        table_options = self.remembered.read_option if is_for_tables else {}
         return self.options.replace(read_option=table_options | self.options.read_option)
 
 
