@@ -37,6 +37,7 @@ JSON_COMMANDS = [
     f"convert log.csv {ROLES} --out store",
     "train store --algorithm bc --updates 1 --hidden 2 --set held_out=0 --out policy",
     "evaluate uniform store",
+    "explain policy log.csv",
     "act policy log.csv --out acted.csv",
     "export policy --onnx policy.onnx",
     "rollout random --env CartPole-v1 --episodes 2",
@@ -108,10 +109,11 @@ def flags():
 
 def options():
     from backtrail.algorithms.registry import _ALGORITHMS
+    from backtrail.algorithms.optimising import Optimiser
     from backtrail.training.settings import CommonSettings
 
     tables = [c for c in vars(config).values() if inspect.isclass(c) and issubclass(c, Frozen)]
-    for owner in {ReadOptions, TrainOptions, CommonSettings, *tables, *_ALGORITHMS}:
+    for owner in {ReadOptions, TrainOptions, CommonSettings, Optimiser, *tables, *_ALGORITHMS}:
         if owner.__module__.startswith("backtrail."):
             yield from (f"{owner.__name__}.{key}" for key in [*owner.model_fields, *owner.renamed])
 

@@ -166,7 +166,7 @@ def test_the_command_trains_on_a_table_without_jax_and_says_what_it_did(tmp_path
 def test_a_rare_agent_does_not_stop_the_stages():
     log = offers(b_where_x_is_high, rows=200) | {"agent": np.array(["p"] * 199 + ["q"])}
     policy = bt.train(log, policy_of={"p": "one", "q": "other"})
-    assert all(fit.deciders.keys() == {"one", "other"} for fit in (*policy.stages, policy))
+    assert all(fit.subpolicies.keys() == {"one", "other"} for fit in (*policy.stages, policy))
     assert len(policy.stages) < 4
 
 

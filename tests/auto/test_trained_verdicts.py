@@ -83,9 +83,9 @@ def test_a_policy_with_memory_is_judged_with_its_history():
 
 def test_each_agent_is_judged_by_its_own_policy(trained):
     """q is paid the opposite of what p is, and only p's policy explores."""
-    decider = trained.deciders["default"]
+    subpolicy = trained.subpolicies["default"]
     policy = trained.replace(
-        deciders={"one": decider.with_rule(explore=0.5), "other": decider},
+        subpolicies={"one": subpolicy.with_rule(explore=0.5), "other": subpolicy},
         policy_of={"p": "one", "q": "other"},
     )
     p, q = two_rooms(1000, seed=1), two_rooms(1000, seed=2)

@@ -295,7 +295,7 @@ class Scenarios:
         assert sum("worker was lost" in str(one.message) for one in warned) == 2
         assert steps.count(10) == 1, "it started again, and not from its checkpoint"
         assert together.training["updates"] == steps[-1] == 40
-        assert set(together.deciders) == {"first", "second"}
+        assert set(together.subpolicies) == {"first", "second"}
         _assert_same_weights(together, fit(logs, options, sampler=given[1]))
 
 

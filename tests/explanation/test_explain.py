@@ -109,8 +109,8 @@ def test_on_the_training_log_noise_does_not_pass_for_a_gain():
     # It is made to have learned these rows by heart. Its stages have not.
     rows = next(rows_by_policy(logs, TrainOptions()))[2]
     tree = Grower(rows, 4).grow(np.eye(2)[log["action"]] * log["reward"][:, None])
-    overfitted = policy.replace(deciders=bt.Policy.of(rows.coding, Regression(tree)).deciders)
-    assert bt.explain(bt.Policy(overfitted.deciders), logs, depth=4).rules_gain.low > 0
+    overfitted = policy.replace(subpolicies=bt.Policy.of(rows.coding, Regression(tree)).subpolicies)
+    assert bt.explain(bt.Policy(overfitted.subpolicies), logs, depth=4).rules_gain.low > 0
     explanation = bt.explain(overfitted, logs, depth=4)
     assert holds(explanation.rules_gain.to_dict(), 0)
     assert any("earlier stage" in note for note in explanation.to_dict()["notes"])
@@ -120,7 +120,9 @@ def test_on_the_training_log_noise_does_not_pass_for_a_gain():
 def test_segments_describe_the_policy_where_its_stages_act_otherwise(policy):
     table = shop()
     mail_all = bt.train(read(table | {"reward": table["action"] == "mail"}), algorithm="constant")
-    found = bt.explain(policy.replace(deciders=mail_all.deciders), read(table), by="age").to_dict()
+    found = bt.explain(
+        policy.replace(subpolicies=mail_all.subpolicies), read(table), by="age"
+    ).to_dict()
     assert holds(found["segments"][-1]["difference"], -0.5)
     assert any("acts otherwise than its stages" in note for note in found["notes"])
 

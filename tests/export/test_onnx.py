@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from scipy import stats
 
 from backtrail.policy import Policy, Regression, mix
-from backtrail.regression import Forest, Model
+from backtrail.regression import AdditiveModel, Forest
 from backtrail.spec import CompositeActions, DiscreteActions, Feature, PolicyError
 from tests.policy.examples import (
     ENCODERS,
@@ -160,19 +160,19 @@ def test_composite_actions_agree(export, spaces):
     config = make_config(coding)
     policy = policy_of(coding, config, config.build(), sample=True, explore=0.1)
     rows = [{"x": x / 4} for x in range(40)]
-    found, decider = export(policy)(rows), policy.decider_for()
-    exact, _ = decider.distribution(policy.agents.parsers["default"].encode(rows), {})
+    found, subpolicy = export(policy)(rows), policy.subpolicy_for()
+    exact, _ = subpolicy.distribution(policy.agents.parsers["default"].encode(rows), {})
     assert found["propensity"] == pytest.approx(exact.propensity_of(found["action"]), rel=1e-3)
     assert found["action.kind"].tolist() == ["abc"[int(place)] for place in found["action"][:, 0]]
 
 
 def test_each_row_goes_to_its_agents_network(export):
-    deciders = {
-        "left": fixed_policy([0, 1, 0], explore=0.3).decider_for(),
-        "right": fixed_policy([1, 0], DiscreteActions(labels=("d", "a")), (PLACE,)).decider_for(),
+    subpolicies = {
+        "left": fixed_policy([0, 1, 0], explore=0.3).subpolicy_for(),
+        "right": fixed_policy([1, 0], DiscreteActions(labels=("d", "a")), (PLACE,)).subpolicy_for(),
     }
     run = export(
-        Policy(deciders, {"p": "left", "q": "right"}, ROLES.replace(agent="who", allowed="open"))
+        Policy(subpolicies, {"p": "left", "q": "right"}, ROLES.replace(agent="who", allowed="open"))
     )
     rows = [{"x": 0, "place": [0, 0], "agent": agent} for agent in "qpq"]
     found = run(rows, allowed=np.array([[1, 1, 1, 1], [1, 1, 1, 0], [1, 0, 0, 0]], bool))
@@ -220,7 +220,7 @@ def test_a_value_that_is_a_trees_threshold_goes_the_same_way(lowest, tmp_path):
         value=np.tile([0.0, 0, 1, 0, 0, -1], 100)[:, None],
         loadings=np.array([[0.0, 1, 0]]),
     )
-    model = Model(np.array([0.5, 0, 0]), np.zeros((1, 3)), (stumps,))
+    model = AdditiveModel(np.array([0.5, 0, 0]), np.zeros((1, 3)), (stumps,))
     Policy.of(coding, Regression(model)).export_onnx(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     (actions,) = session.run(["action"], onnx_feed(session, [{"x": x} for x in prices]))

@@ -10,7 +10,7 @@ import pytest
 
 import backtrail as bt
 from backtrail.policy import Policy, Regression, as_policy
-from backtrail.regression import Forest, Lookup, Model
+from backtrail.regression import AdditiveModel, Forest, Lookup
 from backtrail.spec import DiscreteActions, PolicyError, ReadOptions
 from tests.policy.examples import LABELS, PLACE, PLAN, X, fixed_policy, make_coding, priced
 
@@ -133,7 +133,7 @@ def test_rules_are_written_in_the_tables_own_units(actions):
     # x is coded as (x - 0.5) / 2, and the look-up is 1 for "paid".
     tree = chain([0, 1], [1.0, 0.5], np.eye(3))
     paid = Lookup(0, np.array([0, 0, 0, 1], np.float32))
-    model = Model(np.zeros(3), np.zeros((2, 3)), (tree,), (paid,))
+    model = AdditiveModel(np.zeros(3), np.zeros((2, 3)), (tree,), (paid,))
     policy = Policy.of(make_coding((X, PLAN)), Regression(model))
     table = pa.table(
         {
@@ -160,7 +160,9 @@ def test_a_deep_tree_and_a_large_forest_stay_within_the_engines_limits(actions):
     )
     table = pa.table({"x": rng.normal(size=100)})
     for forests in ((deep,), (deep, stumps)):
-        policy = Policy.of(make_coding(), Regression(Model(np.zeros(3), np.zeros((1, 3)), forests)))
+        policy = Policy.of(
+            make_coding(), Regression(AdditiveModel(np.zeros(3), np.zeros((1, 3)), forests))
+        )
         assert actions(policy, table) == policy.act(table)["action"].to_pylist()
 
 
@@ -172,7 +174,7 @@ def test_prices_move_the_choice(actions):
 
 
 def test_a_mixture_is_drawn_row_by_row(actions):
-    line = Model(np.zeros(3), np.array([[0.01, 0, 0]]))
+    line = AdditiveModel(np.zeros(3), np.array([[0.01, 0, 0]]))
     policy = Policy.of(make_coding(), Regression(line))
     policy = priced(policy, *zip((0.2, 0.3, 0.5), np.eye(3), strict=True))
     drawn = actions(policy, pa.table({"x": np.ones(6000)}))
@@ -183,11 +185,11 @@ def test_a_mixture_is_drawn_row_by_row(actions):
 
 def test_agents_and_allowed_actions(actions):
     coding = make_coding()
-    deciders = {
-        name: Policy.of(coding, Regression.constant(values, coding)).decider_for()
+    subpolicies = {
+        name: Policy.of(coding, Regression.constant(values, coding)).subpolicy_for()
         for name, values in (("up", [1, 2, 3]), ("default", [3, 2, 1]))
     }
-    policy = Policy(deciders, {"it's": "up"}, ReadOptions(agent="who", allowed="open"))
+    policy = Policy(subpolicies, {"it's": "up"}, ReadOptions(agent="who", allowed="open"))
     table = pa.table(
         {
             "x": [0] * 5,
@@ -206,7 +208,7 @@ def test_labels_keep_their_type(actions, labels):
 
 
 def test_what_sql_cannot_express_points_to_explain(cli, tmp_path):
-    vector = Regression(Model(np.zeros(3), np.eye(3)))
+    vector = Regression(AdditiveModel(np.zeros(3), np.eye(3)))
     for policy in (fixed_policy([0, 1, 0]), Policy.of(make_coding((PLACE,)), vector)):
         policy.save(tmp_path / "policy")
         outcome = cli("export", tmp_path / "policy", "--sql", tmp_path / "policy.sql")

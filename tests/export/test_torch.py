@@ -44,7 +44,7 @@ def carried(config):
 @pytest.mark.parametrize("encoder", ENCODERS)
 def test_jax_and_pytorch_agree(encoder, weights):
     policy = example_policy(encoder, weights)
-    (component,) = policy.decider_for().components
+    (component,) = policy.subpolicy_for().components
     config = component.scorer.config
     if weights == "dummy":
         in_torch = config.build("torch").with_dummy_weights()
@@ -84,7 +84,7 @@ def test_grey_and_channel_first_images_agree(shape):
 @pytest.mark.parametrize("form", [{"shared": True}, {}, {"inference_only": True}])
 @pytest.mark.parametrize("encoder", ["mlp", "lstm"])
 def test_actor_critic_encoders_agree(encoder, form):
-    inner = example_policy(encoder, "dummy").decider_for().scorers[0].config.encoder
+    inner = example_policy(encoder, "dummy").subpolicy_for().scorers[0].config.encoder
     config = models.ActorCriticConfig(encoder=inner, **form)
     inputs = random_inputs(config.input_specs, (2, 3), inner)
     state = random_inputs(config.state_specs, (2,), inner)

@@ -13,9 +13,9 @@ PERSONAL = pytest.mark.parametrize("algorithm", ["linear", "trees"])
 
 
 def scores(policy, **columns):
-    decider = policy.decider_for()
+    subpolicy = policy.subpolicy_for()
     columns = {name: np.asarray(values) for name, values in columns.items()}
-    return decider.scorers[0].scores(decider.coding.encode(columns, len(columns["x"])))
+    return subpolicy.scorers[0].scores(subpolicy.coding.encode(columns, len(columns["x"])))
 
 
 def test_constant_scores_each_action_by_its_mean_reward():

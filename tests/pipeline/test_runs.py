@@ -180,7 +180,7 @@ def test_new_action(tmp_path, training):
     rows = second_day.select(["x"])
     assert set(first.act(rows)["offer"].to_pylist()) == {"push"}
     assert set(second.act(rows)["offer"].to_pylist()) == {"push"}
-    assert second.deciders["default"].coding.actions.labels == ("email", "push", "call")
+    assert second.subpolicies["default"].coding.actions.labels == ("email", "push", "call")
     assert "The newest period has new actions: call." in status["runs"][1]["warnings"]
     estimators = bt.evaluate(first, bt.read(second_day, action="offer", time="at")).to_dict()[
         "estimators"
@@ -196,7 +196,7 @@ def test_a_run_continues_the_latest_trained_run_even_if_it_was_not_promoted(tmp_
     project.rollback(clear=True)
     configure(tmp_path, training=TINY | {"updates": 0}).run(end_of(2))
     first, second = policy_of(project, 1), policy_of(project, 2)
-    assert second.deciders["default"].coding == first.deciders["default"].coding
+    assert second.subpolicies["default"].coding == first.subpolicies["default"].coding
     state = [name for name in first.learner.arrays if "/state/" in name]
     assert any(".nu." in name and first.learner.arrays[name].any() for name in state)
     for name in state:
@@ -225,7 +225,7 @@ def test_another_model_in_the_config_starts_afresh(tmp_path):
     project = configure(tmp_path, training=TINY | {"hidden": [4], "updates": 0})
     record = project.run(end_of(2))["runs"][-1]
     assert "hidden changed in the config, so training starts afresh." in record["warnings"]
-    weights = weights_of(policy_of(project, 2).deciders["default"].scorers[0].actor)
+    weights = weights_of(policy_of(project, 2).subpolicies["default"].scorers[0].actor)
     assert max(max(array.shape) for array in weights.values()) == 4
 
 

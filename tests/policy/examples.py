@@ -12,7 +12,7 @@ import numpy as np
 
 from backtrail import models
 from backtrail.coding import Coding
-from backtrail.policy import Component, Decider, Policy, Regression
+from backtrail.policy import Component, Policy, Regression, Subpolicy
 from backtrail.policy.network import Network
 from backtrail.spec import ContinuousActions, DiscreteActions, Feature, ReadOptions
 
@@ -75,8 +75,8 @@ def make_config(coding, encoder=_TOKENS, head=None, **views):
 
 
 def policy_of(coding, config, actor, roles=ROLES, **rule):
-    decider = Decider(coding, (Component(Network(actor)),))
-    return Policy({"default": decider}, read_options=roles).with_rule(**rule)
+    subpolicy = Subpolicy(coding, (Component(Network(actor)),))
+    return Policy({"default": subpolicy}, read_options=roles).with_rule(**rule)
 
 
 def fixed_policy(outputs, actions=LABELS, features=(X,), roles=ROLES, log_std=-1.0, **rule):
@@ -95,12 +95,12 @@ def fixed_policy(outputs, actions=LABELS, features=(X,), roles=ROLES, log_std=-1
 
 def priced(policy, *mixture):
     """The policy's scorer under a mixture of offsets, each given as a share and a number per label."""
-    decider = policy.decider_for()
+    subpolicy = policy.subpolicy_for()
     components = tuple(
-        Component(decider.scorers[0], share, offsets=Regression.constant(own, decider.coding))
+        Component(subpolicy.scorers[0], share, offsets=Regression.constant(own, subpolicy.coding))
         for share, own in mixture
     )
-    return policy.replace(deciders={"default": Decider(decider.coding, components)})
+    return policy.replace(subpolicies={"default": Subpolicy(subpolicy.coding, components)})
 
 
 def random_inputs(specs, leading, config, seed=0):
@@ -150,7 +150,7 @@ def example_policy(encoder, weights="trained", actions=LABELS):
 
 def example_rows(policy, lengths=(4, 1, 3), seed=0):
     """Whole histories as row dicts in episode order, with missing values and unseen categories."""
-    rng, coding, rows = np.random.default_rng(seed), policy.decider_for().coding, []
+    rng, coding, rows = np.random.default_rng(seed), policy.subpolicy_for().coding, []
     for user, length in enumerate(lengths):
         for step in range(length):
             values = {

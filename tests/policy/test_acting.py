@@ -294,12 +294,12 @@ def test_a_policy_with_memory_needs_the_episode_column():
 
 @pytest.mark.parametrize("make", [list, pa.Table.from_pylist])
 def test_each_row_goes_to_its_agents_network(make):
-    deciders = {
-        "left": fixed_policy([0, 1], DiscreteActions(labels=("b", "c"))).decider_for(),
-        "right": fixed_policy([1, 0], DiscreteActions(labels=("a", "b")), (PLACE,)).decider_for(),
+    subpolicies = {
+        "left": fixed_policy([0, 1], DiscreteActions(labels=("b", "c"))).subpolicy_for(),
+        "right": fixed_policy([1, 0], DiscreteActions(labels=("a", "b")), (PLACE,)).subpolicy_for(),
     }
     policy = Policy(
-        deciders, {"p": "left", "7": "right"}, ROLES.replace(agent="who", allowed="open")
+        subpolicies, {"p": "left", "7": "right"}, ROLES.replace(agent="who", allowed="open")
     )
     rows = [
         {"who": "7", "x": None, "place": [0, 0], "open": [True, True, False]},
@@ -318,8 +318,8 @@ def test_each_row_goes_to_its_agents_network(make):
 
 def test_each_agent_has_a_memory_of_its_own():
     alone = {"left": example_policy("gru"), "right": example_policy("lstm")}
-    deciders = {name: policy.decider_for() for name, policy in alone.items()}
-    team = Policy(deciders, {"p": "left", "q": "right"}, ROLES.replace(agent="who"))
+    subpolicies = {name: policy.subpolicy_for() for name, policy in alone.items()}
+    team = Policy(subpolicies, {"p": "left", "q": "right"}, ROLES.replace(agent="who"))
     rows = example_rows(alone["left"])
     acted = team.act([row | {"who": who} for row in rows for who in "pq"], probabilities=True)
     for place, policy in enumerate(alone.values()):
@@ -329,14 +329,14 @@ def test_each_agent_has_a_memory_of_its_own():
 
 @pytest.mark.parametrize("encoder", ["mlp", "embedding", "stack", "gru", "lstm"])
 def test_one_row_needs_no_compiling_and_gets_what_the_compiled_network_gives(encoder, monkeypatch):
-    decider = example_policy(encoder).decider_for()
-    config = decider.scorers[0].config
+    subpolicy = example_policy(encoder).subpolicy_for()
+    config = subpolicy.scorers[0].config
     inputs = random_inputs(config.encoder.inputs.tensors, (5,), config.encoder)
-    state = {name: values + 0.3 for name, values in decider.initial_state(5).items()}
+    state = {name: values + 0.3 for name, values in subpolicy.initial_state(5).items()}
     allowed = np.tile([True, False, True], (5, 1))
-    together = decider.outputs(inputs, state, allowed)
-    monkeypatch.setattr(decider.scorers[0]._compiled, "_run", None)
-    alone = decider.outputs(*jax.tree.map(lambda values: values[3:4], (inputs, state, allowed)))
+    together = subpolicy.outputs(inputs, state, allowed)
+    monkeypatch.setattr(subpolicy.scorers[0]._compiled, "_run", None)
+    alone = subpolicy.outputs(*jax.tree.map(lambda values: values[3:4], (inputs, state, allowed)))
     for one, every in zip(jax.tree.leaves(alone), jax.tree.leaves(together), strict=True):
         np.testing.assert_allclose(one, every[3:4], atol=1e-5, strict=True)
 

@@ -47,10 +47,10 @@ def trained(algorithm):
 
 
 def summed():
-    network, line = trained("dqn"), trained("linear").decider_for()
-    coding, scorers = line.coding, (network.decider_for().scorers[0], line.scorers[0])
-    assert network.decider_for().coding.centre == pytest.approx(coding.centre)
-    total = WeightedSum((network.decider_for().coding.reward_scale / 2, 0.5), scorers)
+    network, line = trained("dqn"), trained("linear").subpolicy_for()
+    coding, scorers = line.coding, (network.subpolicy_for().scorers[0], line.scorers[0])
+    assert network.subpolicy_for().coding.centre == pytest.approx(coding.centre)
+    total = WeightedSum((network.subpolicy_for().coding.reward_scale / 2, 0.5), scorers)
     return Policy.of(coding, total, read_options=network.read_options)
 
 
@@ -182,17 +182,17 @@ def test_stages_and_fingerprints_are_kept(tmp_path):
     assert (loaded.version, back.version) == (trained("linear").version, stage.version)
     assert loaded.fingerprints.tolist() == [3, 3, 2**63 + 1]
     assert (back.trained_on.tolist(), back.fingerprints.tolist()) == ([2**63 + 1], [3, 3])
-    assert loaded.with_rule(explore=0.3).stages[0].decider_for().explore == 0.3
+    assert loaded.with_rule(explore=0.3).stages[0].subpolicy_for().explore == 0.3
     assert mix([(0.5, loaded), (0.5, back)]).fingerprints.tolist() == [3, 3, 2**63 + 1]
 
 
 def test_a_scorer_at_several_prices_is_stored_once(tmp_path):
     KINDS["priced"][0]().save(tmp_path / "policy")
-    first, second = bt.load(tmp_path / "policy").decider_for().components
+    first, second = bt.load(tmp_path / "policy").subpolicy_for().components
     assert first.scorer is second.scorer
 
 
 def test_scores_of_the_wrong_shape_are_refused():
     wrong = outside.Neighbours(np.zeros((1, 1)), np.ones((1, 2)), np.ones(1))
     with pytest.raises(bt.BacktrailError, match=r"shape \(1, 2\).*each of the 3 actions"):
-        Policy.of(trained("linear").decider_for().coding, wrong).act(ROWS[0])
+        Policy.of(trained("linear").subpolicy_for().coding, wrong).act(ROWS[0])

@@ -124,11 +124,11 @@ def test_a_damaged_file_gets_a_plain_error(saved, name, harm):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda decider: decider.pop("coding"),
-        lambda decider: decider.update(explore=7),
-        lambda decider: decider["coding"]["centre"].pop(),
-        lambda decider: decider["coding"]["actions"]["labels"].pop(),
-        lambda decider: decider["components"][0]["model"]["head"].update(size=4),
+        lambda subpolicy: subpolicy.pop("coding"),
+        lambda subpolicy: subpolicy.update(explore=7),
+        lambda subpolicy: subpolicy["coding"]["centre"].pop(),
+        lambda subpolicy: subpolicy["coding"]["actions"]["labels"].pop(),
+        lambda subpolicy: subpolicy["components"][0]["model"]["head"].update(size=4),
     ],
 )
 def test_a_description_that_does_not_fit_gets_a_plain_error(saved, change):
@@ -208,7 +208,7 @@ def test_a_users_encoder_survives_and_is_never_imported_by_name(tmp_path, monkey
     assert jax.tree.all(
         jax.tree.map(
             np.array_equal,
-            *(models.weights_of(p.decider_for().scorers[0].actor) for p in (policy, loaded)),
+            *(models.weights_of(p.subpolicy_for().scorers[0].actor) for p in (policy, loaded)),
         )
     )
 

@@ -15,7 +15,7 @@ from backtrail.logs.rows import read_rows
 from backtrail.policy import Policy, Regression
 from backtrail.policy.parser import RowParser
 from backtrail.policy.plain import ODD, PlainValues
-from backtrail.regression import Lookup, Model
+from backtrail.regression import AdditiveModel, Lookup
 from backtrail.spec import DiscreteActions, Feature, LogSpec, ReadOptions, spell
 from backtrail.tables.options import TableOptions
 from tests.policy.examples import LABELS, MEMBER, PLACE, PLAN, X, make_coding
@@ -111,7 +111,7 @@ def test_two_parsers(tmp_path, cli):
     )
     coding = make_coding(features, centre=noon, scale=3600.0)
     paris = Lookup(0, np.array([0, 0, 0, 1], np.float32))
-    model = Model(np.zeros(3), np.array([[1.0, 0, 0], [0, 1, 0]]), lookups=(paris,))
+    model = AdditiveModel(np.zeros(3), np.array([[1.0, 0, 0], [0, 1, 0]]), lookups=(paris,))
     options = ReadOptions(format="csv", read_option={"timezone": "Asia/Tokyo"})
     policy = Policy.of(coding, Regression(model), read_options=options)
     policy.save(tmp_path / "policy")

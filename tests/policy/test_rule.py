@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from backtrail.episodes import End
-from backtrail.policy import Component, Decider, mix
+from backtrail.policy import Component, Subpolicy, mix
 from backtrail.policy.history import over_episodes
 from backtrail.policy.network import Network
 from backtrail.spec import (
@@ -23,7 +23,7 @@ from tests.policy.examples import ENCODERS, LABELS, PRICES, fixed_policy, make_c
 
 def distribution(policy, rows=1, allowed=None):
     mask = None if allowed is None else np.tile(allowed, (rows, 1))
-    return policy.decider_for().distribution(
+    return policy.subpolicy_for().distribution(
         {"numbers": np.zeros((rows, 1), np.float32)}, {}, mask
     )[0]
 
@@ -67,7 +67,7 @@ def test_a_mixture_is_the_weighted_sum_of_its_policies():
     cautious, bold = fixed_policy([1, 0, 0], explore=0.3), fixed_policy([0, 0, 1])
     mixed = mix([(0.5, cautious), (0.5, bold), (0.0, bold)])
     assert distribution(mixed).probabilities[0] == pytest.approx([0.4, 0.05, 0.55])
-    assert len(mixed.decider_for().components) == 2
+    assert len(mixed.subpolicy_for().components) == 2
 
 
 def test_impossible_rules_are_refused():
@@ -125,7 +125,7 @@ def test_new_action_has_probability_zero():
     policy = fixed_policy([0, 1], DiscreteActions(labels=(5, 1)), explore=0.2)
     # The log numbers its labels 0 and 1. The policy has never met 0, and has 1 in second place.
     episodes = make_episodes([1, 1], action=[0, 1], allowed=np.array([[True, True], [False, True]]))
-    found = over_episodes(policy.decider_for(), episodes)
+    found = over_episodes(policy.subpolicy_for(), episodes)
     assert found.probabilities.tolist() == [[0, 1], [0, 1]]
     assert found.propensity_of(np.array([2, 1])).tolist() == [0, 1]
 
@@ -135,7 +135,7 @@ def test_a_final_observation_is_decided_as_one_more_row_would_be(encoder):
     template, _, views = ENCODERS[encoder]
     coding = make_coding(actions=DiscreteActions(labels=(0, 1)))
     config = make_config(coding, template, **views)
-    decider = Decider(coding, (Component(Network(config.build()), sample=True),))
+    subpolicy = Subpolicy(coding, (Component(Network(config.build()), sample=True),))
     cut = make_episodes(
         [2, 3], x=[1, 2, 4, 5, 6], action=[1, 0, 0, 1, 1], reward=[1, 2, 3, 4, 5],
         ends=[End.TRUNCATED] * 2, final={0: 3, 1: 7},
@@ -143,6 +143,6 @@ def test_a_final_observation_is_decided_as_one_more_row_would_be(encoder):
     longer = make_episodes(
         [3, 4], x=range(1, 8), action=[1, 0, 0, 0, 1, 1, 0], reward=[1, 2, 0, 3, 4, 5, 0]
     )
-    expected = over_episodes(decider, longer).probabilities[[0, 1, 3, 4, 5, 2, 6]]
-    np.testing.assert_allclose(over_episodes(decider, cut).probabilities, expected, atol=1e-6)
+    expected = over_episodes(subpolicy, longer).probabilities[[0, 1, 3, 4, 5, 2, 6]]
+    np.testing.assert_allclose(over_episodes(subpolicy, cut).probabilities, expected, atol=1e-6)
     assert len(np.unique(expected[:, 0])) == 7

@@ -10,13 +10,15 @@ from scipy.optimize import linear_sum_assignment
 
 from backtrail.policy import Policy, Regression, as_policy
 from backtrail.policy.quotas import within_quotas
-from backtrail.regression import Model
+from backtrail.regression import AdditiveModel
 from backtrail.spec import BacktrailWarning, DiscreteActions, OptionError, ReadOptions
 from tests.policy.examples import PRICES, fixed_policy, make_coding, priced
 
 CODING = make_coding(centre=0.0, scale=1.0)
 # a is worth 10, b is worth 10 + x, and c is worth 9 + x.
-LINE = Policy.of(CODING, Regression(Model(np.array([10.0, 10, 9]), np.array([[0.0, 1, 1]]))))
+LINE = Policy.of(
+    CODING, Regression(AdditiveModel(np.array([10.0, 10, 9]), np.array([[0.0, 1, 1]])))
+)
 
 
 def scores_of(answer):
@@ -121,7 +123,7 @@ def test_many_labels():
     """All the scores together would take 400 MB."""
     coding = make_coding(actions=DiscreteActions(labels=tuple(range(5000))), centre=0.0, scale=1.0)
     peak = np.linspace(-2, 2, 5000)  # Each label is best where x is nearest to its peak.
-    policy = Policy.of(coding, Regression(Model(-(peak**2), 2 * peak[None])))
+    policy = Policy.of(coding, Regression(AdditiveModel(-(peak**2), 2 * peak[None])))
     labels = np.arange(10_000) % 5000
     tracemalloc.start()
     acted = policy.act(pa.table({"x": peak[labels]}))

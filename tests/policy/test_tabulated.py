@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backtrail.policy.tabulated import Tabulated
-from backtrail.regression import Forest, Lookup, Model
+from backtrail.regression import AdditiveModel, Forest, Lookup
 
 
 def random_forest(rng, columns, splits, terms):
@@ -43,7 +43,7 @@ def test_tables_give_what_walking_the_trees_gives(seed, rows, splits, terms):
     )
     forests = (random_forest(rng, 5, splits, terms), random_forest(rng, 5, 3, 1))
     linear = rng.normal(size=(5, 3)) * rng.integers(2, size=(5, 1))
-    model = Model(rng.normal(size=3), linear, forests, lookups)
+    model = AdditiveModel(rng.normal(size=3), linear, forests, lookups)
     numbers = rng.normal(size=(rows, 2)).round(1).astype(np.float32)
     categories = rng.integers(8, size=(rows, 2), dtype=np.int32)
     np.testing.assert_allclose(

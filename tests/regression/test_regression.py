@@ -10,9 +10,9 @@ from sklearn.linear_model import Ridge
 from threadpoolctl import threadpool_limits
 
 from backtrail.regression import (
+    AdditiveModel,
     Forest,
     Lookup,
-    Model,
     design,
     fit_boosting,
     fit_classifier,
@@ -44,17 +44,23 @@ def stump(column, threshold, low, high):
 
 def test_a_model_adds_its_intercept_line_and_trees():
     lookup = Lookup(0, np.array([0, 0, 5], np.float32))
-    model = Model(np.array([1.0]), np.array([[2.0], [1.0]]), (stump(0, 0.5, 10, 20),), (lookup,))
+    model = AdditiveModel(
+        np.array([1.0]), np.array([[2.0], [1.0]]), (stump(0, 0.5, 10, 20),), (lookup,)
+    )
     numbers, categories = np.array([[0.5], [1.0], [0.0]]), np.array([[2], [1], [9]])
     # 1 + 1 + 5 + 10; 1 + 2 + 0 + 20; and a level added since counts as unknown: 1 + 0 + 0 + 10.
     assert model(numbers, categories).tolist() == [[17], [23], [11]]
-    assert Model.from_arrays(model.to_arrays())(numbers, categories).tolist() == [[17], [23], [11]]
+    assert AdditiveModel.from_arrays(model.to_arrays())(numbers, categories).tolist() == [
+        [17],
+        [23],
+        [11],
+    ]
 
 
 def test_a_weighted_sum_keeps_each_model_on_its_own_lookups():
     first, second = (Lookup(0, np.array(table, np.float32)) for table in ([0, 1], [3, 0]))
-    line = Model(np.array([1.0]), np.array([[0.0], [4.0]]), (), (first,))
-    tree = Model(np.zeros(1), np.zeros((2, 1)), (stump(1, 1, 10, 20),), (second,))
+    line = AdditiveModel(np.array([1.0]), np.array([[0.0], [4.0]]), (), (first,))
+    tree = AdditiveModel(np.zeros(1), np.zeros((2, 1)), (stump(1, 1, 10, 20),), (second,))
     total = weighted_sum([(0.5, line), (2, tree)])
     assert total(np.zeros((2, 1)), np.array([[0], [1]])).tolist() == [[0.5 + 40], [2.5 + 20]]
 
@@ -62,7 +68,7 @@ def test_a_weighted_sum_keeps_each_model_on_its_own_lookups():
 def test_unused_lookups_are_dropped():
     categories = np.repeat([2, 3, 4], 5)[:, None]
     lookups = indicators(categories)
-    fitted = Model(np.zeros(1), np.zeros((4, 1)), (stump(3, 0.5, 0, 7),))
+    fitted = AdditiveModel(np.zeros(1), np.zeros((4, 1)), (stump(3, 0.5, 0, 7),))
     model = fitted.reading(lookups)
     assert len(model.lookups) == 1
     assert model(np.zeros((15, 1)), categories)[:, 0].tolist() == [0] * 10 + [7] * 5
@@ -82,7 +88,7 @@ def test_unused_lookups_are_dropped():
 )
 def test_damaged_trees_are_refused(damage):
     with pytest.raises(ValueError, match="forest"):
-        Model(np.zeros(1), np.zeros((1, 1)), (replace(stump(0, 0, 0, 1), **damage),))
+        AdditiveModel(np.zeros(1), np.zeros((1, 1)), (replace(stump(0, 0, 0, 1), **damage),))
 
 
 @pytest.mark.parametrize("shape", [(200, 5), (20, 50)])

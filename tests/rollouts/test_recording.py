@@ -8,7 +8,7 @@ import pytest
 
 import backtrail as bt
 from backtrail.episodes import End, gather
-from backtrail.policy import Decider
+from backtrail.policy import Subpolicy
 from backtrail.policy.history import over_episodes
 from backtrail.rollouts import Record, rollout
 from backtrail.spec import LogError
@@ -75,30 +75,30 @@ def test_live_inputs_equal_those_that_training_builds_from_the_recording(tmp_pat
     logs = rollout("random", "CartPole-v1", episodes=8).logs()
     history = {"frames": 3, "previous_action": True, "previous_reward": True}
     policy = bt.train(logs, algorithm="bc", encoder="gru", hidden=8, updates=0, **history)
-    decider, seen = policy.with_rule(sample=True).decider_for(), []
-    distribution = Decider.distribution
+    subpolicy, seen = policy.with_rule(sample=True).subpolicy_for(), []
+    distribution = Subpolicy.distribution
 
     def noting(self, inputs, state, allowed=None):
         seen.append(inputs)
         return distribution(self, inputs, state, allowed)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Decider, "distribution", noting)
+        patch.setattr(Subpolicy, "distribution", noting)
         rollout(policy, "CartPole-v1", episodes=3, copies=1, sample=True, record=tmp_path)
     episodes = bt.read(tmp_path).load()
     assert episodes.lengths.max() > 16, "some episodes must span several chunks"
 
-    coded, episode = decider.coding.encode_episodes(episodes), episodes.episode_of_row
+    coded, episode = subpolicy.coding.encode_episodes(episodes), episodes.episode_of_row
     edges = episodes.first_rows[episode], episodes.last_rows[episode]
-    assert len(decider.views) == 3
-    for name, view in decider.views.items():
+    assert len(subpolicy.views) == 3
+    for name, view in subpolicy.views.items():
         built = gather(coded[view.column], view.shift, np.arange(episodes.rows), *edges)
         live = np.concatenate([inputs[name] for inputs in seen])
         assert live.dtype == built.dtype
         np.testing.assert_array_equal(live, built)
     # Equal probabilities show that the recurrent state was the same too, with copies side by side.
     episodes = rollout(policy, "CartPole-v1", episodes=7, copies=3, sample=True).logs().load()
-    replayed = over_episodes(decider, episodes).take(slice(episodes.rows))
+    replayed = over_episodes(subpolicy, episodes).take(slice(episodes.rows))
     assert replayed.propensity_of(episodes.action) == pytest.approx(episodes.propensity, abs=1e-6)
     assert episodes.propensity.std() > 1e-4
 

@@ -72,7 +72,7 @@ def test_the_server_agrees_with_act(serve, encoder, weights):
 def test_allowed_actions_and_agents(serve):
     first, second = fixed_policy([2, 1, 0]), fixed_policy([0, 1, 2])
     team = first.replace(
-        deciders={"one": first.decider_for(), "two": second.decider_for()},
+        subpolicies={"one": first.subpolicy_for(), "two": second.subpolicy_for()},
         policy_of={"ann": "one", "bo": "two"},
         read_options=ReadOptions(agent="who", allowed="open"),
     )
@@ -155,14 +155,14 @@ def test_the_answer_says_when_a_history_starts_afresh(serve):
 
 
 def test_a_silent_episode_is_forgotten():
-    class Player:
+    class LivePolicy:
         def forget(self, handle):
             forgotten.append(handle)
 
     now, forgotten = [0], []
     histories = Histories(10, age=60, clock=lambda: now[0])
     for now[0], key in ((0, "a"), (10, "b"), (20, "a")):
-        histories.advance(key, Player(), key.upper())
+        histories.advance(key, LivePolicy(), key.upper())
     now[0] = 75
     assert (histories.trim(), forgotten, histories.get("a").steps) == (1, ["B"], 2)
 

@@ -102,7 +102,7 @@ def test_actions_of_every_kind_read_back(serve, tmp_path, actions):
     episodes = logs.load()
     assert (logs.spec.actions.kind, len(episodes)) == (actions.kind, 30)
     assert (episodes.ends == End.TERMINATED).all()
-    logged = over_episodes(policy.decider_for(), episodes).propensity_of(episodes.action)
+    logged = over_episodes(policy.subpolicy_for(), episodes).propensity_of(episodes.action)
     assert logged[np.argsort(episodes.time)] == pytest.approx(
         [one["propensity"] for one in decisions]
     )

@@ -32,12 +32,12 @@ def bandit(x, best, labels=("lo", "hi"), pay=1.0, seed=0):
 
 
 def scores(policy, **columns):
-    decider = policy.decider_for()
+    subpolicy = policy.subpolicy_for()
     rows = len(next(iter(columns.values())))
-    coded = decider.coding.encode(
+    coded = subpolicy.coding.encode(
         {name: np.array(values) for name, values in columns.items()}, rows
     )
-    return np.asarray(decider.scorers[0].actor(coded)[0]["scores"])
+    return np.asarray(subpolicy.scorers[0].actor(coded)[0]["scores"])
 
 
 def same_learner(first, second):

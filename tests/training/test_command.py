@@ -38,7 +38,7 @@ def test_train_reports_its_model_its_losses_and_its_result(train, tmp_path):
     assert "held out loss" in done.err
     policy = bt.load(tmp_path / "policy")
     assert policy.training["curves"]["step"] == [10, 20, 30]
-    assert policy.decider_for().explore == 0.2
+    assert policy.subpolicy_for().explore == 0.2
     [events] = (tmp_path / "policy").rglob("events.out.tfevents*")
     assert events.read_bytes().count(b"held_out_loss") == 3
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log.csv", "policy"]

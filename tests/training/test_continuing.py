@@ -151,7 +151,7 @@ def test_new_action_and_category_disturb_nothing(more):
         **OPTIONS | {"set": more | {"held_out": 0}},
     )
     grown = bt.train(logs(["call", "push"], ["trial", "free"]), start=first, updates=0)
-    assert grown.decider_for().coding.actions.labels == ("email", "push", "call")
+    assert grown.subpolicy_for().coding.actions.labels == ("email", "push", "call")
     assert scores(grown, **rows)[:, :2] == pytest.approx(scores(first, **rows), abs=1e-5)
     assert (scores(grown, **rows).argmin(axis=1) == 2).all()
 

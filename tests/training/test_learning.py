@@ -44,7 +44,7 @@ def test_action_bounds(algorithm):
 def test_time_limit_is_not_learned_as_an_ending():
     rows = {"x": [0.0] * 30, "action": ["a"] * 30, "reward": [1] * 30, "truncated": [0, 0, 1] * 10}
     policy = bt.train(bt.read(rows, ends="truncated"), algorithm="dqn", gamma=0.5, **SMALL)
-    coding = policy.decider_for().coding
+    coding = policy.subpolicy_for().coding
     assert scores(policy, x=[0.0])[
         0, 0
     ] * coding.reward_scale + coding.value_offset == pytest.approx(2, abs=0.1)
@@ -138,8 +138,8 @@ def test_multi_agent_policies_differ_in_features_and_actions():
     logs = bt.read(rows | {"action": action, "reward": 1.0 * (action == best)})
     policy = bt.train(logs, algorithm="dqn", policy_of={"p": "across", "q": "upright"}, **SMALL)
     assert (np.asarray(policy.act(rows)["action"]) == best).mean() > 0.97
-    assert [f.name for f in policy.decider_for("q").coding.features] == ["y"]
-    assert policy.decider_for("q").coding.actions.labels == ("down", "up")
+    assert [f.name for f in policy.subpolicy_for("q").coding.features] == ["y"]
+    assert policy.subpolicy_for("q").coding.actions.labels == ("down", "up")
 
 
 def test_parts_of_both_kinds_are_cloned():

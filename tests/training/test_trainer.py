@@ -19,7 +19,7 @@ def test_a_loop_of_ones_own_learns_a_delayed_reward_and_can_be_continued(tmp_pat
         stream.report(batch, report.errors)
     trainer.policy().save(tmp_path / "p")
     policy = bt.train(logs, start=tmp_path / "p", updates=0)
-    coding = policy.decider_for().coding
+    coding = policy.subpolicy_for().coding
     values = scores(policy, state=["s", "t"]) * coding.reward_scale + coding.value_offset
     assert coding.actions.labels == ("now", "wait")
     assert values == pytest.approx(np.array([[1, 4], [8, 0]]), abs=0.3)

@@ -12,7 +12,7 @@ from backtrail.evaluation.ridge import chosen_penalties
 from backtrail.evaluation.steps import FOLDS, Steps
 from backtrail.evaluation.trees import SETTINGS, boost, cross_fit, screen, tree_rows, with_products
 from backtrail.policy.distribution import Layout
-from backtrail.regression import Model, fit_classifier
+from backtrail.regression import AdditiveModel, fit_classifier
 from backtrail.spec import CompositeActions, DiscreteActions
 
 _ROWS = 25_000
@@ -231,7 +231,7 @@ def _tree_scores(steps: Steps, inputs: Column, linear: Column, possible: Column)
     if not foreseen and not any(found.explained for found in screens):
         return None  # As in a plain randomised trial.
 
-    def fit(x: Column, held_out: Column) -> Model:
+    def fit(x: Column, held_out: Column) -> AdditiveModel:
         classes, seed = membership.shape[1], steps.seed
         return fit_classifier(
             x, group[action], classes, weight, held_out=held_out, seed=seed, **SETTINGS

@@ -121,7 +121,7 @@ def _as_policies_act(episodes: Episodes, policies: Sequence[Policy]) -> Episodes
     """Whole numbers may have been read as labels, and composite parts numbered otherwise."""
     if not policies:
         return episodes
-    own, logged = next(iter(policies[0].deciders.values())).coding.actions, episodes.spec.actions
+    own, logged = next(iter(policies[0].subpolicies.values())).coding.actions, episodes.spec.actions
     if own.kind == logged.kind == "composite":
         return with_actions(episodes, extend_actions(own, logged))
     if {own.kind, logged.kind} == {"discrete", "continuous"}:

@@ -10,7 +10,7 @@ from scipy.special import chdtrc, ndtri
 
 from backtrail.episodes import Column
 from backtrail.evaluation.steps import FOLDS, Steps
-from backtrail.regression import Model, fit_boosting
+from backtrail.regression import AdditiveModel, fit_boosting
 
 _ROWS = 30_000
 _FEWEST_ROWS = 300
@@ -76,7 +76,7 @@ def _binned(column: Column, residual: Column) -> tuple[float, int]:
 class FoldTrees:
     """For each fold, trees that were grown on the other folds."""
 
-    models: tuple[Model, ...]
+    models: tuple[AdditiveModel, ...]
     pairs: tuple[tuple[int, int], ...]
     columns: Column
     """Those of the inputs and their products that the trees read."""
@@ -109,7 +109,7 @@ def boost(
         return None, 1.0
     x, first = with_products(x, found.pairs), fold == 0
 
-    def fit(share: float, inputs: Column, held_out: Column) -> Model:
+    def fit(share: float, inputs: Column, held_out: Column) -> AdditiveModel:
         rest = target - share * linear
         return fit_boosting(inputs, rest, weight, held_out=held_out, seed=seed, **SETTINGS)
 
@@ -126,8 +126,8 @@ def boost(
 
 
 def cross_fit(
-    fit: Callable[[Column, Column], Model],
-    trial: Model,
+    fit: Callable[[Column, Column], AdditiveModel],
+    trial: AdditiveModel,
     x: Column,
     fold: Column,
     pairs: tuple[tuple[int, int], ...],

@@ -134,7 +134,7 @@ class Analysis:
                     **self.shares.among(),
                 },
                 **self.rules,
-                "explore": max(decider.explore for decider in self.policy.deciders.values()),
+                "explore": max(subpolicy.explore for subpolicy in self.policy.subpolicies.values()),
                 "segments": self.segments[0][: len(self.by) or _PANELS],
                 "segment_notes": self.segments[1],
                 "drivers": [{"feature": name, "importance": value} for name, value in drivers],

@@ -17,7 +17,7 @@ from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import Study
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.policy import Policy
-from backtrail.policy.baselines import Answers, Fixed
+from backtrail.policy.baselines import Answers, FixedDistribution
 from backtrail.policy.rule import best_labels
 from backtrail.spec import DiscreteActions, spell
 
@@ -116,30 +116,30 @@ def budget_curve(
 
 
 def _has_scores(policy: Policy, episodes: Episodes) -> bool:
-    if len(policy.deciders) > 1 or policy.has_memory:
+    if len(policy.subpolicies) > 1 or policy.has_memory:
         return False
-    decider = policy.decider_for()
-    own, logged = decider.coding.actions, episodes.spec.actions
+    subpolicy = policy.subpolicy_for()
+    own, logged = subpolicy.coding.actions, episodes.spec.actions
     if not (isinstance(own, DiscreteActions) and isinstance(logged, DiscreteActions)):
         return False
-    is_plain = any(isinstance(scorer, Answers | Fixed) for scorer in decider.scorers)
+    is_plain = any(isinstance(scorer, Answers | FixedDistribution) for scorer in subpolicy.scorers)
     return not is_plain and set(map(spell, logged.labels)) <= set(map(spell, own.labels))
 
 
 def _scores(policy: Policy, episodes: Episodes, places: Column) -> Column:
     """Without the prices that it has, for the log's labels."""
-    decider, actions = policy.decider_for(), episodes.spec.actions
+    subpolicy, actions = policy.subpolicy_for(), episodes.spec.actions
     columns = {name: column[places] for name, column in episodes.observations().items()}
-    coded = decider.coding.encode(columns, len(places), episodes.spec.features)
-    outputs = decider.outputs(
-        {key: coded[view.column] for key, view in decider.views.items()}, {}, None
+    coded = subpolicy.coding.encode(columns, len(places), episodes.spec.features)
+    outputs = subpolicy.outputs(
+        {key: coded[view.column] for key, view in subpolicy.views.items()}, {}, None
     )[0]
-    parts = zip(decider.rule.shares, decider.places, strict=True)
+    parts = zip(subpolicy.rule.shares, subpolicy.places, strict=True)
     scores = sum(share * outputs[own]["scores"] for share, (own, _) in parts)
     assert isinstance(actions, DiscreteActions) and isinstance(
-        decider.coding.actions, DiscreteActions
+        subpolicy.coding.actions, DiscreteActions
     )
-    labels = [spell(label) for label in decider.coding.actions.labels]
+    labels = [spell(label) for label in subpolicy.coding.actions.labels]
     return np.asarray(scores, float)[:, [labels.index(spell(label)) for label in actions.labels]]
 
 

@@ -108,7 +108,7 @@ def _study(
     sample = sample_of(logs, policies, judging["seed"], judging["memory"], every_row=every_row)
     if sample.episodes is not None or policy is None:
         return Study.of(logs, policies, sample=sample, **judging), False
-    return Study.of(logs, [Policy(policy.deciders, policy.policy_of)], **judging), True
+    return Study.of(logs, [Policy(policy.subpolicies, policy.policy_of)], **judging), True
 
 
 def _limits(given: str | Sequence[str] | None, policy: Policy | None) -> list[Limit]:

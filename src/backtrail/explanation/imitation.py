@@ -16,7 +16,7 @@ from backtrail.learners.rules import RULES, rules_of
 from backtrail.learners.rules.fitting import DEPTH
 from backtrail.learners.rules.growing import Grower
 from backtrail.learners.rules.wording import ALWAYS
-from backtrail.policy import DEFAULT, Component, Decider, Grid, Policy, Regression
+from backtrail.policy import DEFAULT, Component, Grid, Policy, Regression, Subpolicy
 from backtrail.spec import ContinuousActions, LogSpec
 
 _LEAST_GAIN = 0.01
@@ -25,7 +25,7 @@ _LEAST_GAIN = 0.01
 
 def can_imitate(policy: Policy) -> bool:
     """Rules choose a label, or one number."""
-    spaces = [decider.coding.actions for decider in policy.deciders.values()]
+    spaces = [subpolicy.coding.actions for subpolicy in policy.subpolicies.values()]
     return all(x.kind == "discrete" or (x.kind == "continuous" and x.size == 1) for x in spaces)
 
 
@@ -41,23 +41,25 @@ class Imitation:
     @cached_property
     def policy(self) -> Policy:
         """It has seen what the original has, and has no stages."""
-        deciders = dict(self.original.deciders)
-        deciders |= {name: self._imitating(deciders[name], own) for name, own in self._parts()}
-        return self.original.replace(deciders=deciders, stages=(), learner=None)
+        subpolicies = dict(self.original.subpolicies)
+        subpolicies |= {
+            name: self._imitating(subpolicies[name], own) for name, own in self._parts()
+        }
+        return self.original.replace(subpolicies=subpolicies, stages=(), learner=None)
 
     @cached_property
     def is_exact(self) -> bool:
-        return self.policy.deciders == self.original.deciders
+        return self.policy.subpolicies == self.original.subpolicies
 
     @cached_property
     def rules(self) -> list[dict[str, Any]]:
         """Where agents have policies of their own, each rule names its agents."""
         found, total = [], row_weights(self.episodes).sum()
         for name, own in self._parts():
-            decider, share = self.policy.deciders[name], row_weights(own).sum() / total
-            for rule in rules_of(decider, CodedRows(own, decider.coding)) or ():
+            subpolicy, share = self.policy.subpolicies[name], row_weights(own).sum() / total
+            for rule in rules_of(subpolicy, CodedRows(own, subpolicy.coding)) or ():
                 parts = [rule["when"]] * (rule["when"] != ALWAYS)
-                if own.agent is not None and len(self.policy.deciders) > 1:
+                if own.agent is not None and len(self.policy.subpolicies) > 1:
                     agents = " or ".join(f'"{agent}"' for agent in np.unique(own.agent))
                     parts.insert(0, f"{self.original.agents.column} is {agents}")
                 found.append(
@@ -90,37 +92,37 @@ class Imitation:
         )
 
     def _parts(self) -> Iterator[tuple[str, Episodes]]:
-        """Each decider that acts in these episodes, and its own."""
+        """Each subpolicy that acts in these episodes, and its own."""
         if self.episodes.agent is None:
             yield self.original.name_for(), self.episodes
             return
         for name, places in self.original.agents.route(self.episodes.agent.tolist()).items():
             yield name, self.episodes.take(np.array(places))
 
-    def _imitating(self, decider: Decider, episodes: Episodes) -> Decider:
-        is_plain = isinstance(decider.coding, RawCoding)
+    def _imitating(self, subpolicy: Subpolicy, episodes: Episodes) -> Subpolicy:
+        is_plain = isinstance(subpolicy.coding, RawCoding)
         if (
             not self.depth
             and not is_plain
-            and rules_of(decider, CodedRows(episodes, decider.coding))
+            and rules_of(subpolicy, CodedRows(episodes, subpolicy.coding))
         ):
-            return decider
+            return subpolicy
         features = episodes.spec.features
         if not is_plain:
-            known = {feature.name for feature in decider.coding.features}
+            known = {feature.name for feature in subpolicy.coding.features}
             features = tuple(feature for feature in features if feature.name in known)
-        actions = decider.coding.actions
+        actions = subpolicy.coding.actions
         spec = LogSpec(features=tuple(f for f in features if f.kind != "image"), actions=actions)
         rows = CodedRows(episodes, Statistics.of(episodes, spec, 0).coding(spec), self.seed)
-        acting = Policy({DEFAULT: decider.with_rule(explore=0.0)})
+        acting = Policy({DEFAULT: subpolicy.with_rule(explore=0.0)})
         chosen, grower = choices(acting, episodes, self.seed), Grower(rows, self.depth or DEPTH)
         if isinstance(actions, ContinuousActions):
             grid = np.unique(np.quantile(chosen, np.linspace(0, 1, 65), method="nearest"))
             tree = grower.grow(-np.abs(chosen - grid), _LEAST_GAIN * chosen.std())
-            return Decider(
+            return Subpolicy(
                 rows.coding,
                 (Component(Grid.over(Regression(tree), grid, actions)),),
-                decider.explore,
+                subpolicy.explore,
             )
         tree = grower.grow(chosen, _LEAST_GAIN)
-        return Decider(rows.coding, (Component(Regression(tree)),), decider.explore)
+        return Subpolicy(rows.coding, (Component(Regression(tree)),), subpolicy.explore)

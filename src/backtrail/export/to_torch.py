@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backtrail.policy import Decider, Grid, Regression, Scorer, WeightedSum
-from backtrail.policy.baselines import Fixed
+from backtrail.policy import Grid, Regression, Scorer, Subpolicy, WeightedSum
+from backtrail.policy.baselines import FixedDistribution
 from backtrail.policy.parser import RowParser
 from backtrail.policy.scorer import NETWORK, Arrays
 
@@ -16,19 +16,19 @@ Tensors = dict[str, Tensor]
 
 
 class TorchPolicy(nn.Module):  # type: ignore[misc]
-    """A decider's scorers and its acting rule. It takes what `encode` gives.
+    """A subpolicy's scorers and its acting rule. It takes what `encode` gives.
 
     Its networks are in `actors`.
     """
 
-    def __init__(self, decider: Decider, parser: RowParser) -> None:
+    def __init__(self, subpolicy: Subpolicy, parser: RowParser) -> None:
         super().__init__()
         self.actors = nn.ModuleList()
         # It moves with the module, and so shows the device even where there is no network.
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
-        self.coding, self.views, self.rule = decider.coding, decider.views, decider.rule
-        self._decider, self._parser = decider, parser
-        self._scorers = [self._translated(scorer) for scorer in decider.scorers]
+        self.coding, self.views, self.rule = subpolicy.coding, subpolicy.views, subpolicy.rule
+        self._subpolicy, self._parser = subpolicy, parser
+        self._scorers = [self._translated(scorer) for scorer in subpolicy.scorers]
         self.eval()
 
     def _translated(self, scorer: Any) -> Scorer:
@@ -42,7 +42,9 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
             return replace(scorer, scorers=tuple(map(self._translated, scorer.scorers)))
         if isinstance(scorer, Grid):
             return replace(scorer, scorer=self._translated(scorer.scorer))
-        return scorer if isinstance(scorer, Regression | Fixed) else _ThroughNumPy(scorer)
+        return (
+            scorer if isinstance(scorer, Regression | FixedDistribution) else _ThroughNumPy(scorer)
+        )
 
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensors:
         """Raw rows as coded columns. A policy with memory takes the `views` of these."""
@@ -62,8 +64,8 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
         """
         with self._anchor.device:
             steps = [scorer.step for scorer in self._scorers]
-            outputs, after = self._decider.outputs(inputs, state or {}, allowed, steps)
-            outputs = self._decider.offset(outputs)
+            outputs, after = self._subpolicy.outputs(inputs, state or {}, allowed, steps)
+            outputs = self._subpolicy.offset(outputs)
             main = outputs[self.rule.shares.index(max(self.rule.shares))]
             if self.coding.actions.kind == "discrete":
                 return main | {"probabilities": self.rule.probabilities(outputs, allowed)}, after

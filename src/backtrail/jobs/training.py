@@ -127,7 +127,7 @@ def train_from(
         if isinstance(source, Logs):
             logs = source
         elif start is not None:
-            spec = next(iter(start.deciders.values())).spec
+            spec = next(iter(start.subpolicies.values())).spec
             logs = machines.read_for(
                 source, start.read_options, spec, reading, memory=options.memory
             )

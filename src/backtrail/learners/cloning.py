@@ -6,7 +6,7 @@ from backtrail.learners.record import learned_from
 from backtrail.learners.sample import sample_users
 from backtrail.learners.values import needs_network, rows_by_policy
 from backtrail.logs import Logs
-from backtrail.policy import Component, Decider, Policy, Regression
+from backtrail.policy import Component, Policy, Regression, Subpolicy
 from backtrail.spec import TrainOptions
 
 _MOST_BOOSTED = 32
@@ -20,7 +20,7 @@ def clone_logger(logs: Logs, options: TrainOptions) -> Policy | None:
     """
     if logs.spec.actions.kind != "discrete" or needs_network(logs.spec, options):
         return None
-    sample, deciders = sample_users(logs, options.memory), {}
+    sample, subpolicies = sample_users(logs, options.memory), {}
     policy_of: dict[str, str] = {}
     for name, agents, rows in rows_by_policy(sample, options):
         if rows.allowed is not None:
@@ -30,8 +30,8 @@ def clone_logger(logs: Logs, options: TrainOptions) -> Policy | None:
             if rows.options <= _MOST_BOOSTED
             else rows.constant(np.log(rows.counts + 0.5))
         )
-        deciders[name] = Decider(rows.coding, (Component(Regression(model), sample=True),))
+        subpolicies[name] = Subpolicy(rows.coding, (Component(Regression(model), sample=True),))
         policy_of |= dict.fromkeys(agents, name)
     record = {"algorithm": "clone", "rows": logs.rows, "updates": 0}
-    policy = Policy(deciders, policy_of, logs.options, options.gamma, training=record)
+    policy = Policy(subpolicies, policy_of, logs.options, options.gamma, training=record)
     return learned_from(policy, sample)

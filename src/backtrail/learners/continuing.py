@@ -7,26 +7,26 @@ import numpy as np
 from backtrail.learners.rows import CodedRows
 from backtrail.policy import Grid, Policy, Regression
 from backtrail.policy.scorer import NETWORK
-from backtrail.regression import Model
+from backtrail.regression import AdditiveModel
 
 _MOST_FORESTS = 40
 _SAMPLE = slice(2000)
 
 
 def holds_network(policy: Policy | None) -> bool:
-    deciders = policy.deciders.values() if policy else ()
-    return any(scorer.kind == NETWORK for decider in deciders for scorer in decider.scorers)
+    subpolicies = policy.subpolicies.values() if policy else ()
+    return any(scorer.kind == NETWORK for subpolicy in subpolicies for scorer in subpolicy.scorers)
 
 
-def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> Model | None:
+def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> AdditiveModel | None:
     """With an output for each of the rows' options. New labels are taken to be average.
 
     None if most of the rows are ones that it learned from, since they would flatter it and hold
     what it knows.
     """
-    if start is None or name not in start.deciders:
+    if start is None or name not in start.subpolicies:
         return None
-    scorer = start.deciders[name].components[0].scorer
+    scorer = start.subpolicies[name].components[0].scorer
     regression = scorer.scorer if isinstance(scorer, Grid) else scorer
     is_known = np.isin(rows.episodes.identity, start.trained_on).mean() > 0.5
     if is_known or not isinstance(regression, Regression):
@@ -39,7 +39,7 @@ def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> Model | 
     return model.times(np.pad(own, ((0, 0), (0, rows.options - model.outputs))))
 
 
-def _pruned(model: Model, rows: CodedRows) -> Model:
+def _pruned(model: AdditiveModel, rows: CodedRows) -> AdditiveModel:
     """The forests that matter least become their means, so that nightly runs do not pile them up."""
     if len(model.forests) <= _MOST_FORESTS:
         return model

@@ -23,7 +23,7 @@ from backtrail.learners.stack import (
     fit_stack,
 )
 from backtrail.learners.trees import boost_folds
-from backtrail.regression import Model, fit_ridge, fit_sparse, weighted_sum
+from backtrail.regression import AdditiveModel, fit_ridge, fit_sparse, weighted_sum
 
 _DEGREE = 6
 _PERSONAL_DEGREE = 3
@@ -63,7 +63,7 @@ class DoseResponse:
     """The outcome less what is usual in its state."""
     weight: Column
 
-    def constant(self, fold: int | None) -> Model:
+    def constant(self, fold: int | None) -> AdditiveModel:
         """One curve for all. Coefficients past the square are shrunk, since they bend its ends."""
         weight, surprise = self.weight * (self.rows.fold != fold), self.basis.surprise
         gram = surprise.T * weight @ surprise
@@ -73,7 +73,7 @@ class DoseResponse:
         found[2:] *= np.maximum(1 - 2 * noise / (found**2 + 1e-100), 0)[2:]
         return self.rows.constant(found)
 
-    def linear(self, regress: Callable[..., Model], fold: int | None) -> Model:
+    def linear(self, regress: Callable[..., AdditiveModel], fold: int | None) -> AdditiveModel:
         rows, terms = self.rows, [self.constant(fold)]
         left = self.residual - self.basis.surprise @ terms[0].intercept
         for column, placed in self._personal:
@@ -83,7 +83,7 @@ class DoseResponse:
             terms.append(model.times(placed))
         return weighted_sum((1, term) for term in terms)
 
-    def trees(self) -> list[Model]:
+    def trees(self) -> list[AdditiveModel]:
         rows, models = self.rows, [self.constant(fold) for fold in range(FOLDS)]
         left = self.residual - self.basis.surprise @ self.constant(None).intercept
         for column, placed in self._personal:
@@ -107,7 +107,9 @@ def _ratio(left: Column, surprise: Column) -> Column:
     return np.divide(left, surprise, out=np.zeros(len(left)), where=np.abs(surprise) > 1e-6)
 
 
-def stack_doses(response: DoseResponse, kinds: Collection[str], earlier: Model | None) -> Stack:
+def stack_doses(
+    response: DoseResponse, kinds: Collection[str], earlier: AdditiveModel | None
+) -> Stack:
     """The stack has an output for each dose of the grid."""
     members = [Member(CONSTANT, CONSTANT, response.constant)]
     if response.rows.x.shape[1]:

@@ -21,7 +21,7 @@ from backtrail.learners.stack import (
     fit_stack,
 )
 from backtrail.learners.trees import boost_folds
-from backtrail.regression import Lookup, Model, fit_ridge, fit_sparse, weighted_sum
+from backtrail.regression import AdditiveModel, Lookup, fit_ridge, fit_sparse, weighted_sum
 
 _FEWEST_ROWS = 20
 """An action with fewer gets no model of its own."""
@@ -94,7 +94,9 @@ class Advantages:
         return gains
 
 
-def stack_labels(advantages: Advantages, kinds: Collection[str], earlier: Model | None) -> Stack:
+def stack_labels(
+    advantages: Advantages, kinds: Collection[str], earlier: AdditiveModel | None
+) -> Stack:
     rows = advantages.rows
     members = [Member(CONSTANT, CONSTANT, partial(_constant, advantages))]
     if rows.x.shape[1] and advantages.actions > 1:
@@ -136,11 +138,13 @@ def _means(advantages: Advantages, fold: int | None) -> Column:
     return shrunk_means(means, counts, weight @ surprise**2 / max(weight.sum(), 1e-100) + 1e-100)
 
 
-def _constant(advantages: Advantages, fold: int | None) -> Model:
+def _constant(advantages: Advantages, fold: int | None) -> AdditiveModel:
     return advantages.rows.constant(_means(advantages, fold))
 
 
-def _linear(regress: Callable[..., Model], advantages: Advantages, fold: int | None) -> Model:
+def _linear(
+    regress: Callable[..., AdditiveModel], advantages: Advantages, fold: int | None
+) -> AdditiveModel:
     """The DR-learner: a regression of each action's scores on the features."""
     rows, contrasts = advantages.rows, advantages.contrasts
     x, weight = rows.x[: len(rows)], advantages.weight * (advantages.rows.fold != fold)
@@ -155,7 +159,7 @@ def _linear(regress: Callable[..., Model], advantages: Advantages, fold: int | N
     return weighted_sum((1, term) for term in terms)
 
 
-def _level_effects(rows: CodedRows, category: int, y: Column, weight: Column) -> Model:
+def _level_effects(rows: CodedRows, category: int, y: Column, weight: Column) -> AdditiveModel:
     """A random effect of each level of a category on each column of y."""
     codes, lookups = rows.categories[: len(rows), category], []
     counts = np.bincount(codes, weight > 0)
@@ -164,7 +168,7 @@ def _level_effects(rows: CodedRows, category: int, y: Column, weight: Column) ->
         effects = _random_effects(means, counts, weight @ column**2 / max(weight.sum(), 1e-100))
         lookups.append(Lookup(category, effects.astype(np.float32)))
     linear = np.vstack([np.zeros((rows.numbers.shape[1], y.shape[1])), np.eye(y.shape[1])])
-    return Model(np.zeros(y.shape[1]), linear, (), tuple(lookups))
+    return AdditiveModel(np.zeros(y.shape[1]), linear, (), tuple(lookups))
 
 
 def _random_effects(means: Column, counts: Column, variance: float) -> Column:
@@ -174,7 +178,7 @@ def _random_effects(means: Column, counts: Column, variance: float) -> Column:
     return np.asarray(means * counts * between / (counts * between + variance + 1e-100))
 
 
-def _ridge_by_action(advantages: Advantages, fold: int | None) -> Model:
+def _ridge_by_action(advantages: Advantages, fold: int | None) -> AdditiveModel:
     """The T-learner: a regression of the outcome on each action's own rows."""
     rows, intercept = advantages.rows, _means(advantages, fold)
     linear = np.zeros((rows.x.shape[1], advantages.actions))
@@ -182,10 +186,10 @@ def _ridge_by_action(advantages: Advantages, fold: int | None) -> Model:
         if len(own := own[rows.fold[own] != fold]) >= _FEWEST_ROWS:
             model = fit_ridge(rows.x[own], advantages.taken[own], advantages.balance[own])
             intercept[action], linear[:, action] = model.intercept[0], model.linear[:, 0]
-    return Model(intercept, linear).reading(rows.lookups)
+    return AdditiveModel(intercept, linear).reading(rows.lookups)
 
 
-def _trees(advantages: Advantages) -> list[Model]:
+def _trees(advantages: Advantages) -> list[AdditiveModel]:
     """With two actions, trees of their one contrast, which all rows inform. Else, trees by action."""
     rows, scores, one_hot = advantages.rows, advantages.scores, np.eye(advantages.actions)
     means = [_means(advantages, fold) for fold in range(FOLDS)]
@@ -209,7 +213,7 @@ def _trees(advantages: Advantages) -> list[Model]:
     return models
 
 
-def _leaning(advantages: Advantages, fold: int | None) -> Model:
+def _leaning(advantages: Advantages, fold: int | None) -> AdditiveModel:
     """A multiple of the logger's logits. A good logger's choices say more than its rewards do."""
     rows = advantages.rows
     found = rows.predict(rows.logger, slice(len(rows)))
@@ -220,7 +224,7 @@ def _leaning(advantages: Advantages, fold: int | None) -> Model:
     return weighted_sum(terms)
 
 
-def _table(advantages: Advantages, fold: int | None) -> Model:
+def _table(advantages: Advantages, fold: int | None) -> AdditiveModel:
     """Each state's own advantages, where states are few."""
     states, action = advantages.rows.states, np.maximum(advantages.action, 0)
     assert states is not None

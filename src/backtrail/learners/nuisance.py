@@ -6,12 +6,14 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.rows import FOLDS, CodedRows
-from backtrail.regression import Model, fit_boosting, fit_ridge, weighted_sum
+from backtrail.regression import AdditiveModel, fit_boosting, fit_ridge, weighted_sum
 
 _QUICK: dict[str, Any] = {"learning_rate": 0.25, "max_iter": 80, "n_iter_no_change": 5}
 
 
-def regress(x: Column, y: Column, weight: Column, held_out: Column, boost: bool = True) -> Model:
+def regress(
+    x: Column, y: Column, weight: Column, held_out: Column, boost: bool = True
+) -> AdditiveModel:
     """Ridge, and then trees for what it leaves. The held-out rows only say when to stop."""
     ridge = fit_ridge(x, y, weight * ~held_out)
     if not boost or not held_out.any():

@@ -8,7 +8,7 @@ from backtrail.episodes import Column, discounted_sums, step_discounts
 from backtrail.episodes.targets import value_range
 from backtrail.learners.nuisance import regress
 from backtrail.learners.rows import CodedRows
-from backtrail.regression import Model
+from backtrail.regression import AdditiveModel
 
 _ITERATIONS = 5
 _TRACE = 0.6
@@ -30,7 +30,9 @@ def is_tabular(rows: CodedRows) -> bool:
 class Planner:
     """The value of each state under the best policy, for one reward."""
 
-    def __init__(self, rows: CodedRows, reward: Column, gamma: float, untried: Model) -> None:
+    def __init__(
+        self, rows: CodedRows, reward: Column, gamma: float, untried: AdditiveModel
+    ) -> None:
         """`reward` is NaN where it is unknown."""
         episodes = rows.episodes
         self._rows, self._reward = rows, reward
@@ -115,7 +117,7 @@ class Planner:
         return values, usual[state] + table[state, rows.group]
 
 
-def _open_groups(rows: CodedRows, untried: Model) -> Column:
+def _open_groups(rows: CodedRows, untried: AdditiveModel) -> Column:
     """For each observation, the groups of actions that are allowed and, if any is, tried."""
     groups = range(rows.group_of.max() + 1)
     parts = []

@@ -18,7 +18,7 @@ from backtrail.learners.planning import Planner, is_tabular, looks_ahead
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.stack import CONSTANT, TABLE, TREES, Stack
 from backtrail.learners.support import never_taken, untried
-from backtrail.regression import Model, weighted_sum
+from backtrail.regression import AdditiveModel, weighted_sum
 from backtrail.spec import DiscreteActions
 
 MOST_PERSONALISED = 100
@@ -55,7 +55,7 @@ class Problem:
         return looks_ahead(self.rows, self.gamma)
 
     @cached_property
-    def untried(self) -> Model:
+    def untried(self) -> AdditiveModel:
         if not self.kinds:
             return never_taken(self.rows)
         return untried(self.rows, by_state=self.looks_ahead and is_tabular(self.rows))
@@ -68,14 +68,14 @@ class Problem:
             return episodes.reward
         return np.where(episodes.observed, episodes.reward, np.nan)
 
-    def fit(self, outcome: Column, earlier: Model | None = None) -> Stack:
+    def fit(self, outcome: Column, earlier: AdditiveModel | None = None) -> Stack:
         """Each option's value for an outcome of each row, if it is maximised from then on."""
         known = ~np.isnan(outcome) * self.rows.weight
         level = float(known @ np.nan_to_num(outcome) / max(known.sum(), 1e-100))
         fit = self._fit_labels if self.rows.grid is None else self._fit_doses
         return fit(self.target(outcome), earlier).plus(level)
 
-    def always(self, stack: Stack) -> Model:
+    def always(self, stack: Stack) -> AdditiveModel:
         """The value of taking each option at every step.
 
         The stack's values assume the best play afterwards, so they stand only for single decisions,
@@ -90,7 +90,7 @@ class Problem:
         values = [study.compare(study.choosing("always", each)).value.value for each in chances]
         return rows.constant(np.array(values))
 
-    def avoiding_untried(self, model: Model) -> Model:
+    def avoiding_untried(self, model: AdditiveModel) -> AdditiveModel:
         """With actions put last wherever the log never tried them."""
         spread = np.ptp(self.rows.predict(model, slice(2000)), axis=1).max()
         return weighted_sum([(1, model), (-2 * spread or -1, self.untried)])
@@ -151,7 +151,7 @@ class Problem:
             allowed=None if rows.allowed is None else rows.allowed[: len(rows), labels],
         )
 
-    def _fit_labels(self, target: Column, earlier: Model | None) -> Stack:
+    def _fit_labels(self, target: Column, earlier: AdditiveModel | None) -> Stack:
         rows, advantages = self.rows, self.advantages(target)
         if advantages.actions == rows.options:
             stack = stack_labels(advantages, self._kinds_used, earlier)
@@ -169,7 +169,7 @@ class Problem:
     def _dose_basis(self) -> DoseBasis:
         return DoseBasis.of(self.rows)
 
-    def _fit_doses(self, target: Column, earlier: Model | None) -> Stack:
+    def _fit_doses(self, target: Column, earlier: AdditiveModel | None) -> Stack:
         rows, y = self.rows, np.nan_to_num(target)
         weight = rows.weight * ~np.isnan(target)
         usual = cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, self._boosts)

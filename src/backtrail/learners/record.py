@@ -22,7 +22,7 @@ def finished(
         "updates": 0,
         "global_step": start.training.get("global_step", 0) if start else 0,
         "updates_per_second": 0.0,
-        "parameters": sum(s.parameters for d in policy.deciders.values() for s in d.scorers),
+        "parameters": sum(s.parameters for d in policy.subpolicies.values() for s in d.scorers),
         "options": options.model_dump(mode="json", exclude_unset=True),
         **policy.training,
         "seconds": seconds,

@@ -9,7 +9,7 @@ from backtrail.coding import CATEGORIES, NUMBERS, Coding
 from backtrail.episodes import Column, Episodes
 from backtrail.episodes.hashing import mix, unit_interval
 from backtrail.learners.states import States
-from backtrail.regression import Lookup, Model, design, fit_classifier, indicators
+from backtrail.regression import AdditiveModel, Lookup, design, fit_classifier, indicators
 
 FOLDS = 3
 MOST_INDICATORS = 32
@@ -73,7 +73,7 @@ class CodedRows:
     def states(self) -> States | None:
         return States.find(self.numbers, self.categories)
 
-    def predict(self, model: Model, chosen: Column | slice = slice(None)) -> Column:
+    def predict(self, model: AdditiveModel, chosen: Column | slice = slice(None)) -> Column:
         """The model's outputs at these observations."""
         return model(self.numbers[chosen], self.categories[chosen])
 
@@ -82,8 +82,8 @@ class CodedRows:
         step = max(2**20 // self.options, 1)
         return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
-    def constant(self, values: Column) -> Model:
-        return Model.constant(values, self.numbers.shape[1])
+    def constant(self, values: Column) -> AdditiveModel:
+        return AdditiveModel.constant(values, self.numbers.shape[1])
 
     @cached_property
     def users(self) -> Column:
@@ -159,7 +159,7 @@ class CodedRows:
         return bool(np.allclose(propensity, of_label[self.action]) and of_label.sum() < 1.01)
 
     @cached_property
-    def logger(self) -> Model:
+    def logger(self) -> AdditiveModel:
         """The logits of the labels' chances, by boosted trees. Labels must be few."""
         sample = np.random.default_rng(self.seed).permutation(len(self))[:_LOGGER_ROWS]
         x, action, weight, users = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.rows import FOLDS, CodedRows
-from backtrail.regression import Model, stacking_weights, weighted_sum
+from backtrail.regression import AdditiveModel, stacking_weights, weighted_sum
 
 CONSTANT, LINEAR, TREES, TABLE = "constant", "linear", "trees", "table"
 EARLIER, STACK = "earlier policy", "stack"
@@ -20,15 +20,15 @@ class Member:
 
     name: str
     kind: str
-    fit: Callable[[int | None], Model]
+    fit: Callable[[int | None], AdditiveModel]
     """Without the rows of that fold, or for None on all rows."""
 
 
-def averaged(by_fold: Callable[[], list[Model]]) -> Callable[[int | None], Model]:
+def averaged(by_fold: Callable[[], list[AdditiveModel]]) -> Callable[[int | None], AdditiveModel]:
     """A `fit` for trees, which need held-out rows to stop: for all rows, the mean over the folds."""
     by_fold = cache(by_fold)
 
-    def fit(fold: int | None) -> Model:
+    def fit(fold: int | None) -> AdditiveModel:
         if fold is None:
             return weighted_sum((1 / FOLDS, model) for model in by_fold())
         return by_fold()[fold]
@@ -38,7 +38,7 @@ def averaged(by_fold: Callable[[], list[Model]]) -> Callable[[int | None], Model
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    model: Model
+    model: AdditiveModel
     weights: Mapping[str, float]
     """By member."""
     kinds: Mapping[str, str]

@@ -6,7 +6,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import mix
-from backtrail.regression import Lookup, Model, design, grow_tree
+from backtrail.regression import AdditiveModel, Lookup, design, grow_tree
 
 _MOST_STATES = 2000
 _FEWEST_VISITS = 10
@@ -56,10 +56,12 @@ class States:
         between = max(excess / max(counts.sum(), 1), within / _MOST_PRIOR_ROWS)
         return np.asarray((means - usual) * counts * between / (counts * between + within + 1e-100))
 
-    def model(self, table: Column) -> Model:
+    def model(self, table: Column) -> AdditiveModel:
         """A tree that gives each state its row of the table, and a new state a neighbour's."""
         codes = [np.arange(most + 1, dtype=np.float32) for most in self.categories.max(axis=0)]
         lookups = [Lookup(category, table) for category, table in enumerate(codes)]
         x = design(self.numbers, self.categories, lookups)
-        nothing = Model.constant(np.zeros(table.shape[1]), x.shape[1])
-        return Model(nothing.intercept, nothing.linear, (grow_tree(x, table),)).reading(lookups)
+        nothing = AdditiveModel.constant(np.zeros(table.shape[1]), x.shape[1])
+        return AdditiveModel(nothing.intercept, nothing.linear, (grow_tree(x, table),)).reading(
+            lookups
+        )

@@ -6,19 +6,19 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
-from backtrail.regression import Model, grow_tree, weighted_sum
+from backtrail.regression import AdditiveModel, grow_tree, weighted_sum
 
 _SAMPLE = 20_000
 _EXPECTED, _FEWEST = 20, 3
 _FEWEST_IN_STATE = 10
 
 
-def never_taken(rows: CodedRows) -> Model:
+def never_taken(rows: CodedRows) -> AdditiveModel:
     """1 for a label that no row has, and else 0."""
     return rows.constant((rows.counts == 0) * float(rows.grid is None))
 
 
-def untried(rows: CodedRows, by_state: bool) -> Model:
+def untried(rows: CodedRows, by_state: bool) -> AdditiveModel:
     """Above 0 for an action in states where it has next to no rows, and else 0.
 
     `by_state` asks for the stricter rule of a table, which needs `rows.states`.
@@ -29,7 +29,7 @@ def untried(rows: CodedRows, by_state: bool) -> Model:
     return weighted_sum([(1, never), (1, _by_state(rows) if by_state else _by_region(rows))])
 
 
-def _by_state(rows: CodedRows) -> Model:
+def _by_state(rows: CodedRows) -> AdditiveModel:
     """As in SPIBB: fewer than 10 rows in a state, and under a tenth of its commonest action's."""
     assert rows.states is not None
     counts = rows.states.sums(rows.group, rows.group_of.max() + 1, rows.weight > 0)
@@ -37,7 +37,7 @@ def _by_state(rows: CodedRows) -> Model:
     return rows.states.model((counts < fewest) * 1.0).times(_members(rows))
 
 
-def _by_region(rows: CodedRows) -> Model:
+def _by_region(rows: CodedRows) -> AdditiveModel:
     """A tree finds the regions in which the logger acted differently.
 
     An action is untried in one if chance alone would have given it 20 rows, and it has under 3.
@@ -56,7 +56,7 @@ def _by_region(rows: CodedRows) -> Model:
     np.add.at(found, (tree.leaves(x)[:, 0], rows.group), 1)
     expected = found.sum(axis=1, keepdims=True) * taken.mean(axis=0)
     is_untried = (expected >= _EXPECTED) & (found < _FEWEST)
-    nothing = Model.constant(np.zeros(rows.options), x.shape[1])
+    nothing = AdditiveModel.constant(np.zeros(rows.options), x.shape[1])
     forests = (replace(tree, value=is_untried * 1.0, loadings=members),) if is_untried.any() else ()
     return replace(nothing, forests=forests).reading(rows.lookups)
 

@@ -4,24 +4,24 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.rows import FOLDS, CodedRows
-from backtrail.regression import Model, first_rounds, fit_boosting, rounds_of
+from backtrail.regression import AdditiveModel, first_rounds, fit_boosting, rounds_of
 
 _SMALL, _LARGE = 4, 16
 """Leaves in a tree."""
 _MANY_ROUNDS = 30
 
 
-def boost_folds(rows: CodedRows, chosen: Column, y: Column, weight: Column) -> list[Model]:
+def boost_folds(rows: CodedRows, chosen: Column, y: Column, weight: Column) -> list[AdditiveModel]:
     """For each fold, trees for y that were grown on the other folds' share of the `chosen` rows.
 
     Small trees find a weak signal best, so large ones are tried only if small ones keep improving.
     """
     x, y, weight, folds = (each[chosen] for each in (rows.x, y, weight, rows.fold))
 
-    def fit(fold: int, leaves: int) -> Model:
+    def fit(fold: int, leaves: int) -> AdditiveModel:
         return fit_boosting(x, y, weight, held_out=folds == fold, max_leaf_nodes=leaves)
 
-    def error(model: Model) -> float:
+    def error(model: AdditiveModel) -> float:
         return float(weight[folds == 0] @ (model.predict(x[folds == 0])[:, 0] - y[folds == 0]) ** 2)
 
     if len(np.unique(folds[weight > 0])) < FOLDS:

@@ -17,8 +17,8 @@ from backtrail.learners.rules import RULES, depth_of, fit_rules, rules_of
 from backtrail.learners.sample import sample_users
 from backtrail.learners.stack import CONSTANT, LINEAR, TABLE, TREES
 from backtrail.logs import Logs
-from backtrail.policy import Component, Decider, Grid, Policy, Regression, Scorer
-from backtrail.regression import Model
+from backtrail.policy import Component, Grid, Policy, Regression, Scorer, Subpolicy
+from backtrail.regression import AdditiveModel
 from backtrail.replay.groups import find_groups
 from backtrail.spec import ContinuousActions, LogSpec, OptionError, TrainOptions, spell, warn
 
@@ -58,7 +58,7 @@ def fit_values(
     limits = limits_of(options)
     depth = depth_of(options.set) if options.algorithm == RULES else None
     sample, kinds = sample_users(logs, options.memory), KINDS.get(options.algorithm, _ALL_KINDS)
-    deciders = dict(start.deciders) if start else {}
+    subpolicies = dict(start.subpolicies) if start else {}
     policy_of = dict(start.policy_of) if start else {}
     record: dict[str, Any] = {"training_rows": sample.rows, "candidates": []}
     for name, agents, rows in rows_by_policy(sample, options, start):
@@ -68,7 +68,7 @@ def fit_values(
                 problem.reward, earlier_values(start, name, rows) if kinds else None
             )
             if limits:
-                decider = meet_limits(
+                subpolicy = meet_limits(
                     problem,
                     stack,
                     limits,
@@ -78,19 +78,19 @@ def fit_values(
                     strict=not is_stage,
                 )
             elif depth:
-                decider = _greedy(rows, fit_rules(problem, stack, depth))
+                subpolicy = _greedy(rows, fit_rules(problem, stack, depth))
             else:
                 model = stack.model if kinds else problem.always(stack)
-                decider = _greedy(rows, problem.avoiding_untried(model))
-        deciders[name] = decider
+                subpolicy = _greedy(rows, problem.avoiding_untried(model))
+        subpolicies[name] = subpolicy
         policy_of |= dict.fromkeys(agents, name)
         prefix = f"{name}: " if options.policy_of else ""
         record["candidates"] += stack_rows(stack, rows.episodes.sign, prefix)
         if depth:
-            record["rules"] = [*record.get("rules", ()), *(rules_of(decider, rows) or ())]
+            record["rules"] = [*record.get("rules", ()), *(rules_of(subpolicy, rows) or ())]
     if depth:
         del record["candidates"]
-    return learned_from(Policy(deciders, policy_of, training=record), sample)
+    return learned_from(Policy(subpolicies, policy_of, training=record), sample)
 
 
 def _check(spec: LogSpec, options: TrainOptions) -> None:
@@ -113,8 +113,8 @@ def rows_by_policy(
     for name, group in find_groups(logs, present).items():
         episodes = _with_time(group.select(logs.load()))
         statistics = Statistics.of(episodes, group.spec, options.gamma)
-        if start is not None and name in start.deciders:
-            coding = statistics.extend(start.deciders[name].coding, group.spec)
+        if start is not None and name in start.subpolicies:
+            coding = statistics.extend(start.subpolicies[name].coding, group.spec)
             episodes = with_actions(episodes, coding.actions)
         else:
             coding = statistics.coding(group.spec)
@@ -130,11 +130,11 @@ def _with_time(episodes: Episodes) -> Episodes:
     return episodes
 
 
-def _greedy(rows: CodedRows, model: Model) -> Decider:
+def _greedy(rows: CodedRows, model: AdditiveModel) -> Subpolicy:
     # If the policy samples, the best action's usual lead gives it e times the middle one's chance.
     values = rows.predict(model, slice(2000))
     lead = float(np.mean(values.max(axis=1) - np.median(values, axis=1)))
     scorer: Scorer = Regression(model, temperature=lead or 1.0)
     if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
         scorer = Grid.over(scorer, rows.grid, actions)
-    return Decider(rows.coding, (Component(scorer),))
+    return Subpolicy(rows.coding, (Component(scorer),))

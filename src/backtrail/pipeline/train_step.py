@@ -96,7 +96,9 @@ class TrainStep:
             "algorithm": policy.training.get("chosen", policy.training["algorithm"]),
             "policy_version": policy.version,
         }
-        used = {f.name for decider in policy.deciders.values() for f in decider.spec.features}
+        used = {
+            f.name for subpolicy in policy.subpolicies.values() for f in subpolicy.spec.features
+        }
         watched = {*used, logs.options.reward} - {*self.config.promotion.ignore_changes}
         findings = [finding.message for finding in findings_of(logs)]
         return {

@@ -88,8 +88,8 @@ class Windows:
 
 def spec_of(policy: Policy | None) -> LogSpec | None:
     """Several policies each know only their own agents' columns."""
-    deciders = list(policy.deciders.values()) if policy else []
-    return deciders[0].spec if len(deciders) == 1 else None
+    subpolicies = list(policy.subpolicies.values()) if policy else []
+    return subpolicies[0].spec if len(subpolicies) == 1 else None
 
 
 def columns_of(folder: Path, parts: Sequence[Part], periods: range) -> list[str]:

@@ -5,7 +5,6 @@ Only `compiled` and `direct` import JAX, and only a network that needs them impo
 
 from backtrail.policy.agents import DEFAULT
 from backtrail.policy.carried import LearnerState
-from backtrail.policy.decider import Component, Decider
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.folder import check_writable, is_policy
 from backtrail.policy.network import Network
@@ -14,11 +13,11 @@ from backtrail.policy.policy import Policy, load, mix
 from backtrail.policy.policy_like import PolicyLike, as_policy, column_of, is_baseline, name_of
 from backtrail.policy.scorer import Scorer, register_scorer
 from backtrail.policy.scorers import Grid, Regression, WeightedSum
+from backtrail.policy.subpolicy import Component, Subpolicy
 
 __all__ = [
     "DEFAULT",
     "Component",
-    "Decider",
     "Distribution",
     "Grid",
     "LearnerState",
@@ -28,6 +27,7 @@ __all__ = [
     "Regression",
     "RowError",
     "Scorer",
+    "Subpolicy",
     "WeightedSum",
     "as_policy",
     "check_writable",

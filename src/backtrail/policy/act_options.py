@@ -69,7 +69,7 @@ class ActOptions:
         action = within_quotas(
             decisions.action, preference, self._quotas, self._policy.spec.actions
         )
-        draws = not all(decider.rule.certain for decider in self._policy.deciders.values())
+        draws = not all(subpolicy.rule.certain for subpolicy in self._policy.subpolicies.values())
         if draws and (action != decisions.action).any():
             warn(
                 "This policy draws at random and at-most moved some rows, so no propensity is known."
@@ -86,7 +86,7 @@ def _check_discrete(policy: Agents, option: str, reason: str) -> None:
 
 def _check_values(policy: Agents, training: Mapping[str, Any]) -> None:
     learned_values = training.get("algorithm") in _Q_LEARNERS
-    for component in (c for decider in policy.deciders.values() for c in decider.components):
+    for component in (c for subpolicy in policy.subpolicies.values() for c in subpolicy.components):
         scorer = component.scorer
         if scorer.sample or (scorer.kind == NETWORK and not learned_values):
             raise OptionError(
@@ -96,7 +96,7 @@ def _check_values(policy: Agents, training: Mapping[str, Any]) -> None:
 
 
 def _check_independent(policy: Agents, probabilities: bool) -> None:
-    if any(decider.sees_actions for decider in policy.deciders.values()):
+    if any(subpolicy.sees_actions for subpolicy in policy.subpolicies.values()):
         raise OptionError(
             "This policy sees its earlier actions, so at-most cannot change them afterwards."
         )

@@ -27,12 +27,12 @@ class Acting:
     """What `act` works out once for a policy."""
 
     def __init__(self, policy: Agents) -> None:
-        self.policy, options, deciders = policy, policy.read_options, policy.deciders.values()
+        self.policy, options, subpolicies = policy, policy.read_options, policy.subpolicies.values()
         self.output = OutputColumns(policy.spec.actions, options, ReadOptions())
-        self.has_memory, self.first = policy.has_memory, next(iter(policy.deciders))
+        self.has_memory, self.first = policy.has_memory, next(iter(policy.subpolicies))
         self.features = policy.spec.features
         self.names = {feature.name for feature in self.features}
-        self.agent = (options.agent or "agent") if len(deciders) > 1 else None
+        self.agent = (options.agent or "agent") if len(subpolicies) > 1 else None
         self.expects_mask = is_set(options.allowed)
         self.allowed = options.allowed if self.expects_mask else None
         # As in a table, a field named after the role needs no flag.
@@ -140,7 +140,7 @@ class Acting:
                     part = self._decide_with(name, [rows[i] for i in places], asked, notes)
                 except RowError as error:
                     raise RowError(places[error.row], error.field, error.problem) from None
-                parts.append((np.array(places), self.policy.deciders[name].coding.actions, part))
+                parts.append((np.array(places), self.policy.subpolicies[name].coding.actions, part))
             decisions = merge(self.output.actions, len(rows), parts, asked.wanted)
         notes.warn()
         return asked.finish(decisions) if asked.wanted else decisions
@@ -148,12 +148,12 @@ class Acting:
     def _decide_with(
         self, name: str, rows: Sequence[Row], asked: ActOptions, notes: RowWarnings
     ) -> Decisions:
-        decider, parser = self.policy.deciders[name], self.policy.parsers[name]
+        subpolicy, parser = self.policy.subpolicies[name], self.policy.parsers[name]
         coded, allowed = parser.encode(rows, notes.unseen), self._mask(parser, rows, notes)
-        if decider.has_memory:
-            return decide(decider, coded, allowed, None, None, asked.rng, asked.wanted)
-        inputs = {name: coded[view.column] for name, view in decider.views.items()}
-        return decider.decide(inputs, {}, allowed, asked.rng, asked.wanted)[0]
+        if subpolicy.has_memory:
+            return decide(subpolicy, coded, allowed, None, None, asked.rng, asked.wanted)
+        inputs = {name: coded[view.column] for name, view in subpolicy.views.items()}
+        return subpolicy.decide(inputs, {}, allowed, asked.rng, asked.wanted)[0]
 
     def _mask(self, parser: RowParser, rows: Sequence[Row], notes: RowWarnings) -> Column | None:
         if self.allowed is None:

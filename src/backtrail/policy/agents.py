@@ -1,4 +1,4 @@
-"""Which decider acts for which agent."""
+"""Which subpolicy acts for which agent."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,29 +8,29 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
-from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import joint_actions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.history import over_episodes
 from backtrail.policy.parser import RowError, RowParser
+from backtrail.policy.subpolicy import Subpolicy
 from backtrail.spec import Feature, LogError, LogSpec, ReadOptions, spell, suggest
 
 DEFAULT = "default"
-"""The name of the decider for every agent that `policy_of` does not list."""
+"""The name of the subpolicy for every agent that `policy_of` does not list."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Agents:
-    """The part of a policy that acts: its deciders, whom each acts for, and how rows are read."""
+    """The part of a policy that acts: its subpolicies, whom each acts for, and how rows are read."""
 
-    deciders: Mapping[str, Decider]
+    subpolicies: Mapping[str, Subpolicy]
     policy_of: Mapping[str, str]
     read_options: ReadOptions
 
     @cached_property
     def spec(self) -> LogSpec:
         """The features and actions of all agents together."""
-        codings = [decider.coding for decider in self.deciders.values()]
+        codings = [subpolicy.coding for subpolicy in self.subpolicies.values()]
         widest: dict[str, Feature] = {}
         for feature in (feature for coding in codings for feature in coding.features):
             if feature.name not in widest or feature.size > widest[feature.name].size:
@@ -40,14 +40,14 @@ class Agents:
 
     @cached_property
     def has_memory(self) -> bool:
-        return any(decider.has_memory for decider in self.deciders.values())
+        return any(subpolicy.has_memory for subpolicy in self.subpolicies.values())
 
     @cached_property
     def parsers(self) -> dict[str, RowParser]:
-        """For each decider, what reads rows that come as dicts."""
+        """For each subpolicy, what reads rows that come as dicts."""
         return {
-            name: RowParser(decider.coding, self.read_options, self.spec.actions)
-            for name, decider in self.deciders.items()
+            name: RowParser(subpolicy.coding, self.read_options, self.spec.actions)
+            for name, subpolicy in self.subpolicies.items()
         }
 
     @property
@@ -56,12 +56,12 @@ class Agents:
         return self.read_options.agent or "agent"
 
     def name_for(self, agent: Any = None) -> str:
-        """The name of the decider that acts for an agent."""
+        """The name of the subpolicy that acts for an agent."""
         name = DEFAULT if agent is None else self.policy_of.get(spell(agent), DEFAULT)
-        if name in self.deciders:
+        if name in self.subpolicies:
             return name
-        if agent is None and len(self.deciders) == 1:
-            return next(iter(self.deciders))
+        if agent is None and len(self.subpolicies) == 1:
+            return next(iter(self.subpolicies))
         if agent is None:
             agents = ", ".join(self.policy_of)
             raise LogError(
@@ -71,7 +71,7 @@ class Agents:
         raise LogError(f"This policy does not act for the agent {spell(agent)!r}. {hint}")
 
     def route(self, agents: Iterable[Any]) -> dict[str, list[int]]:
-        """From each row's agent, or None, to the rows of each decider. It raises `RowError`."""
+        """From each row's agent, or None, to the rows of each subpolicy. It raises `RowError`."""
         places: dict[str, list[int]] = {}
         for place, agent in enumerate(agents):
             try:
@@ -81,12 +81,12 @@ class Agents:
         return places
 
     def distributions_over(self, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
-        """For each decider: its places among `episodes.observations()`, and what it does there."""
+        """For each subpolicy: its places among `episodes.observations()`, and what it does there."""
         rows = np.concatenate([np.arange(episodes.rows), episodes.after_rows])
         if episodes.agent is None:
-            yield np.arange(len(rows)), over_episodes(self.deciders[self.name_for()], episodes)
+            yield np.arange(len(rows)), over_episodes(self.subpolicies[self.name_for()], episodes)
             return
         for name, places in sorted(self.route(episodes.agent.tolist()).items()):
             own = np.isin(np.arange(len(episodes)), places)
             where = np.flatnonzero(own[episodes.episode_of_row][rows])
-            yield where, over_episodes(self.deciders[name], episodes.take(own))
+            yield where, over_episodes(self.subpolicies[name], episodes.take(own))

@@ -35,7 +35,7 @@ Function = Callable[[dict[str, Column]], Any]
 
 @register_scorer
 @dataclass(frozen=True, eq=False)
-class Fixed(Scorer):
+class FixedDistribution(Scorer):
     """The same distribution for every row."""
 
     kind = "fixed"
@@ -45,7 +45,7 @@ class Fixed(Scorer):
     log_std: Column
 
     @classmethod
-    def uniform(cls, actions: Actions) -> "Fixed":
+    def uniform(cls, actions: Actions) -> "FixedDistribution":
         layout = Layout.of(actions)
         labels, numbers = layout.parts[-1][1].stop if layout.parts else 0, len(layout.numbers)
         return cls(np.zeros(labels), np.zeros(numbers), np.full(numbers, _WIDE))

@@ -17,7 +17,7 @@ from backtrail._version import __version__
 from backtrail.episodes import Column
 from backtrail.policy.carried import Content, Deferred, LearnerState
 from backtrail.policy.scorer import below
-from backtrail.policy.stored import restore_deciders, store_deciders
+from backtrail.policy.stored import restore_subpolicies, store_subpolicies
 from backtrail.spec import BacktrailError, PolicyError, ReadOptions, check_version
 from backtrail.spec.plain import plain
 from backtrail.storage import AnyPath, Location, StorageOptions
@@ -124,7 +124,7 @@ def save(fields: Mapping[str, Any], location: Location, extra_files: Mapping[str
     """Write the fields of a `Policy`."""
     check_writable(location)
     weights: dict[str, Column] = {}
-    deciders = store_deciders(fields["deciders"], weights)
+    subpolicies = store_subpolicies(fields["subpolicies"], weights)
     contents = {
         WEIGHTS: _pack(weights),
         TRAINED_ON: _pack(_pack_seen(fields)),
@@ -157,7 +157,7 @@ def save(fields: Mapping[str, Any], location: Location, extra_files: Mapping[str
             "sha256": {
                 k: hashlib.sha256(v).hexdigest() for k, v in contents.items() if k != TRAINING
             },
-            "deciders": deciders,
+            "deciders": subpolicies,
         }
         (draft / MANIFEST).write_bytes(_json(manifest))
         if earlier is not None:
@@ -211,8 +211,8 @@ def _pack_stages(stages: Sequence[Mapping[str, Any]]) -> tuple[bytes, bytes]:
     described = []
     for place, stage in enumerate(stages):
         arrays |= _pack_seen(stage, f"{place}.")
-        deciders = store_deciders(stage["deciders"], arrays, f"{place}/")
-        described.append({"policy_of": dict(stage["policy_of"]), "deciders": deciders})
+        subpolicies = store_subpolicies(stage["subpolicies"], arrays, f"{place}/")
+        described.append({"policy_of": dict(stage["policy_of"]), "deciders": subpolicies})
     return _json({"stages": described}), _pack(arrays)
 
 
@@ -236,7 +236,7 @@ def load(location: Location, make: Callable[..., Loaded]) -> Loaded:
             described: Mapping[str, Any], arrays: Mapping[str, Column], **fields: Any
         ) -> Loaded:
             return make(
-                deciders=restore_deciders(described["deciders"], arrays),
+                subpolicies=restore_subpolicies(described["deciders"], arrays),
                 policy_of=dict(described["policy_of"]),
                 read_options=options,
                 gamma=float(manifest["gamma"]),

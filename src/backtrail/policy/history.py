@@ -1,4 +1,4 @@
-"""A decider run over whole episodes, so that each row is decided with its history."""
+"""A subpolicy run over whole episodes, so that each row is decided with its history."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,10 +7,10 @@ import numpy as np
 
 from backtrail.coding import ACTION, REWARD
 from backtrail.episodes import Column, Episodes, extend_actions, gather, with_actions
-from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import Decisions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.scorer import Arrays
+from backtrail.policy.subpolicy import Subpolicy
 from backtrail.spec import Actions, CompositeActions, DiscreteActions
 
 _SLAB_BYTES, _SLAB_ROWS = 1 << 26, 1 << 17
@@ -22,47 +22,47 @@ _Step = tuple[Arrays, Arrays, Column | None]
 
 
 def over_episodes(
-    decider: Decider, episodes: Episodes, unseen: Counter[str] | None = None
+    subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None = None
 ) -> Distribution:
     """At every entry of `episodes.observations()`, with history from the logged actions.
 
-    Labels are the decider's, whatever the episodes' are. Where the log allows none of them, the
-    decider chooses among them all.
+    Labels are the subpolicy's, whatever the episodes' are. Where the log allows none of them, the
+    subpolicy chooses among them all.
     """
-    coding, rows = decider.coding, episodes.rows
+    coding, rows = subpolicy.coding, episodes.rows
     coded = coding.encode_observations(episodes, unseen)
     allowed = None
-    if decider.sees_actions or episodes.allowed is not None:
+    if subpolicy.sees_actions or episodes.allowed is not None:
         episodes = _renumbered(episodes, coding.actions)
         if (allowed := episodes.observations_allowed()) is not None:
             allowed = allowed[:, : coding.actions.size]
             allowed = allowed | ~allowed.any(axis=1, keepdims=True)
     # An entry of `after` stands one step past the row that it follows, so columns need a spare.
-    if decider.sees_actions:
+    if subpolicy.sees_actions:
         coded[ACTION] = _with_spare(coding.action_inputs(_known(episodes.action, coding.actions)))
-    if decider.sees_rewards:
+    if subpolicy.sees_rewards:
         coded[REWARD] = _with_spare(coding.reward_inputs(episodes.reward))
     place = np.concatenate([np.arange(rows), episodes.after_rows + 1])
     episode = episodes.episode_of_row[np.concatenate([np.arange(rows), episodes.after_rows])]
-    history = _History(decider, coded, allowed, place, episodes.first_rows[episode])
-    if not decider.recurrent or not rows:
-        return Distribution.join([decider.distribution(*own)[0] for own in history.slabs()])
+    history = _History(subpolicy, coded, allowed, place, episodes.first_rows[episode])
+    if not subpolicy.recurrent or not rows:
+        return Distribution.join([subpolicy.distribution(*own)[0] for own in history.slabs()])
 
     entries, parts, state = [], [], Arrays()
-    for step, current in _steps(decider, episodes.offsets):
-        state = state if step else decider.initial_state(len(current))
-        part, state = decider.distribution(*history.at(current, state, slice(len(current))))
+    for step, current in _steps(subpolicy, episodes.offsets):
+        state = state if step else subpolicy.initial_state(len(current))
+        part, state = subpolicy.distribution(*history.at(current, state, slice(len(current))))
         entries.append(current)
         parts.append(part)
         following = episodes.following[current]
         if (apart := following >= rows).any():
             entries.append(following[apart])
-            parts.append(decider.distribution(*history.at(following[apart], state, apart))[0])
+            parts.append(subpolicy.distribution(*history.at(following[apart], state, apart))[0])
     return Distribution.join(parts).take(np.argsort(np.concatenate(entries)))
 
 
 def decide(
-    decider: Decider,
+    subpolicy: Subpolicy,
     coded: Mapping[str, Column],
     allowed: Column | None,
     offsets: Column | None,
@@ -79,24 +79,26 @@ def decide(
     place = first = np.arange(rows)
     if offsets is not None:
         first = np.repeat(offsets[:-1], np.diff(offsets))
-    coding, columns = decider.coding, dict(coded)
+    coding, columns = subpolicy.coding, dict(coded)
     unknown: Column = np.zeros(rows, bool)
-    if decider.sees_actions:
+    if subpolicy.sees_actions:
         discrete = isinstance(coding.actions, DiscreteActions)
         if taken is None:
             taken = np.full(rows, -1) if discrete else np.full((rows, coding.actions.size), np.nan)
         unknown = taken < 0 if discrete else np.isnan(taken.sum(axis=1))
         columns[ACTION] = coding.action_inputs(_known(np.nan_to_num(taken), coding.actions))
-    if decider.sees_rewards:
+    if subpolicy.sees_rewards:
         columns.setdefault(REWARD, np.zeros(rows, np.float32))
-    history = _History(decider, columns, allowed, place, first)
-    if offsets is None or not rows or not (decider.recurrent or unknown.any()):
-        return Decisions.join([decider.decide(*own, rng, wanted)[0] for own in history.slabs()])
+    history = _History(subpolicy, columns, allowed, place, first)
+    if offsets is None or not rows or not (subpolicy.recurrent or unknown.any()):
+        return Decisions.join([subpolicy.decide(*own, rng, wanted)[0] for own in history.slabs()])
 
     entries, parts, state = [], [], Arrays()
-    for step, current in _steps(decider, offsets):
-        state = state if step else decider.initial_state(len(current))
-        part, state = decider.decide(*history.at(current, state, slice(len(current))), rng, wanted)
+    for step, current in _steps(subpolicy, offsets):
+        state = state if step else subpolicy.initial_state(len(current))
+        part, state = subpolicy.decide(
+            *history.at(current, state, slice(len(current))), rng, wanted
+        )
         if (own := unknown[current]).any():
             columns[ACTION][current[own]] = coding.action_inputs(part.action[own])
         entries.append(current)
@@ -109,24 +111,24 @@ class _History:
 
     def __init__(
         self,
-        decider: Decider,
+        subpolicy: Subpolicy,
         coded: Mapping[str, Column],
         allowed: Column | None,
         place: Column,
         first: Column,
     ) -> None:
-        self.decider, self.coded, self.allowed = decider, coded, allowed
+        self.subpolicy, self.coded, self.allowed = subpolicy, coded, allowed
         self.place, self.first = place, first
 
     def at(self, entries: Column | slice, state: Arrays, carried: Column | slice) -> _Step:
-        """What a decider takes at these entries, with the `carried` rows of a state."""
+        """What a subpolicy takes at these entries, with the `carried` rows of a state."""
         place, first = self.place[entries], self.first[entries]
 
         def shifted(column: Column, shift: int) -> Column:
             return gather(column, shift, place, first, place) if shift else column[entries]
 
         inputs = {}
-        for name, view in self.decider.views.items():
+        for name, view in self.subpolicy.views.items():
             parts = [shifted(self.coded[view.column], shift) for shift in view.shifts]
             inputs[name] = parts[0] if isinstance(view.shift, int) else np.stack(parts, axis=1)
         allowed = None if self.allowed is None else self.allowed[entries]
@@ -134,29 +136,31 @@ class _History:
 
     def slabs(self) -> Iterator[_Step]:
         """Every entry from the initial state, in slabs that bound the memory of frames and scores."""
-        decider, count = self.decider, len(self.place)
+        subpolicy, count = self.subpolicy, len(self.place)
         inputs = sum(
-            self.coded[v.column][:1].nbytes * len(v.shifts) for v in decider.views.values()
+            self.coded[v.column][:1].nbytes * len(v.shifts) for v in subpolicy.views.values()
         )
-        inputs += _state_bytes(decider)
-        row_bytes = inputs + _SCORE_BYTES * decider.coding.actions.size * len(decider.components)
+        inputs += _state_bytes(subpolicy)
+        row_bytes = inputs + _SCORE_BYTES * subpolicy.coding.actions.size * len(
+            subpolicy.components
+        )
         size = max(1, min(_SLAB_BYTES // row_bytes, _SLAB_ROWS))
         for start in range(0, max(count, 1), size):
-            state = decider.initial_state(min(size, count - start))
+            state = subpolicy.initial_state(min(size, count - start))
             yield self.at(slice(start, start + size), state, slice(None))
 
 
-def _state_bytes(decider: Decider) -> int:
-    return sum(values.nbytes for values in decider.initial_state(1).values())
+def _state_bytes(subpolicy: Subpolicy) -> int:
+    return sum(values.nbytes for values in subpolicy.initial_state(1).values())
 
 
-def _steps(decider: Decider, offsets: Column) -> Iterator[tuple[int, Column]]:
+def _steps(subpolicy: Subpolicy, offsets: Column) -> Iterator[tuple[int, Column]]:
     """Step 0 and the first row of some episodes, then step 1 and their second, and so on.
 
     The longest come first, so each list is a prefix of the last. As many go together as have room
     for their states.
     """
-    lengths, together = np.diff(offsets), max(4 * _SLAB_BYTES // max(_state_bytes(decider), 1), 1)
+    lengths, together = np.diff(offsets), max(4 * _SLAB_BYTES // max(_state_bytes(subpolicy), 1), 1)
     order = np.argsort(-lengths, kind="stable")
     for group in np.split(order, range(together, len(order), together)):
         first, descending = offsets[group], -lengths[group]
@@ -169,7 +173,7 @@ def _with_spare(column: Column) -> Column:
 
 
 def _renumbered(episodes: Episodes, actions: Actions) -> Episodes:
-    """The decider's labels keep their positions, and those that only the log has come after."""
+    """The subpolicy's labels keep their positions, and those that only the log has come after."""
     logged = episodes.spec.actions
     return with_actions(
         episodes, extend_actions(actions, logged) if actions.kind == logged.kind else actions

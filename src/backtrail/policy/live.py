@@ -8,8 +8,8 @@ import numpy as np
 from backtrail.coding import ACTION, REWARD
 from backtrail.collect.collector import Collector
 from backtrail.episodes import Column, Columns
-from backtrail.policy.decider import Decider
 from backtrail.policy.distribution import Distribution
+from backtrail.policy.subpolicy import Subpolicy
 from backtrail.spec import DiscreteActions
 
 NEW = 0
@@ -28,20 +28,20 @@ class Move:
     """What to pass with each episode's next observation."""
 
 
-class Player:
+class LivePolicy:
     """Rollouts and the server both decide through this, so that they see what training saw."""
 
-    def __init__(self, decider: Decider) -> None:
-        self.decider = decider
+    def __init__(self, subpolicy: Subpolicy) -> None:
+        self.subpolicy = subpolicy
         self._collector: Collector | None = None
         self._episodes = 0
-        if decider.has_memory:
-            actions = decider.coding.actions
+        if subpolicy.has_memory:
+            actions = subpolicy.coding.actions
             discrete = isinstance(actions, DiscreteActions)
             self._collector = Collector(
-                decider.views,
+                subpolicy.views,
                 spec={ACTION: ((), np.int32) if discrete else ((actions.size,), np.float32)},
-                initial_state={name: rows[0] for name, rows in decider.initial_state(1).items()},
+                initial_state={name: rows[0] for name, rows in subpolicy.initial_state(1).items()},
                 chunk_length=_CHUNK_LENGTH,
                 slots=16,
                 keep=False,
@@ -49,32 +49,32 @@ class Player:
 
     def decide(self, coded: Columns, allowed: Column | None, handles: Column, rng: Any) -> Move:
         """One decision in each episode, from coded observations."""
-        decider, collector = self.decider, self._collector
+        subpolicy, collector = self.subpolicy, self._collector
         if collector is None:
             inputs = {
                 name: coded[view.column] if view.shift == 0 else coded[view.column][:, None]
-                for name, view in decider.views.items()
+                for name, view in subpolicy.views.items()
             }
-            distribution, _ = decider.distribution(inputs, {}, allowed)
+            distribution, _ = subpolicy.distribution(inputs, {}, allowed)
             return Move(distribution, *distribution.draw(rng), handles)
 
         handles = self._see(collector, coded, handles)
         waiting = collector.inputs(handles)
         # The collector sums raw rewards, which are coded only now that they are complete.
         inputs = {
-            name: decider.coding.reward_inputs(waiting[name])
+            name: subpolicy.coding.reward_inputs(waiting[name])
             if view.column == REWARD
             else waiting[name]
-            for name, view in decider.views.items()
+            for name, view in subpolicy.views.items()
         }
-        distribution, state = decider.distribution(inputs, waiting.state, allowed)
+        distribution, state = subpolicy.distribution(inputs, waiting.state, allowed)
         action, propensity = distribution.draw(rng)
-        collector.act(handles, decider.coding.action_inputs(action), state=state)
+        collector.act(handles, subpolicy.coding.action_inputs(action), state=state)
         return Move(distribution, action, propensity, handles)
 
     def reward(self, handles: Any, rewards: Any) -> None:
         """Credit each episode's latest decision."""
-        if self._collector is not None and self.decider.sees_rewards:
+        if self._collector is not None and self.subpolicy.sees_rewards:
             self._collector.reward(handles, rewards)
 
     def forget(self, handles: Any) -> None:

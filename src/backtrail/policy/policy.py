@@ -18,10 +18,10 @@ from backtrail.policy.act_options import ActOptions
 from backtrail.policy.acting import Acting
 from backtrail.policy.agents import DEFAULT, Agents
 from backtrail.policy.carried import Deferred, LearnerState
-from backtrail.policy.decider import Component, Decider
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.scorer import Scorer, check_registered
-from backtrail.policy.stored import store_deciders
+from backtrail.policy.stored import store_subpolicies
+from backtrail.policy.subpolicy import Component, Subpolicy
 from backtrail.spec import LogSpec, OptionError, PolicyError, ReadOptions, import_extra
 from backtrail.spec.plain import plain
 from backtrail.storage import AnyPath, Location, StorageOptions
@@ -31,7 +31,7 @@ from backtrail.storage import AnyPath, Location, StorageOptions
 class Policy:
     """What `train` returns and `load` opens. It never changes; its methods give changed copies."""
 
-    deciders: Mapping[str, Decider]
+    subpolicies: Mapping[str, Subpolicy]
     policy_of: Mapping[str, str] = field(default_factory=dict)
     read_options: ReadOptions = field(default_factory=ReadOptions)
     gamma: float = 0.99
@@ -45,13 +45,13 @@ class Policy:
     """A hash of the features of each row that it learned from, in order of size."""
 
     def __post_init__(self) -> None:
-        if not self.deciders:
-            raise PolicyError("A policy needs at least one decider.")
+        if not self.subpolicies:
+            raise PolicyError("A policy needs at least one subpolicy.")
 
     @classmethod
     def of(cls, coding: Coding, scorer: Scorer, **fields: Any) -> "Policy":
         """The greedy policy of one scorer, for every agent. Keywords set its other fields."""
-        return cls({DEFAULT: Decider(coding, (Component(scorer),))}, **fields)
+        return cls({DEFAULT: Subpolicy(coding, (Component(scorer),))}, **fields)
 
     def act(
         self,
@@ -79,17 +79,17 @@ class Policy:
 
     @cached_property
     def agents(self) -> Agents:
-        return Agents(self.deciders, self.policy_of, self.read_options)
+        return Agents(self.subpolicies, self.policy_of, self.read_options)
 
     def name_for(self, agent: Any = None) -> str:
-        """The name of the decider that acts for an agent."""
+        """The name of the subpolicy that acts for an agent."""
         return self.agents.name_for(agent)
 
-    def decider_for(self, agent: Any = None) -> Decider:
-        return self.deciders[self.name_for(agent)]
+    def subpolicy_for(self, agent: Any = None) -> Subpolicy:
+        return self.subpolicies[self.name_for(agent)]
 
     def distributions_over(self, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
-        """For each decider: its places among `episodes.observations()`, and what it does there."""
+        """For each subpolicy: its places among `episodes.observations()`, and what it does there."""
         return self.agents.distributions_over(episodes)
 
     @property
@@ -105,7 +105,7 @@ class Policy:
     def version(self) -> str:
         """A hash of everything that decides its answers: coding, scorers and acting rule."""
         arrays: dict[str, Column] = {}
-        description = [store_deciders(self.deciders, arrays), dict(self.policy_of)]
+        description = [store_subpolicies(self.subpolicies, arrays), dict(self.policy_of)]
         digest = hashlib.sha256(json.dumps(description, sort_keys=True, default=plain).encode())
         for name in sorted(arrays):
             digest.update(arrays[name].tobytes())
@@ -119,7 +119,9 @@ class Policy:
         if sample is None and explore is None:
             return self
         return self.replace(
-            deciders={name: d.with_rule(sample, explore) for name, d in self.deciders.items()},
+            subpolicies={
+                name: d.with_rule(sample, explore) for name, d in self.subpolicies.items()
+            },
             stages=Deferred(lambda: [stage.with_rule(sample, explore) for stage in self.stages]),
         )
 
@@ -132,8 +134,8 @@ class Policy:
         extra_files: Mapping[str, Path] | None = None,
     ) -> None:
         """Write a folder, all or nothing. It replaces an earlier policy, but nothing else."""
-        for decider in self.deciders.values():
-            check_registered(decider.scorers)
+        for subpolicy in self.subpolicies.values():
+            check_registered(subpolicy.scorers)
         folder.save(vars(self), Location(path, storage_options, filesystem), extra_files or {})
 
     def to_torch(self, agent: Any = None) -> Any:
@@ -142,7 +144,7 @@ class Policy:
         from backtrail.export.to_torch import TorchPolicy
 
         name = self.name_for(agent)
-        return TorchPolicy(self.deciders[name], self.agents.parsers[name])
+        return TorchPolicy(self.subpolicies[name], self.agents.parsers[name])
 
     def export_onnx(
         self,
@@ -206,17 +208,19 @@ def mix(parts: Sequence[tuple[float, Policy]]) -> Policy:
         raise OptionError(f"The shares of a mixture must lie in 0..1 and sum to 1, not {shares}.")
     first, policies = parts[0][1], [policy for _, policy in parts]
     if any(
-        p.deciders.keys() != first.deciders.keys() or p.policy_of != first.policy_of
+        p.subpolicies.keys() != first.subpolicies.keys() or p.policy_of != first.policy_of
         for p in policies
     ):
         raise PolicyError("Only policies for the same agents can be mixed.")
-    deciders = {
-        name: _mix([(share, policy.deciders[name]) for share, policy in parts if share])
-        for name in first.deciders
+    subpolicies = {
+        name: _mix([(share, policy.subpolicies[name]) for share, policy in parts if share])
+        for name in first.subpolicies
     }
     trained_on = np.unique(np.concatenate([policy.trained_on for policy in policies]))
     rows = _most_repeats([policy.fingerprints for policy in policies])
-    return first.replace(deciders=deciders, trained_on=trained_on, fingerprints=rows, stages=())
+    return first.replace(
+        subpolicies=subpolicies, trained_on=trained_on, fingerprints=rows, stages=()
+    )
 
 
 def _most_repeats(each: Sequence[Column]) -> Column:
@@ -226,21 +230,21 @@ def _most_repeats(each: Sequence[Column]) -> Column:
     return np.repeat(values, np.max(counts, axis=0))
 
 
-def _mix(parts: Sequence[tuple[float, Decider]]) -> Decider:
+def _mix(parts: Sequence[tuple[float, Subpolicy]]) -> Subpolicy:
     first = parts[0][1]
-    if any(decider.coding != first.coding for _, decider in parts):
+    if any(subpolicy.coding != first.coding for _, subpolicy in parts):
         raise PolicyError("Only policies that code features and actions alike can be mixed.")
     explore = first.explore
-    if any(decider.explore != explore for _, decider in parts):
+    if any(subpolicy.explore != explore for _, subpolicy in parts):
         if first.coding.actions.kind != "discrete":
             raise PolicyError("Policies with continuous actions must explore alike to be mixed.")
         # The uniform shares pool into one, and the scorers divide what is left.
-        explore = sum(share * decider.explore for share, decider in parts)
+        explore = sum(share * subpolicy.explore for share, subpolicy in parts)
         parts = [(share * (1 - d.explore) / (1 - explore), d) for share, d in parts]
     components = tuple(
         replace(component, share=share * component.share)
-        for share, decider in parts
-        for component in decider.components
+        for share, subpolicy in parts
+        for component in subpolicy.components
         if share
     )
-    return Decider(first.coding, components, explore)
+    return Subpolicy(first.coding, components, explore)

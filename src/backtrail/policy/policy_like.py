@@ -10,7 +10,7 @@ import numpy as np
 from backtrail.coding import NUMBERS, Coding
 from backtrail.coding.raw import RawCoding
 from backtrail.episodes import Column, Episodes
-from backtrail.policy.baselines import Answers, Fixed, Function
+from backtrail.policy.baselines import Answers, FixedDistribution, Function
 from backtrail.policy.policy import Policy, load
 from backtrail.spec import (
     Actions,
@@ -76,7 +76,7 @@ def as_policy(
     if not isinstance(spec, LogSpec):
         spec = LogSpec(features=(), actions=_declared(given, options))
     if given in ("uniform", "random"):
-        coding, scorer = Coding.unscaled((), spec.actions), Fixed.uniform(spec.actions)
+        coding, scorer = Coding.unscaled((), spec.actions), FixedDistribution.uniform(spec.actions)
     elif spec.actions.kind == "composite":
         raise OptionError("A rule cannot stand for actions of mixed parts; give a trained policy.")
     elif isinstance(given, str) and given.startswith("always:"):
@@ -105,7 +105,7 @@ def _declared(given: PolicyLike, options: ReadOptions) -> Actions:
     )
 
 
-def _always(text: str, actions: Actions) -> tuple[Coding, Fixed]:
+def _always(text: str, actions: Actions) -> tuple[Coding, FixedDistribution]:
     label = _argument(text)
     answer = np.array([label.split(",")])
     if isinstance(actions, DiscreteActions):
@@ -119,7 +119,7 @@ def _always(text: str, actions: Actions) -> tuple[Coding, Fixed]:
     answers = Answers(partial(_constant, answer), actions, text).widened(row)
     outputs, nothing = answers.step(row, {}, None)[0], np.zeros((1, 0))
     arrays = (outputs.get(name, nothing)[0] for name in ("scores", "mean", "log_std"))
-    return Coding.unscaled((), answers.actions), Fixed(*arrays)
+    return Coding.unscaled((), answers.actions), FixedDistribution(*arrays)
 
 
 def _constant(answer: Column, columns: Any) -> Column:

@@ -11,7 +11,7 @@ from backtrail.coding import CATEGORIES, NUMBERS, Coding
 from backtrail.episodes import Column, View
 from backtrail.policy.scorer import Arrays, Scorer, namespace, register_scorer, restore, store
 from backtrail.policy.tabulated import Tabulated
-from backtrail.regression import Forest, Model
+from backtrail.regression import AdditiveModel, Forest
 from backtrail.spec import ContinuousActions, PolicyError
 
 
@@ -21,12 +21,14 @@ class Regression(Scorer):
     """A constant, a linear model, trees or their sum, with each action's value in the reward's units."""
 
     kind = "regression"
-    model: Model
+    model: AdditiveModel
     temperature: float = 1.0
 
     @classmethod
     def constant(cls, values: Sequence[float] | Column, coding: Coding) -> Self:
-        return cls(Model.constant(np.asarray(values), len(coding.centre) + len(coding.flagged)))
+        return cls(
+            AdditiveModel.constant(np.asarray(values), len(coding.centre) + len(coding.flagged))
+        )
 
     @cached_property
     def _tabulated(self) -> Tabulated:
@@ -45,14 +47,14 @@ class Regression(Scorer):
     def restore(
         cls, settings: Mapping[str, Any], arrays: Mapping[str, Column], coding: Coding
     ) -> Self:
-        return cls(Model.from_arrays(arrays), float(settings["temperature"]))
+        return cls(AdditiveModel.from_arrays(arrays), float(settings["temperature"]))
 
     @property
     def parameters(self) -> int:
         return self.model.parameters
 
 
-def _exported(model: Model, numbers: Any, categories: Any) -> Any:
+def _exported(model: AdditiveModel, numbers: Any, categories: Any) -> Any:
     """What the model gives, in operations that JAX and PyTorch share."""
     xp, columns = namespace(numbers), [numbers]
     for lookup in model.lookups:

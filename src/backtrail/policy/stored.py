@@ -1,32 +1,32 @@
-"""Deciders as JSON and named arrays, and back."""
+"""Subpolicies as JSON and named arrays, and back."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from backtrail.coding import Coding
 from backtrail.episodes import Column
-from backtrail.policy.decider import Component, Decider
 from backtrail.policy.scorer import restore, store
+from backtrail.policy.subpolicy import Component, Subpolicy
 
 
-def store_deciders(
-    deciders: Mapping[str, Decider], arrays: dict[str, Column], prefix: str = ""
+def store_subpolicies(
+    subpolicies: Mapping[str, Subpolicy], arrays: dict[str, Column], prefix: str = ""
 ) -> dict[str, Any]:
     """Their description. Their arrays go into `arrays`."""
-    return {name: _store(own, f"{prefix}{name}/", arrays) for name, own in deciders.items()}
+    return {name: _store(own, f"{prefix}{name}/", arrays) for name, own in subpolicies.items()}
 
 
-def restore_deciders(
+def restore_subpolicies(
     described: Mapping[str, Any], arrays: Mapping[str, Column]
-) -> dict[str, Decider]:
+) -> dict[str, Subpolicy]:
     return {name: _restore(own, f"{name}/", arrays) for name, own in described.items()}
 
 
-def _store(decider: Decider, prefix: str, arrays: dict[str, Column]) -> dict[str, Any]:
+def _store(subpolicy: Subpolicy, prefix: str, arrays: dict[str, Column]) -> dict[str, Any]:
     components = []
-    for place, component in enumerate(decider.components):
+    for place, component in enumerate(subpolicy.components):
         entry: dict[str, Any] = {"share": float(component.share), "sample": component.sample}
-        first = [other.scorer is component.scorer for other in decider.components].index(True)
+        first = [other.scorer is component.scorer for other in subpolicy.components].index(True)
         if first < place:
             entry["scorer_of"] = first
         else:
@@ -34,11 +34,11 @@ def _store(decider: Decider, prefix: str, arrays: dict[str, Column]) -> dict[str
         if component.offsets is not None:
             entry["offsets"] = store(component.offsets, f"{prefix}{place}.offsets/", arrays)
         components.append(entry)
-    coding = decider.coding.model_dump(mode="json")
-    return {"explore": float(decider.explore), "coding": coding, "components": components}
+    coding = subpolicy.coding.model_dump(mode="json")
+    return {"explore": float(subpolicy.explore), "coding": coding, "components": components}
 
 
-def _restore(described: Mapping[str, Any], prefix: str, arrays: Mapping[str, Column]) -> Decider:
+def _restore(described: Mapping[str, Any], prefix: str, arrays: Mapping[str, Column]) -> Subpolicy:
     coding, components = Coding.model_validate(described["coding"]), list[Component]()
     for place, entry in enumerate(described["components"]):
         if "scorer_of" in entry:
@@ -49,4 +49,4 @@ def _restore(described: Mapping[str, Any], prefix: str, arrays: Mapping[str, Col
         if "offsets" in entry:
             offsets = restore(entry["offsets"], f"{prefix}{place}.offsets/", arrays, coding)
         components.append(Component(scorer, float(entry["share"]), bool(entry["sample"]), offsets))
-    return Decider(coding, tuple(components), float(described["explore"]))
+    return Subpolicy(coding, tuple(components), float(described["explore"]))

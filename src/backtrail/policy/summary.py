@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from backtrail.policy.agents import Agents
-from backtrail.policy.decider import Decider
+from backtrail.policy.subpolicy import Subpolicy
 from backtrail.spec import Actions, ContinuousActions, DiscreteActions, spell
 from backtrail.spec.plain import fact_table
 
@@ -26,21 +26,21 @@ def facts(policy: Agents, gamma: float, training: Mapping[str, Any]) -> Facts:
     lines = [("training", ", ".join([*run, f"gamma {gamma:g}"]))]
     if isinstance(evaluation := training.get("evaluation"), dict) and "verdict" in evaluation:
         lines.append(("verdict", str(evaluation["verdict"])))
-    for name, decider in policy.deciders.items():
-        prefix = f"{name}: " if len(policy.deciders) > 1 else ""
+    for name, subpolicy in policy.subpolicies.items():
+        prefix = f"{name}: " if len(policy.subpolicies) > 1 else ""
         if agents := [agent for agent, chosen in policy.policy_of.items() if chosen == name]:
             lines.append((f"{prefix}agents", _listed(agents)))
-        lines += [(prefix + title, text) for title, text in _decider_lines(decider)]
+        lines += [(prefix + title, text) for title, text in _subpolicy_lines(subpolicy)]
     return lines
 
 
-def _decider_lines(decider: Decider) -> Facts:
-    count = sum(scorer.parameters for scorer in decider.scorers)
+def _subpolicy_lines(subpolicy: Subpolicy) -> Facts:
+    count = sum(scorer.parameters for scorer in subpolicy.scorers)
     return [
-        ("features", _listed([feature.name for feature in decider.coding.features]) or "none"),
-        ("actions", _actions(decider.coding.actions)),
-        ("acting rule", decider.describe_rule()),
-        ("parameters", f"{count:,}" + (", with memory" if decider.has_memory else "")),
+        ("features", _listed([feature.name for feature in subpolicy.coding.features]) or "none"),
+        ("actions", _actions(subpolicy.coding.actions)),
+        ("acting rule", subpolicy.describe_rule()),
+        ("parameters", f"{count:,}" + (", with memory" if subpolicy.has_memory else "")),
     ]
 
 

@@ -17,7 +17,6 @@ from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.rows import Rows, read_rows
 from backtrail.policy.act_options import ActOptions
 from backtrail.policy.agents import Agents
-from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import (
     Decisions,
     OutputColumns,
@@ -27,6 +26,7 @@ from backtrail.policy.decisions import (
     own_places,
 )
 from backtrail.policy.history import decide
+from backtrail.policy.subpolicy import Subpolicy
 from backtrail.spec import Actions, DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
 from backtrail.storage import Location
 
@@ -94,12 +94,12 @@ def act_on_table(policy: Agents, source: Any, given: ReadOptions, asked: ActOpti
     parts = [
         (
             where,
-            decider.coding.actions,
-            _decide(decider, rows, spec.actions, where, offsets, asked, notes),
+            subpolicy.coding.actions,
+            _decide(subpolicy, rows, spec.actions, where, offsets, asked, notes),
         )
-        for decider, where, offsets in _groups(policy, rows)
+        for subpolicy, where, offsets in _groups(policy, rows)
     ]
-    if len(policy.deciders) == 1 and not policy.has_memory:
+    if len(policy.subpolicies) == 1 and not policy.has_memory:
         decisions = parts[0][2]
     else:
         decisions = merge(spec.actions, rows.rows, parts, asked.wanted)
@@ -134,17 +134,17 @@ def _parquet_names(location: Location) -> list[str]:
 
 def _for_reading(policy: Agents, given: ReadOptions) -> ReadOptions:
     """Roles that no decision depends on are switched off, which spares parsing and sorting."""
-    deciders, values = policy.deciders.values(), given.given()
+    subpolicies, values = policy.subpolicies.values(), given.given()
     unused = ["propensity"]
-    if not any(decider.sees_actions for decider in deciders):
+    if not any(subpolicy.sees_actions for subpolicy in subpolicies):
         unused.append("action")
-    if not any(decider.sees_rewards for decider in deciders):
+    if not any(subpolicy.sees_rewards for subpolicy in subpolicies):
         unused.append("reward")
     # The action and the propensity may name output columns that the input does not have.
     values |= dict.fromkeys(unused, NONE)
     if not policy.has_memory:
         values = dict.fromkeys(("episode", "time", "terminated", "truncated"), NONE) | values
-    if len(deciders) == 1 and not policy.has_memory:
+    if len(subpolicies) == 1 and not policy.has_memory:
         values.setdefault("agent", NONE)
     return ReadOptions.parse(values)
 
@@ -163,28 +163,30 @@ def _check_history(policy: Agents, given: ReadOptions, rows: Rows) -> None:
         warn("This policy has memory, but without --episode each row counts as an episode's first.")
     elif is_set(remembered.time) and not found.time:
         warn(f"There is no column {remembered.time!r}, so rows are taken in the order they come.")
-    if rows.reward is None and any(decider.sees_rewards for decider in policy.deciders.values()):
+    if rows.reward is None and any(
+        subpolicy.sees_rewards for subpolicy in policy.subpolicies.values()
+    ):
         warn("This policy sees its last reward, but the rows have none, so each counts as 0.")
 
 
-def _groups(policy: Agents, rows: Rows) -> Iterator[tuple[Decider, Column, Column | None]]:
-    """Each decider with its rows, and where they are in episode order, the episodes' offsets."""
+def _groups(policy: Agents, rows: Rows) -> Iterator[tuple[Subpolicy, Column, Column | None]]:
+    """Each subpolicy with its rows, and where they are in episode order, the episodes' offsets."""
     order, offsets = np.arange(rows.rows), None
     if policy.has_memory and rows.order is not None:
         order, offsets = rows.order, rows.offsets
-    if len(policy.deciders) == 1 or rows.agent is None:
-        yield policy.deciders[policy.name_for()], order, offsets
+    if len(policy.subpolicies) == 1 or rows.agent is None:
+        yield policy.subpolicies[policy.name_for()], order, offsets
         return
     for name, places in policy.route(rows.agent.tolist()).items():
         mine = np.isin(order, places)
         own = (
             None if offsets is None else np.append(0, np.diff(offsets)[mine[offsets[:-1]]].cumsum())
         )
-        yield policy.deciders[name], order[mine], own
+        yield policy.subpolicies[name], order[mine], own
 
 
 def _decide(
-    decider: Decider,
+    subpolicy: Subpolicy,
     rows: Rows,
     joint: Actions,
     where: Column,
@@ -192,7 +194,7 @@ def _decide(
     asked: ActOptions,
     notes: RowWarnings,
 ) -> Decisions:
-    coding = decider.coding
+    coding = subpolicy.coding
     pick = slice(None) if offsets is None and len(where) == rows.rows else where
     columns = {feature.name: rows.columns[feature.name][pick] for feature in coding.features}
     coded = coding.encode(columns, len(where), rows.features, notes.unseen)
@@ -201,14 +203,14 @@ def _decide(
         allowed = rows.allowed[pick][:, places]
         if not (some := allowed.any(axis=1)).all():
             raise LogError(f"Row {where[some.argmin()] + 1} allows none of its agent's actions.")
-    if rows.action is not None and decider.sees_actions:
+    if rows.action is not None and subpolicy.sees_actions:
         if isinstance(joint, DiscreteActions):
             taken = own_places(places, joint.size + 1, -1)[rows.action[pick]]
         else:
             taken = rows.action[pick][:, : coding.actions.size]
-    if rows.reward is not None and decider.sees_rewards:
+    if rows.reward is not None and subpolicy.sees_rewards:
         coded[REWARD] = coding.reward_inputs(np.nan_to_num(rows.reward[pick]))
-    return decide(decider, coded, allowed, offsets, taken, asked.rng, asked.wanted)
+    return decide(subpolicy, coded, allowed, offsets, taken, asked.rng, asked.wanted)
 
 
 def with_columns(table: Any, output: OutputColumns, decisions: Decisions) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.regression import Forest, Model, design
+from backtrail.regression import AdditiveModel, Forest, design
 
 _MOST_LEAVES, _MOST_TERMS = 64, 8
 _MOST_ENTRIES = 1 << 24
@@ -26,7 +26,7 @@ _SLAB = 1 << 16
 class Tabulated:
     """Gives what `model(numbers, categories)` gives."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: AdditiveModel) -> None:
         self._model, self._numbers = model, model.numbers
         self._linear = model.linear[: model.numbers]
         self._has_linear = bool(self._linear.any())
@@ -101,7 +101,9 @@ def _splits(forest: Forest, node: int, first: int = 0) -> Iterator[tuple[int, fl
 class _Trees:
     """A tree of several terms counts as one tree for each."""
 
-    def __init__(self, forests: list[Forest], model: Model, by_code: dict[int, Column]) -> None:
+    def __init__(
+        self, forests: list[Forest], model: AdditiveModel, by_code: dict[int, Column]
+    ) -> None:
         trees = [(f, root, t) for f in forests for root in f.roots for t in range(len(f.loadings))]
         values = [forest.value[_leaves(forest, root), term] for forest, root, term in trees]
         self._values = np.concatenate(values)

@@ -2,15 +2,15 @@
 
 from backtrail.regression.boosting import first_rounds, fit_boosting, fit_classifier, rounds_of
 from backtrail.regression.forest import Forest, grow_tree
-from backtrail.regression.model import Lookup, Model, design, indicators, weighted_sum
+from backtrail.regression.model import AdditiveModel, Lookup, design, indicators, weighted_sum
 from backtrail.regression.ridge import fit_ridge
 from backtrail.regression.sparse import fit_sparse
 from backtrail.regression.stacking import stacking_weights
 
 __all__ = [
+    "AdditiveModel",
     "Forest",
     "Lookup",
-    "Model",
     "design",
     "first_rounds",
     "fit_boosting",

@@ -9,7 +9,7 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import mix, unit_interval
 from backtrail.regression.forest import Forest, round_down
-from backtrail.regression.model import Model
+from backtrail.regression.model import AdditiveModel
 
 _HELD_OUT = 0.2
 _FEWEST_ROWS = 50
@@ -26,7 +26,7 @@ def fit_boosting(
     held_out: Column | None = None,
     seed: int = 0,
     **settings: Any,
-) -> Model:
+) -> AdditiveModel:
     """Trees for the squared error of y, of shape (rows,). `x` has no missing values.
 
     The trees are cut where the error on held-out rows is least, which may leave a constant. Those
@@ -37,7 +37,7 @@ def fit_boosting(
     counted = weights if held_out is None else weights * ~held_out
     mean = float(counted @ y / max(counted.sum(), 1e-300))
     spread = float(np.sqrt(weights @ (y - mean) ** 2 / max(len(y), 1)))
-    constant = Model.constant(np.array([mean]), x.shape[1])
+    constant = AdditiveModel.constant(np.array([mean]), x.shape[1])
     held_out = _held_out(len(y), users, seed) if held_out is None else held_out
     if spread <= 1e-12 * abs(mean) or not _can_split(x, weights, held_out):
         return constant
@@ -58,11 +58,11 @@ def fit_classifier(
     held_out: Column | None = None,
     seed: int = 0,
     **settings: Any,
-) -> Model:
+) -> AdditiveModel:
     """As `fit_boosting`, for labels 0 to `classes` - 1. Their chances are the outputs' softmax."""
     weights = _normalised(weights, len(labels))
     counts = np.bincount(labels, weights, classes) + 0.5
-    constant = Model.constant(np.log(counts / counts.sum()), x.shape[1])
+    constant = AdditiveModel.constant(np.log(counts / counts.sum()), x.shape[1])
     held_out = _held_out(len(labels), users, seed) if held_out is None else held_out
     present = np.unique(labels[~held_out & (weights > 0)])
     weights = weights * np.isin(labels, present)
@@ -80,12 +80,12 @@ def fit_classifier(
     return model.times(np.eye(classes)[present]).plus(np.where(absent, constant.intercept, 0))
 
 
-def rounds_of(model: Model) -> int:
+def rounds_of(model: AdditiveModel) -> int:
     """How many trees a boosted model has for each output."""
     return len(model.forests[0].roots) if model.forests else 0
 
 
-def first_rounds(model: Model, rounds: int) -> Model:
+def first_rounds(model: AdditiveModel, rounds: int) -> AdditiveModel:
     """A boosted model as it was after at most so many rounds."""
     return replace(model, forests=tuple(each.first(rounds) for each in model.forests if rounds))
 
@@ -108,7 +108,7 @@ def _settings(rows: int, given: dict[str, Any]) -> dict[str, Any]:
     return _DEFAULTS | {"min_samples_leaf": leaf, "l2_regularization": 1.0} | given
 
 
-def _grow(booster: Any, x: Column, y: Column, weights: Column, held_out: Column) -> Model:
+def _grow(booster: Any, x: Column, y: Column, weights: Column, held_out: Column) -> AdditiveModel:
     x = np.asarray(x, np.float32)
     fitting, checking = ~held_out & (weights > 0), held_out & (weights > 0)
     is_weighted = np.ptp(weights[weights > 0]) > 0
@@ -145,7 +145,7 @@ def _thread_pools() -> Any:
     return ThreadpoolController()
 
 
-def from_scikit_learn(booster: Any, rounds: int) -> Model:
+def from_scikit_learn(booster: Any, rounds: int) -> AdditiveModel:
     """The first `rounds` of a fitted histogram booster. Its trees are private attributes."""
     intercept = np.ravel(booster._baseline_prediction).astype(float)
     by_output = zip(*booster._predictors[:rounds], strict=True)
@@ -153,7 +153,7 @@ def from_scikit_learn(booster: Any, rounds: int) -> Model:
         _forest([tree.nodes for tree in trees], loadings[None])
         for trees, loadings in zip(by_output, np.eye(len(intercept)), strict=False)
     )
-    return Model(intercept, np.zeros((booster.n_features_in_, len(intercept))), forests)
+    return AdditiveModel(intercept, np.zeros((booster.n_features_in_, len(intercept))), forests)
 
 
 def _forest(trees: list[Column], loadings: Column) -> Forest:

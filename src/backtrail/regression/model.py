@@ -44,7 +44,7 @@ def indicators(categories: Column | None, most: int = 32, fewest: int = 5) -> tu
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class AdditiveModel:
     """`intercept + x @ linear + the sum of the forests at x`, where x is the `design` of a row."""
 
     intercept: Column
@@ -66,7 +66,7 @@ class Model:
                 raise ValueError("a forest does not fit the model's columns and outputs")
 
     @classmethod
-    def constant(cls, values: Column, columns: int) -> "Model":
+    def constant(cls, values: Column, columns: int) -> "AdditiveModel":
         return cls(np.asarray(values, float), np.zeros((columns, len(values))))
 
     @property
@@ -99,7 +99,7 @@ class Model:
             outputs += forest(x)
         return np.asarray(outputs)
 
-    def reading(self, lookups: Sequence[Lookup]) -> "Model":
+    def reading(self, lookups: Sequence[Lookup]) -> "AdditiveModel":
         """A model that was fitted on `design(numbers, categories, lookups)`, for coded columns.
 
         Look-ups that it makes no use of are dropped.
@@ -112,14 +112,14 @@ class Model:
         places = np.maximum(np.cumsum(used) - 1, 0)
         forests = tuple(_moved(forest, places) for forest in self.forests)
         kept = tuple(each for each, keep in zip(lookups, used[numbers:], strict=True) if keep)
-        return Model(self.intercept, self.linear[used], forests, kept)
+        return AdditiveModel(self.intercept, self.linear[used], forests, kept)
 
-    def times(self, matrix: Column) -> "Model":
+    def times(self, matrix: Column) -> "AdditiveModel":
         """The model whose outputs are these outputs @ `matrix`."""
         forests = tuple(replace(each, loadings=each.loadings @ matrix) for each in self.forests)
-        return Model(self.intercept @ matrix, self.linear @ matrix, forests, self.lookups)
+        return AdditiveModel(self.intercept @ matrix, self.linear @ matrix, forests, self.lookups)
 
-    def plus(self, offsets: Column | float) -> "Model":
+    def plus(self, offsets: Column | float) -> "AdditiveModel":
         return replace(self, intercept=self.intercept + offsets)
 
     def to_arrays(self) -> dict[str, Column]:
@@ -131,7 +131,7 @@ class Model:
         return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Column]) -> "Model":
+    def from_arrays(cls, arrays: Mapping[str, Column]) -> "AdditiveModel":
         """Raises `KeyError` or `ValueError` if they are not a model's."""
         forests: list[Forest] = []
         while f"forest.{len(forests)}.roots" in arrays:
@@ -144,7 +144,7 @@ class Model:
         return cls(arrays["intercept"], arrays["linear"], tuple(forests), lookups)
 
 
-def weighted_sum(terms: Iterable[tuple[float, Model]]) -> Model:
+def weighted_sum(terms: Iterable[tuple[float, AdditiveModel]]) -> AdditiveModel:
     """The sum of weight times model, as one model. They share their numbers and outputs."""
     terms = list(terms)
     numbers, outputs = terms[0][1].numbers, terms[0][1].outputs
@@ -159,7 +159,7 @@ def weighted_sum(terms: Iterable[tuple[float, Model]]) -> Model:
         np.add.at(linear, places, weight * model.linear)
         for forest in model.forests:
             forests.append(replace(_moved(forest, places), loadings=weight * forest.loadings))
-    return Model(intercept, linear, tuple(forests), tuple(lookups.values()))
+    return AdditiveModel(intercept, linear, tuple(forests), tuple(lookups.values()))
 
 
 def _content(lookup: Lookup) -> tuple[int, bytes]:

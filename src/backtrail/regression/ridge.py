@@ -3,7 +3,7 @@
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.regression.model import Model
+from backtrail.regression.model import AdditiveModel
 
 _PENALTIES = np.logspace(-7, 4, 45)
 """Per row, for columns of variance 1."""
@@ -11,7 +11,7 @@ _PENALTIES = np.logspace(-7, 4, 45)
 
 def fit_ridge(
     x: Column, y: Column, weights: Column | None = None, *, penalty: float | None = None
-) -> Model:
+) -> AdditiveModel:
     """Regress y, of shape (rows,) or (rows, outputs), on columns of about the same scale.
 
     Unless a penalty is given, each output takes the one with the highest marginal likelihood.
@@ -22,7 +22,7 @@ def fit_ridge(
     moments = directions.T @ (x.T @ y)
     penalties = _likeliest(variances, moments, y) if penalty is None else np.array([penalty])
     linear = directions @ (moments / (variances[:, None] + penalties))
-    return Model(y_mean - x_mean @ linear, linear)
+    return AdditiveModel(y_mean - x_mean @ linear, linear)
 
 
 def centred(x: Column, y: Column, weights: Column | None) -> tuple[Column, Column, Column, Column]:

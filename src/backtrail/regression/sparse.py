@@ -3,7 +3,7 @@
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.regression.model import Model
+from backtrail.regression.model import AdditiveModel
 from backtrail.regression.ridge import centred
 
 _EFFECTS, _SWEEPS = 8, 4
@@ -11,7 +11,7 @@ _PRIOR_SIZES = np.array([0, 3, 10, 30, 100, 1e3, 1e4, 1e6])[:, None, None]
 """Variances of an effect, as multiples of that of its estimate."""
 
 
-def fit_sparse(x: Column, y: Column, weights: Column | None = None) -> Model:
+def fit_sparse(x: Column, y: Column, weights: Column | None = None) -> AdditiveModel:
     """The posterior mean of a sum of single effects (SuSiE; Wang et al. 2020), for each output.
 
     Each effect belongs to one column, which is not known. One that the data do not show is zero.
@@ -23,7 +23,7 @@ def fit_sparse(x: Column, y: Column, weights: Column | None = None) -> Model:
     if varies.any():
         x = x[:, varies] / lengths[varies]
         linear[varies] = _sum_of_effects(x, y) / lengths[varies, None]
-    return Model(y_mean - x_mean @ linear, linear)
+    return AdditiveModel(y_mean - x_mean @ linear, linear)
 
 
 def _sum_of_effects(x: Column, y: Column) -> Column:

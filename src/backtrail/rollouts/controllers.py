@@ -10,8 +10,8 @@ import numpy as np
 
 from backtrail.coding import NUMBERS
 from backtrail.episodes import Column
-from backtrail.policy import Decider, as_policy
-from backtrail.policy.live import NEW, Player
+from backtrail.policy import Subpolicy, as_policy
+from backtrail.policy.live import NEW, LivePolicy
 from backtrail.rollouts.copies import Turn
 from backtrail.rollouts.environments import Spaces
 from backtrail.rollouts.matching import ActionMatch, match_features
@@ -81,9 +81,9 @@ class UniformController(Controller):
 
 
 @cache
-def _uniform(labels: int) -> Decider:
+def _uniform(labels: int) -> Subpolicy:
     spec = LogSpec(features=(), actions=DiscreteActions(labels=tuple(range(labels))))
-    return as_policy("uniform", spec).decider_for()
+    return as_policy("uniform", spec).subpolicy_for()
 
 
 def _unbounded(share: Column, low: float, high: float) -> tuple[Column, Column]:
@@ -116,19 +116,19 @@ class FunctionController(Controller):
 
 
 class PolicyController(Controller):
-    def __init__(self, decider: Decider, spaces: Spaces, rescale: bool, shared: bool) -> None:
-        self._coding, self._layout = decider.coding, spaces.actions
-        self._features = match_features(decider.coding.features, spaces.observations, shared)
-        self._actions = ActionMatch(decider.coding.actions, spaces.actions, rescale, shared)
-        self._player = Player(decider)
+    def __init__(self, subpolicy: Subpolicy, spaces: Spaces, rescale: bool, shared: bool) -> None:
+        self._coding, self._layout = subpolicy.coding, spaces.actions
+        self._features = match_features(subpolicy.coding.features, spaces.observations, shared)
+        self._actions = ActionMatch(subpolicy.coding.actions, spaces.actions, rescale, shared)
+        self._live = LivePolicy(subpolicy)
         # One number picks a mixture's component, and one each entry of the action.
         discrete = self._actions.table is not None
-        self.draws = 1 if discrete else 1 + decider.coding.actions.size
+        self.draws = 1 if discrete else 1 + subpolicy.coding.actions.size
 
     def choose(self, waiting: Waiting) -> tuple[Column, Column, Column]:
         handles = waiting.handles
         if (known := handles != NEW).any():
-            self._player.reward(handles[known], waiting.rewards[known])
+            self._live.reward(handles[known], waiting.rewards[known])
         coded = self._coding.encode(self._features(waiting.columns), len(handles))
         allowed = self._actions.allowed(waiting.masks, len(handles))
         if allowed is not None and not allowed.any(axis=1).all():
@@ -136,12 +136,12 @@ class PolicyController(Controller):
                 "The environment's mask allows none of the actions that the policy knows. "
                 "Declare them all with --actions when training."
             )
-        move = self._player.decide(coded, allowed, handles, _RowDraws(waiting.chance))
+        move = self._live.decide(coded, allowed, handles, _RowDraws(waiting.chance))
         propensity = move.propensity * self._actions.density_factor
         return self._actions.entries(move.action), propensity, move.handles
 
     def forget(self, handles: Sequence[int]) -> None:
-        self._player.forget([handle for handle in handles if handle != NEW])
+        self._live.forget([handle for handle in handles if handle != NEW])
 
 
 class _RowDraws:

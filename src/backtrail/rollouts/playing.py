@@ -112,8 +112,8 @@ def _actor_for(actor: Any, agent: Any) -> Any:
             hint = suggest(str(agent), map(str, actor), "agents given")
             raise OptionError(f"Nothing is given to act for the agent {agent!r}. {hint}")
         actor = actor[agent]
-    if hasattr(actor, "decider_for"):
-        return actor.decider_for(None if agent == SINGLE_AGENT else agent)
+    if hasattr(actor, "subpolicy_for"):
+        return actor.subpolicy_for(None if agent == SINGLE_AGENT else agent)
     return actor
 
 
@@ -123,9 +123,9 @@ def _controller(actor: Any, spaces: Spaces, request: RolloutRequest, shared: boo
     if actor in UNIFORM:
         return UniformController(spaces)
     if isinstance(actor, str):
-        actor = _fixed_rule(actor, spaces).decider_for()
-    decider = actor.with_rule(request.sample, request.explore)
-    return PolicyController(decider, spaces, request.rescale, shared)
+        actor = _fixed_rule(actor, spaces).subpolicy_for()
+    subpolicy = actor.with_rule(request.sample, request.explore)
+    return PolicyController(subpolicy, spaces, request.rescale, shared)
 
 
 def _fixed_rule(name: str, spaces: Spaces) -> Policy:

@@ -5,13 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from backtrail.policy.live import Player
+from backtrail.policy.live import LivePolicy
 
 
 @dataclass(slots=True)
 class History:
     key: Hashable
-    player: Player
+    live: LivePolicy
     handle: int
     steps: int = 0
     seen_at: float = 0.0
@@ -38,9 +38,9 @@ class Histories:
         """The episode whose latest decision this is."""
         return self._by_decision.get(decision)
 
-    def advance(self, key: Hashable, player: Player, handle: int) -> History:
+    def advance(self, key: Hashable, live: LivePolicy, handle: int) -> History:
         """Note that an episode has made one more step."""
-        history = self._by_key.setdefault(key, History(key, player, handle))
+        history = self._by_key.setdefault(key, History(key, live, handle))
         self._by_key.move_to_end(key)
         history.steps += 1
         history.seen_at = self._clock()
@@ -55,7 +55,7 @@ class Histories:
     def drop(self, key: Hashable) -> None:
         if (history := self._by_key.pop(key, None)) is not None:
             self._by_decision.pop(history.decision, None)
-            history.player.forget(history.handle)
+            history.live.forget(history.handle)
 
     def trim(self) -> int:
         """Drop what is over a bound, and say how many."""

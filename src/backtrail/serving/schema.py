@@ -102,7 +102,7 @@ def _row(served: Served) -> Schema:
     policy, names, spec = served.policy, served.description.names, served.description.spec
     properties = {feature.name: _feature(feature) for feature in spec.features}
     # Where agents differ, a row needs only the features of its own agent.
-    own = [set(decider.coding.features) for decider in policy.deciders.values()]
+    own = [set(subpolicy.coding.features) for subpolicy in policy.subpolicies.values()]
     required = [f.name for f in spec.features if all(f in features for features in own)]
     for feature in spec.features:
         if feature.name not in required and feature.shape:
@@ -141,9 +141,9 @@ def _feature(feature: Feature) -> Schema:
 
 def _example(served: Served) -> Schema:
     """A typical row: each number at the centre of those in training."""
-    name, decider = next(iter(served.policy.deciders.items()))
-    centres, row = iter(decider.coding.centre), dict[str, Any]()
-    for feature in decider.coding.features:
+    name, subpolicy = next(iter(served.policy.subpolicies.items()))
+    centres, row = iter(subpolicy.coding.centre), dict[str, Any]()
+    for feature in subpolicy.coding.features:
         if feature.kind == "category":
             row[feature.name] = next(iter(feature.categories), None)
         elif feature.kind == "image":

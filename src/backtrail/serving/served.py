@@ -11,7 +11,7 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.policy import Policy, RowError
 from backtrail.policy.labels import json_actions
-from backtrail.policy.live import NEW, Move, Player
+from backtrail.policy.live import NEW, LivePolicy, Move
 from backtrail.serving.bodies import episode_key, key_part, optional
 from backtrail.serving.describing import describe
 from backtrail.serving.histories import Histories, History
@@ -34,9 +34,9 @@ class Decided:
 
 @dataclass(slots=True)
 class _Group:
-    """The rows that one decider answers."""
+    """The rows that one subpolicy answers."""
 
-    player: Player
+    live: LivePolicy
     places: list[int]
     coded: dict[str, Column]
     allowed: Column | None
@@ -53,27 +53,33 @@ class Served:
         spec = self.description.spec
         self.row_values = spec.actions.size + sum(feature.size for feature in spec.features)
         self._names = self.description.names
-        self._players = {name: Player(decider) for name, decider in policy.deciders.items()}
+        self._live_policies = {
+            name: LivePolicy(subpolicy) for name, subpolicy in policy.subpolicies.items()
+        }
         self._takes_agent = bool(policy.policy_of or policy.read_options.agent)
         self._as_json = {
-            player: json_actions(player.decider.coding.actions) for player in self._players.values()
+            live: json_actions(live.subpolicy.coding.actions)
+            for live in self._live_policies.values()
         }
         self._arrays = [feature.name for feature in spec.features if feature.shape]
         self._labels = {
-            name: [spell(label) for label in getattr(decider.coding.actions, "labels", ())]
-            for name, decider in policy.deciders.items()
+            name: [spell(label) for label in getattr(subpolicy.coding.actions, "labels", ())]
+            for name, subpolicy in policy.subpolicies.items()
         }
 
     def warm_up(self) -> None:
         """Compile now, so that no request waits for it, and a broken policy is never taken up."""
-        for player in self._players.values():
-            decider, labels = player.decider, getattr(player.decider.coding.actions, "labels", ())
-            blank = {feature.name: _blank(feature) for feature in decider.coding.features}
+        for live in self._live_policies.values():
+            subpolicy, labels = live.subpolicy, getattr(live.subpolicy.coding.actions, "labels", ())
+            blank = {feature.name: _blank(feature) for feature in subpolicy.coding.features}
             for count in _WARM_ROWS:
                 masked = labels and self.policy.read_options.allowed
                 allowed = np.ones((count, len(labels)), bool) if masked else None
-                coded, rng = decider.coding.encode_values([blank] * count), np.random.default_rng(0)
-                Player(decider).decide(coded, allowed, np.full(count, NEW), rng)
+                coded, rng = (
+                    subpolicy.coding.encode_values([blank] * count),
+                    np.random.default_rng(0),
+                )
+                LivePolicy(subpolicy).decide(coded, allowed, np.full(count, NEW), rng)
 
     def decide(self, rows: Sequence[dict[str, Any]], probabilities: bool, rng: Any) -> Decided:
         """Every row is checked before any is decided, so a refusal leaves no trace in a history."""
@@ -84,12 +90,12 @@ class Served:
         }
         for name, group in groups.items():
             labels = self._labels[name] if probabilities else []
-            if group.player.decider.has_memory:
+            if group.live.subpolicy.has_memory:
                 self._with_history(group, decided, labels, rng)
             else:
                 handles = np.zeros(len(group.places), np.int64)
-                move = group.player.decide(group.coded, group.allowed, handles, rng)
-                self._answer(group.player, move, group.places, decided, labels)
+                move = group.live.decide(group.coded, group.allowed, handles, rng)
+                self._answer(group.live, move, group.places, decided, labels)
         return decided
 
     def _route(
@@ -106,7 +112,7 @@ class Served:
     def _group(
         self, name: str, places: list[int], rows: Sequence[dict[str, Any]], decided: Decided
     ) -> _Group:
-        player, field = self._players[name], self._names.allowed
+        live, field = self._live_policies[name], self._names.allowed
         parser, own = self.policy.agents.parsers[name], [rows[place] for place in places]
         try:
             values = parser.values(own)
@@ -123,10 +129,10 @@ class Served:
             for place, mask in zip(places, allowed.tolist(), strict=True):
                 pairs = zip(self._labels[name], mask, strict=True)
                 decided.contents[place]["allowed"] = [label for label, may in pairs if may]
-        return _Group(player, places, coded, allowed)
+        return _Group(live, places, coded, allowed)
 
     def _with_history(self, group: _Group, decided: Decided, labels: list[str], rng: Any) -> None:
-        player, histories = group.player, self.histories
+        live, histories = group.live, self.histories
         contents = [decided.contents[place] for place in group.places]
         keys = [(c["episode"], c.get("agent")) if "episode" in c else None for c in contents]
         for rows in _waves(keys):
@@ -134,22 +140,22 @@ class Served:
             handles = np.array([NEW if history is None else history.handle for history in known])
             coded = {name: column[rows] for name, column in group.coded.items()}
             allowed = None if group.allowed is None else group.allowed[rows]
-            move = player.decide(coded, allowed, handles, rng)
+            move = live.decide(coded, allowed, handles, rng)
             places = [group.places[row] for row in rows]
-            self._answer(player, move, places, decided, labels)
+            self._answer(live, move, places, decided, labels)
             if lone := [at for at, row in enumerate(rows) if keys[row] is None]:
-                player.forget(move.handles[lone])
+                live.forget(move.handles[lone])
             for row, place, handle in zip(rows, places, move.handles.tolist(), strict=True):
                 step = 0
                 if keys[row] is not None:
-                    decided.histories[place] = histories.advance(keys[row], player, handle)
+                    decided.histories[place] = histories.advance(keys[row], live, handle)
                     step = decided.histories[place].steps - 1
                 decided.answers[place] |= {"afresh": step == 0, "step": step}
 
     def _answer(
-        self, player: Player, move: Move, places: list[int], decided: Decided, labels: list[str]
+        self, live: LivePolicy, move: Move, places: list[int], decided: Decided, labels: list[str]
     ) -> None:
-        actions = self._as_json[player](move.action)
+        actions = self._as_json[live](move.action)
         for place, action, chance in zip(places, actions, move.propensity.tolist(), strict=True):
             decided.contents[place]["action"] = action
             decided.answers[place] = {

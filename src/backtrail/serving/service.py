@@ -150,7 +150,7 @@ class Service:
             )
             raise Refusal(404, message, "id")
         if counted and history is not None:
-            history.player.reward(history.handle, reward.reward)
+            history.live.reward(history.handle, reward.reward)
             if reward.terminated or reward.truncated:
                 self.served.histories.drop(history.key)
         self.metrics.rewards.inc(counted)

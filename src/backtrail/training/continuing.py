@@ -61,14 +61,14 @@ def continued(
     start: Policy,
 ) -> FirstModel:
     """The earlier model, with its scalers frozen and room for new categories and actions."""
-    if name not in start.deciders:
+    if name not in start.subpolicies:
         raise PolicyError(
-            f"The earlier policy has no part named {name!r}, only {', '.join(start.deciders)}. "
+            f"The earlier policy has no part named {name!r}, only {', '.join(start.subpolicies)}. "
             "Give the same --policy-of as it was trained with."
         )
-    decider, algorithm = start.deciders[name], settings.algorithm
-    coding = log.columns.extend(decider.coding, group.spec)
-    earlier, leading = blueprint_of(start, name), decider.scorers[0]
+    subpolicy, algorithm = start.subpolicies[name], settings.algorithm
+    coding = log.columns.extend(subpolicy.coding, group.spec)
+    earlier, leading = blueprint_of(start, name), subpolicy.scorers[0]
     if not isinstance(leading, Network):
         raise PolicyError(
             f"The earlier policy is no network, so {algorithm.name} cannot continue it. Leave out "
@@ -100,8 +100,8 @@ def continued(
 
 def blueprint_of(start: Policy, name: str) -> Blueprint | None:
     """None if the policy holds no state of the compiled loop under this name."""
-    decider = start.deciders.get(name)
-    if start.learner is None or decider is None or not isinstance(decider.scorers[0], Network):
+    subpolicy = start.subpolicies.get(name)
+    if start.learner is None or subpolicy is None or not isinstance(subpolicy.scorers[0], Network):
         return None
     check_version(start.learner.info.get("version"), LEARNER_VERSION, "The policy's learner state")
     return stored_blueprint(start.learner.info, name)
@@ -147,7 +147,7 @@ def stored_state(arrays: Mapping[str, Column], prefix: str, state: Any) -> dict[
 
 def with_absent_parts(policy: Policy, start: Policy) -> Policy:
     """The networks of agents that these logs lack stay as they were."""
-    absent = [name for name in start.deciders if name not in policy.deciders]
+    absent = [name for name in start.subpolicies if name not in policy.subpolicies]
     if not absent or policy.learner is None:
         return policy
     warn(f"These logs have no rows for the part(s) {', '.join(absent)}, which stay as they were.")
@@ -157,7 +157,7 @@ def with_absent_parts(policy: Policy, start: Policy) -> Policy:
         prefixes = tuple(f"{name}/" for name in absent)
         arrays |= {key: a for key, a in start.learner.arrays.items() if key.startswith(prefixes)}
     return policy.replace(
-        deciders={**start.deciders, **policy.deciders},
+        subpolicies={**start.subpolicies, **policy.subpolicies},
         policy_of={**start.policy_of, **policy.policy_of},
         learner=LearnerState(info, arrays),
     )

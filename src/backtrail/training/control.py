@@ -103,8 +103,8 @@ def best_bet(logs: Logs, trained: Mapping[str, Policy], options: TrainOptions) -
     if options.env:
         return _by_rollouts(trained, options)
     if len(trained) > 1 and CLONE in trained and _can_simulate(logs, options):
-        deciders = [policy.decider_for() for policy in trained.values()]
-        if all(d.coding == deciders[0].coding and not d.has_memory for d in deciders):
+        subpolicies = [policy.subpolicy_for() for policy in trained.values()]
+        if all(d.coding == subpolicies[0].coding and not d.has_memory for d in subpolicies):
             return _by_simulation(logs, trained, options.seed)
     name = next(iter(trained))
     reasons = {
@@ -132,8 +132,8 @@ def _by_simulation(logs: Logs, trained: Mapping[str, Policy], seed: int) -> Bet:
     from backtrail.training.dynamics import Dynamics
 
     episodes = sample(logs)
-    dynamics = Dynamics.fit(episodes, trained[CLONE].decider_for().coding, seed)
-    returns = {name: dynamics.returns(policy.decider_for()) for name, policy in trained.items()}
+    dynamics = Dynamics.fit(episodes, trained[CLONE].subpolicy_for().coding, seed)
+    returns = {name: dynamics.returns(policy.subpolicy_for()) for name, policy in trained.items()}
     # The clone runs the least risk, and so stands unless another is clearly better.
     name = CLONE
     for other in trained:

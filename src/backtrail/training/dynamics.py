@@ -18,7 +18,7 @@ from backtrail.algorithms.optimising import Optimiser, Trained
 from backtrail.coding import NUMBERS, Coding
 from backtrail.episodes import Column, Episodes, with_actions
 from backtrail.models import Layers, ValueHeadConfig
-from backtrail.policy import Decider
+from backtrail.policy import Subpolicy
 from backtrail.replay.targets import has_known_target
 from backtrail.spec import DiscreteActions
 
@@ -81,12 +81,12 @@ class Dynamics:
             steps=min(max(longest, _STEPS_WITHOUT_A_LIMIT if ends else 0), _MOST_STEPS),
         )
 
-    def returns(self, decider: Decider) -> Column:
-        """One for each of some logged start states. The decider has this coding and no memory."""
+    def returns(self, subpolicy: Subpolicy) -> Column:
+        """One for each of some logged start states. The subpolicy has this coding and no memory."""
         numbers, rng = self.starts, np.random.default_rng(0)
         totals, running = np.zeros(len(numbers)), np.ones(len(numbers), bool)
         for steps_left in reversed(range(self.steps)):
-            action, _ = decider.distribution({NUMBERS: numbers}, {})[0].draw(rng)
+            action, _ = subpolicy.distribution({NUMBERS: numbers}, {})[0].draw(rng)
             predicted = np.asarray(_predict(self.network, _inputs(self.coding, numbers, action)))
             outcome = self.centre + self.scale * predicted[:, :-1]
             numbers = (numbers + running[:, None] * outcome[:, :-1]).astype(np.float32)

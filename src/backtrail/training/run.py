@@ -10,7 +10,7 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.models import weights_of, with_weights
 from backtrail.models.model import count_parameters
-from backtrail.policy import Component, Decider, LearnerState, Policy
+from backtrail.policy import Component, LearnerState, Policy, Subpolicy
 from backtrail.policy.network import Network
 from backtrail.spec import ReadOptions, TrainOptions
 from backtrail.spec.plain import plain
@@ -117,13 +117,13 @@ class Run:
 
     def policy(self, with_learner: bool = False) -> Policy:
         """As it is now. With the learner's state, training can continue from it."""
-        options, deciders = self.options, {}
+        options, subpolicies = self.options, {}
         for name, setup in self.setups.items():
             network = Network(self.processes.fetch(self.learning[name].average))
             component = Component(network, sample=options.sample)
-            deciders[name] = Decider(setup.model.coding, (component,), options.explore)
+            subpolicies[name] = Subpolicy(setup.model.coding, (component,), options.explore)
         return Policy(
-            deciders,
+            subpolicies,
             policy_of={a: name for name, s in self.setups.items() for a in s.group.agents or ()},
             read_options=self.read_options,
             gamma=options.gamma,

@@ -47,7 +47,7 @@ class Trainer:
         earlier = start if start is None or isinstance(start, Policy) else load(start)
         if earlier is not None:
             options = {"gamma": earlier.gamma} | options
-            blueprint = blueprint_of(earlier, next(iter(earlier.deciders)))
+            blueprint = blueprint_of(earlier, next(iter(earlier.subpolicies)))
             algorithm = algorithm or (blueprint.algorithm if blueprint else None)
         if algorithm is None or algorithm == "auto":
             raise OptionError("Name an algorithm, such as algorithm='iql', or a network as start=.")

@@ -1,4 +1,4 @@
-"""A decider's step written in JAX for tracing: history, scorers, acting rule and draw.
+"""A subpolicy's step written in JAX for tracing: history, scorers, acting rule and draw.
 
 The scorers and the rule are the policy's own code. The draw is written again, since ONNX lacks the
 inverse of the normal distribution.
@@ -15,28 +15,28 @@ from jaxtyping import Array, Bool, Float
 
 from backtrail.coding import ACTION, REWARD
 from backtrail.models import ModelSpec
-from backtrail.policy.decider import Decider
 from backtrail.policy.rule import Rule
+from backtrail.policy.subpolicy import Subpolicy
 
 Arrays = dict[str, Array]
 _HALVINGS = 24
 
 
 class PackedState:
-    """A decider's history and recurrent state as one row of floats, all zeros at the start."""
+    """A subpolicy's history and recurrent state as one row of floats, all zeros at the start."""
 
-    def __init__(self, decider: Decider) -> None:
+    def __init__(self, subpolicy: Subpolicy) -> None:
         self.depths: dict[str, int] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        rows = ModelSpec.of(decider.coding, previous_action=True, previous_reward=True)
+        rows = ModelSpec.of(subpolicy.coding, previous_action=True, previous_reward=True)
         shapes = {rows.views[name].column: spec.shape for name, spec in rows.tensors.items()}
-        for view in decider.views.values():
+        for view in subpolicy.views.values():
             # The latest action and reward are inputs, since only the caller knows them.
             depth = view.before - (view.column in (ACTION, REWARD))
             if depth > self.depths.get(view.column, 0):
                 self.depths[view.column] = depth
                 self.shapes[view.column] = (depth, *shapes[view.column])
-        self.initial = decider.initial_state(1)
+        self.initial = subpolicy.initial_state(1)
         self.shapes |= {name: values.shape[1:] for name, values in self.initial.items()}
         self.size = sum(map(math.prod, self.shapes.values()))
 
@@ -58,23 +58,23 @@ class PackedState:
         return jnp.concatenate(flat, axis=1, dtype=jnp.float32)
 
 
-def draws_needed(decider: Decider) -> int:
+def draws_needed(subpolicy: Subpolicy) -> int:
     """How many uniform numbers a row takes: none where the rule leaves nothing to chance."""
-    rule = decider.rule
+    rule = subpolicy.rule
     if rule.certain:
         return 0
     return 1 + len(rule.layout.parts) + len(rule.layout.numbers)
 
 
 def decide(
-    decider: Decider,
+    subpolicy: Subpolicy,
     coded: Mapping[str, Array],
     packed: Array | None,
     allowed: Bool[Array, "batch labels"] | None,
     uniform: Float[Array, "batch draws"],
 ) -> Arrays:
     """`action` and `propensity`, and where they apply `probabilities` and the next `state`."""
-    memory = PackedState(decider)
+    memory = PackedState(subpolicy)
     held = memory.unpack(packed) if packed is not None else {}
     latest = {column: values[:, None] for column, values in coded.items()}
     for column in memory.depths:
@@ -83,16 +83,18 @@ def decide(
         )
         held[column] = latest[column][:, 1:]
     inputs = {}
-    for name, view in decider.views.items():
+    for name, view in subpolicy.views.items():
         now = latest[view.column].shape[1] - 1 + (view.column in (ACTION, REWARD))
         frames = [latest[view.column][:, now + shift] for shift in view.shifts]
         inputs[name] = frames[0] if isinstance(view.shift, int) else jnp.stack(frames, 1)
-    outputs, state = decider.outputs(inputs, {name: held[name] for name in memory.initial}, allowed)
-    outputs, held = decider.offset(outputs), held | state
-    if decider.coding.actions.kind == "discrete":
-        decision = _among_labels(decider.rule, outputs, allowed, uniform)
+    outputs, state = subpolicy.outputs(
+        inputs, {name: held[name] for name in memory.initial}, allowed
+    )
+    outputs, held = subpolicy.offset(outputs), held | state
+    if subpolicy.coding.actions.kind == "discrete":
+        decision = _among_labels(subpolicy.rule, outputs, allowed, uniform)
     else:
-        decision = _among_numbers(decider.rule, outputs, uniform)
+        decision = _among_numbers(subpolicy.rule, outputs, uniform)
     return decision | ({"state": memory.pack(held)} if memory.size else {})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from backtrail.coding.coding import CATEGORIES, CLIP, IMAGE, MISSING, NUMBERS, UNKNOWN, Coding
 from backtrail.export.onnx.graph import BATCH, Graph
 from backtrail.export.onnx.tracing import Value
-from backtrail.policy import Decider
+from backtrail.policy import Subpolicy
 from backtrail.policy.scorer import NETWORK
 from backtrail.spec import Feature
 
@@ -40,11 +40,15 @@ def _needing_doubles(coding: Coding) -> list[str]:
     return [name for name, lost in zip(owners, coarse, strict=True) if lost]
 
 
-def code_features(graph: Graph, decider: Decider, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def code_features(
+    graph: Graph, subpolicy: Subpolicy, inputs: Mapping[str, Value]
+) -> dict[str, Value]:
     """What `Coding.encode` gives."""
-    coding = decider.coding
+    coding = subpolicy.coding
     width = len(coding.centre) + len(coding.flagged)
-    numbers = _numbers(graph, decider, inputs) if width else graph.filled(np.float32(0), (BATCH, 0))
+    numbers = (
+        _numbers(graph, subpolicy, inputs) if width else graph.filled(np.float32(0), (BATCH, 0))
+    )
     coded = {NUMBERS: Value(numbers, (BATCH, width), np.float32)}
     if codes := [
         graph("Unsqueeze", graph.look_up(inputs[name].name, {"": MISSING} | known, UNKNOWN), [1])
@@ -55,8 +59,8 @@ def code_features(graph: Graph, decider: Decider, inputs: Mapping[str, Value]) -
     return coded | {IMAGE + f.name: inputs[f.name] for f in coding.features if f.kind == "image"}
 
 
-def _numbers(graph: Graph, decider: Decider, inputs: Mapping[str, Value]) -> str:
-    coding, features = decider.coding, decider.coding.numeric_features
+def _numbers(graph: Graph, subpolicy: Subpolicy, inputs: Mapping[str, Value]) -> str:
+    coding, features = subpolicy.coding, subpolicy.coding.numeric_features
     dtype = np.result_type(*(inputs[feature.name].dtype for feature in features)).type
     parts = []
     for feature in features:
@@ -69,7 +73,7 @@ def _numbers(graph: Graph, decider: Decider, inputs: Mapping[str, Value]) -> str
     missing = graph("IsNaN", values)
     centred = graph("Sub", values, np.array(coding.centre, dtype))
     scaled = graph.cast(graph("Div", centred, np.array(coding.scale, dtype)), np.float32)
-    if any(scorer.kind != NETWORK for scorer in decider.scorers):
+    if any(scorer.kind != NETWORK for scorer in subpolicy.scorers):
         # A tree's threshold is often a logged value, which rounding must not lift over it.
         coarse = [inputs[f.name].dtype == np.float32 for f in features for _ in range(f.size)]
         blur = 2 * np.abs(coding.centre) / coding.scale * coarse

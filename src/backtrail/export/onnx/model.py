@@ -1,4 +1,4 @@
-"""The whole exported graph: its inputs, each agent's decider, its outputs and its metadata."""
+"""The whole exported graph: its inputs, each agent's subpolicy, its outputs and its metadata."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ from backtrail.export.onnx.graph import BATCH, Graph
 from backtrail.export.onnx.tracing import Value, trace
 from backtrail.export.target import check_target
 from backtrail.policy import DEFAULT, Policy
-from backtrail.policy.decider import Decider
 from backtrail.policy.decisions import is_set, label_array, label_places, own_places
+from backtrail.policy.subpolicy import Subpolicy
 from backtrail.spec import DiscreteActions, OptionError
 from backtrail.storage import Location
 
@@ -38,23 +38,23 @@ def export_onnx(policy: Policy, location: Location, mask: bool | None) -> dict[s
 
 
 class _Export:
-    """Every decider runs on every row, and each row keeps the answer of its agent's."""
+    """Every subpolicy runs on every row, and each row keeps the answer of its agent's."""
 
     def __init__(self, policy: Policy, mask: bool | None) -> None:
-        self.policy, self.deciders = policy, list(policy.deciders.values())
+        self.policy, self.subpolicies = policy, list(policy.subpolicies.values())
         self.actions = policy.spec.actions
         self.discrete = isinstance(self.actions, DiscreteActions)
         if mask and not self.discrete:
             raise OptionError("Only discrete actions can be masked.")
-        self.state_size = max(PackedState(decider).size for decider in self.deciders)
+        self.state_size = max(PackedState(subpolicy).size for subpolicy in self.subpolicies)
         self.graph = graph = Graph()
         self.features = declare_features(
-            graph, policy.spec.features, [decider.coding for decider in self.deciders]
+            graph, policy.spec.features, [subpolicy.coding for subpolicy in self.subpolicies]
         )
         self.inputs: dict[str, str] = {}
         self.outputs: dict[str, str] = {}
         given = self._declare(is_set(policy.read_options.allowed) if mask is None else mask)
-        given["coded"] = [code_features(graph, d, self.features) for d in self.deciders]
+        given["coded"] = [code_features(graph, d, self.features) for d in self.subpolicies]
         self._finish(trace(graph, self._decide, given))
 
     def _input(self, role: str, dtype: Any, shape: tuple[int, ...] = ()) -> Value:
@@ -66,13 +66,13 @@ class _Export:
 
     def _declare(self, mask: bool) -> dict[str, Any]:
         graph, size, given = self.graph, self.actions.size, dict[str, Any]()
-        if len(self.deciders) > 1:
+        if len(self.subpolicies) > 1:
             given["route"] = Value(self._route(self._input("agent", np.str_)), (BATCH,), np.int32)
         if mask and self.discrete:
             given["allowed"] = self._input("allowed", np.bool_, (size,))
         if self.state_size:
             given["state"] = self._input("state", np.float32, (self.state_size,))
-        if any(decider.sees_actions for decider in self.deciders):
+        if any(subpolicy.sees_actions for subpolicy in self.subpolicies):
             if self.discrete:
                 index = graph.cast(self._input("previous_action", np.int64).name, np.int32)
                 given[ACTION] = Value(index, (BATCH,), np.int32)
@@ -81,11 +81,11 @@ class _Export:
                 given[ACTION] = Value(
                     graph.reshape(entries, (BATCH, size)), (BATCH, size), np.float32
                 )
-        if any(decider.sees_rewards for decider in self.deciders):
+        if any(subpolicy.sees_rewards for subpolicy in self.subpolicies):
             given[REWARD] = self._input("previous_reward", np.float32)
         if not self.features and not self.inputs:
             self._input("rows", np.float32)  # Something must tell the graph how many are wanted.
-        draws = max(map(draws_needed, self.deciders))
+        draws = max(map(draws_needed, self.subpolicies))
         uniform = graph.filled(np.float32(0), (BATCH, max(draws, 1)))
         if draws:  # A draw that rounds to 1 would choose no action.
             uniform = graph("RandomUniformLike", uniform, high=1 - 2.0**-22)
@@ -97,7 +97,7 @@ class _Export:
         return getattr(self.actions, "shape", ()) or ((size,) if size > 1 else ())
 
     def _route(self, agent: Value) -> str:
-        graph, places = self.graph, {name: i for i, name in enumerate(self.policy.deciders)}
+        graph, places = self.graph, {name: i for i, name in enumerate(self.policy.subpolicies)}
         table = {agent: places[name] for agent, name in self.policy.policy_of.items()}
         route = graph.look_up(agent.name, table, places.get(DEFAULT, -1))
         check = graph.require(
@@ -108,7 +108,7 @@ class _Export:
     def _decide(self, given: Mapping[str, Any]) -> Arrays:
         answers = [
             self._decide_one(d, coded, given)
-            for d, coded in zip(self.deciders, given["coded"], strict=True)
+            for d, coded in zip(self.subpolicies, given["coded"], strict=True)
         ]
         chosen = answers[0]
         for place, answer in enumerate(answers[1:], 1):
@@ -117,19 +117,19 @@ class _Export:
                 chosen[name] = jnp.where(here, values, chosen[name])
         return chosen
 
-    def _decide_one(self, decider: Decider, coded: Arrays, given: Mapping[str, Any]) -> Arrays:
-        """One decider's answer, with actions numbered and padded as those of the whole policy."""
+    def _decide_one(self, subpolicy: Subpolicy, coded: Arrays, given: Mapping[str, Any]) -> Arrays:
+        """One subpolicy's answer, with actions numbered and padded as those of the whole policy."""
         coded, allowed, size = dict(coded), given.get("allowed"), self.actions.size
-        places = label_places(decider.coding.actions, self.actions)
+        places = label_places(subpolicy.coding.actions, self.actions)
         if allowed is not None:
             allowed = allowed[:, places]
-        if decider.sees_actions:
-            coded[ACTION] = self._previous_action(decider, given[ACTION], places)
-        if decider.sees_rewards:
+        if subpolicy.sees_actions:
+            coded[ACTION] = self._previous_action(subpolicy, given[ACTION], places)
+        if subpolicy.sees_rewards:
             reward = jnp.where(jnp.isnan(given[REWARD]), 0, given[REWARD])
-            coded[REWARD] = jnp.clip(reward / decider.coding.reward_scale, -CLIP, CLIP)
-        answer = decide(decider, coded, given.get("state"), allowed, given["uniform"])
-        if self.discrete and len(self.deciders) > 1:
+            coded[REWARD] = jnp.clip(reward / subpolicy.coding.reward_scale, -CLIP, CLIP)
+        answer = decide(subpolicy, coded, given.get("state"), allowed, given["uniform"])
+        if self.discrete and len(self.subpolicies) > 1:
             answer["action"] = jnp.asarray(places)[answer["action"]]
             spare = _widened(answer["probabilities"], len(places) + 1, 0)
             answer["probabilities"] = spare[:, own_places(places, size, len(places))]
@@ -140,12 +140,12 @@ class _Export:
             answer["state"] = _widened(state, self.state_size, 0)
         return answer if allowed is None else answer | {"possible": allowed.any(axis=1)}
 
-    def _previous_action(self, decider: Decider, action: Array, places: Column) -> Array:
+    def _previous_action(self, subpolicy: Subpolicy, action: Array, places: Column) -> Array:
         """What `Coding.action_inputs` gives, and zeros for none."""
         if self.discrete:
             codes = np.concatenate([[0], own_places(places, self.actions.size, -1) + 1])
             return jnp.take(jnp.asarray(codes), action + 1, mode="clip")
-        layout, action = decider.rule.layout, action[:, : decider.coding.actions.size]
+        layout, action = subpolicy.rule.layout, action[:, : subpolicy.coding.actions.size]
         middle, half, limit = (
             np.zeros(action.shape[1]),
             np.ones(action.shape[1]),
@@ -191,7 +191,7 @@ class _Export:
             "format_version": FORMAT_VERSION,
             "policy_version": self.policy.version,
             "actions": actions,
-            "acting_rule": {name: d.describe_rule() for name, d in self.policy.deciders.items()},
+            "acting_rule": {name: d.describe_rule() for name, d in self.policy.subpolicies.items()},
             "features": [{"name": f.name, "kind": f.kind} for f in self.policy.spec.features],
             "inputs": self.inputs,
             "outputs": self.outputs,

@@ -7,7 +7,7 @@ import numpy as np
 from backtrail.coding import Coding
 from backtrail.export.sql.columns import DesignColumns, just_above
 from backtrail.export.sql.syntax import cannot, case, number, total
-from backtrail.regression import Forest, Model
+from backtrail.regression import AdditiveModel, Forest
 
 MOST_COLUMNS, MOST_CHOICES = 1600, 300
 """PostgreSQL selects 1,664 columns at most, and choices are compared in pairs."""
@@ -18,7 +18,7 @@ Condition = Callable[[int, float, bool], str]
 
 
 def best_choice(
-    model: Model, coding: Coding, choices: Sequence[str], allowed: Sequence[str] | None
+    model: AdditiveModel, coding: Coding, choices: Sequence[str], allowed: Sequence[str] | None
 ) -> str:
     """`choices` holds a literal for each output, and `allowed` a condition. Ties go to the first."""
     design = DesignColumns(coding, model.lookups)
@@ -42,7 +42,7 @@ def best_choice(
     return _nested([*layers, {"choice": choice}])
 
 
-def _by_rules(model: Model, design: DesignColumns, choices: Sequence[str]) -> str:
+def _by_rules(model: AdditiveModel, design: DesignColumns, choices: Sequence[str]) -> str:
     """A constant or a single tree needs no scores, since each leaf's choice is known."""
     for forest in model.forests:
         for root in forest.roots:
@@ -51,7 +51,9 @@ def _by_rules(model: Model, design: DesignColumns, choices: Sequence[str]) -> st
     return choices[int(model.intercept.argmax())]
 
 
-def _layers(model: Model, design: DesignColumns, scores: Sequence[str]) -> list[dict[str, str]]:
+def _layers(
+    model: AdditiveModel, design: DesignColumns, scores: Sequence[str]
+) -> list[dict[str, str]]:
     """Named expressions. Each layer reads the one before, and the last holds the scores."""
     linear = np.flatnonzero(model.linear.any(axis=1)).tolist()
     split = {int(c) for forest in model.forests for c in forest.column[~forest.is_leaf]}

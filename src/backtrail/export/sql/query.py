@@ -1,4 +1,4 @@
-"""The whole query: a decider for each agent, a draw among its components, and the action's columns."""
+"""The whole query: a subpolicy for each agent, a draw among its components, and the action's columns."""
 
 from collections.abc import Sequence
 
@@ -13,16 +13,16 @@ from backtrail.export.target import check_target
 from backtrail.policy import (
     DEFAULT,
     Component,
-    Decider,
     Grid,
     Policy,
     Regression,
     Scorer,
+    Subpolicy,
     WeightedSum,
 )
-from backtrail.policy.baselines import Fixed
+from backtrail.policy.baselines import FixedDistribution
 from backtrail.policy.decisions import Decisions, OutputColumns, is_set, label_places
-from backtrail.regression import Model, weighted_sum
+from backtrail.regression import AdditiveModel, weighted_sum
 from backtrail.spec import OptionError, PolicyError, ReadOptions, spell, warn
 from backtrail.storage import Location
 
@@ -35,7 +35,7 @@ def export_sql(policy: Policy, location: Location | None, mask: bool | None) -> 
     if location is not None:
         check_target(location, "SQL")
     query = _query(policy, is_set(policy.read_options.allowed) if mask is None else mask)
-    if any(d.explore or any(map(_samples, d.components)) for d in policy.deciders.values()):
+    if any(d.explore or any(map(_samples, d.components)) for d in policy.subpolicies.values()):
         warn("The SQL takes the best action: it neither samples nor explores as this policy does.")
     if location is not None:
         with location.uploading() as draft:
@@ -50,7 +50,7 @@ def _samples(component: Component) -> bool:
 def _query(policy: Policy, mask: bool) -> str:
     output = OutputColumns(policy.spec.actions, policy.read_options, ReadOptions())
     if len(names := output.action_names) > 1 and any(
-        len(decider.components) > 1 for decider in policy.deciders.values()
+        len(subpolicy.components) > 1 for subpolicy in policy.subpolicies.values()
     ):
         raise cannot("it draws at random, and its action has several columns")
     column = policy.read_options.allowed
@@ -58,8 +58,8 @@ def _query(policy: Policy, mask: bool) -> str:
     selected = [f"{ROWS}.*"]
     for own in names:
         each = {
-            key: _decision(decider, output, own, allowed)
-            for key, decider in policy.deciders.items()
+            key: _decision(subpolicy, output, own, allowed)
+            for key, subpolicy in policy.subpolicies.items()
         }
         selected.append(f"{_by_agent(policy, each)} AS {name(own)}")
     columns = ",\n".join(selected)
@@ -80,11 +80,11 @@ def _by_agent(policy: Policy, decisions: dict[str, str]) -> str:
     return case(branches, decisions.get(DEFAULT, "NULL"))
 
 
-def _decision(decider: Decider, output: OutputColumns, column: str, mask: str | None) -> str:
-    coding, branches, left = decider.coding, [], 1.0
+def _decision(subpolicy: Subpolicy, output: OutputColumns, column: str, mask: str | None) -> str:
+    coding, branches, left = subpolicy.coding, [], 1.0
     allowed = None if mask is None else _allowed(coding, mask)
-    for share, component in zip(decider.rule.shares, decider.components, strict=True):
-        scorer, actions = _over_choices(component.scorer, decider, output)
+    for share, component in zip(subpolicy.rule.shares, subpolicy.components, strict=True):
+        scorer, actions = _over_choices(component.scorer, subpolicy, output)
         values = output.arrays(Decisions(actions, np.ones(len(actions)), {}))[column]
         if values.ndim > 1:
             raise cannot(f"its action {column!r} is a vector")
@@ -96,32 +96,41 @@ def _decision(decider: Decider, output: OutputColumns, column: str, mask: str | 
     return case(branches[:-1], branches[-1][1])
 
 
-def _over_choices(scorer: Scorer, decider: Decider, output: OutputColumns) -> tuple[Scorer, Column]:
+def _over_choices(
+    scorer: Scorer, subpolicy: Subpolicy, output: OutputColumns
+) -> tuple[Scorer, Column]:
     """The scorer that ranks some actions, and those actions as an action column holds them."""
-    actions, layout = decider.coding.actions, decider.rule.layout
+    actions, layout = subpolicy.coding.actions, subpolicy.rule.layout
     if actions.kind == "discrete":
         return scorer, label_places(actions, output.actions)
-    if isinstance(scorer, Fixed) and not layout.parts and np.isneginf(scorer.log_std).all():
-        scorer = Grid(Regression.constant([0.0], decider.coding), scorer.mean[None])
+    if (
+        isinstance(scorer, FixedDistribution)
+        and not layout.parts
+        and np.isneginf(scorer.log_std).all()
+    ):
+        scorer = Grid(Regression.constant([0.0], subpolicy.coding), scorer.mean[None])
     if not isinstance(scorer, Grid):
         raise _foreign(scorer)
     points = np.clip(layout.middle + layout.half * scorer.points, layout.low, layout.high)
     return scorer.scorer, points
 
 
-def _model(scorer: Scorer, coding: Coding) -> Model:
+def _model(scorer: Scorer, coding: Coding) -> AdditiveModel:
     if isinstance(scorer, Regression):
         return scorer.model
     if isinstance(scorer, WeightedSum):
         parts = zip(scorer.weights, scorer.scorers, strict=True)
         return weighted_sum((weight, _model(part, coding)) for weight, part in parts)
-    if isinstance(scorer, Fixed) and np.count_nonzero(scorer.logits == scorer.logits.max()) == 1:
+    if (
+        isinstance(scorer, FixedDistribution)
+        and np.count_nonzero(scorer.logits == scorer.logits.max()) == 1
+    ):
         return Regression.constant(scorer.logits, coding).model
     raise _foreign(scorer)
 
 
 def _foreign(scorer: Scorer) -> PolicyError:
-    if isinstance(scorer, Fixed):
+    if isinstance(scorer, FixedDistribution):
         return cannot("it only draws at random")
     return cannot(f"it holds a {scorer.kind!r} scorer, and not only constants, lines and trees")
 

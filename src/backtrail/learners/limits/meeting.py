@@ -10,7 +10,7 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import Study, one_thread, steps_of
-from backtrail.learners.limits.plans import Market, Predicted, as_decider, combined
+from backtrail.learners.limits.plans import Market, Predicted, as_subpolicy, combined
 from backtrail.learners.limits.pricing import Pricing
 from backtrail.learners.limits.spending import Meter, Spending
 from backtrail.learners.limits.trees import RuleMarket, rules_within
@@ -18,7 +18,7 @@ from backtrail.learners.problem import Problem
 from backtrail.learners.rules.fitting import corrected
 from backtrail.learners.rules.growing import Grower
 from backtrail.learners.stack import Stack
-from backtrail.policy import Decider
+from backtrail.policy import Subpolicy
 from backtrail.regression import fit_ridge
 from backtrail.spec import OptionError, ReadOptions, TrainOptions
 
@@ -45,7 +45,7 @@ def meet_limits(
     depth: int | None = None,
     reading: ReadOptions | None = None,
     strict: bool = True,
-) -> Decider:
+) -> Subpolicy:
     """The best policy that stays inside the limits by their expected errors. `stack` fits the reward.
 
     With `depth` it is rules. If no policy can meet the limits, that is an error when `strict`; a
@@ -66,7 +66,7 @@ def meet_limits(
         plan = spending.plan
         if depth is not None:
             plan = rules_within(_of_rules(problem, stack, pricing.market, depth), meter)
-    return as_decider(plan, rows, explore)
+    return as_subpolicy(plan, rows, explore)
 
 
 def _best_replanned(

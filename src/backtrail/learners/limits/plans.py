@@ -9,9 +9,9 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.stack import Stack
-from backtrail.policy import Component, Decider, Grid, Regression
+from backtrail.policy import Component, Grid, Regression, Subpolicy
 from backtrail.policy.rule import best_labels
-from backtrail.regression import Model, weighted_sum
+from backtrail.regression import AdditiveModel, weighted_sum
 from backtrail.spec import ContinuousActions
 
 _SAMPLE_CELLS, _MOST_PRICES = 200_000, 2000
@@ -21,14 +21,14 @@ _SAMPLE_CELLS, _MOST_PRICES = 200_000, 2000
 class Predicted:
     """A value or a cost of every option."""
 
-    model: Model
+    model: AdditiveModel
     at: Column
     """The model's outputs at each observation."""
     held_out: Column
     """Likewise, but for the rows from fits that did not see their users."""
 
     @classmethod
-    def of(cls, rows: CodedRows, fitted: Model | Stack) -> "Predicted":
+    def of(cls, rows: CodedRows, fitted: AdditiveModel | Stack) -> "Predicted":
         model = fitted.model if isinstance(fitted, Stack) else fitted
         at = rows.predict(model)
         if not isinstance(fitted, Stack) or not fitted.held_out:
@@ -48,8 +48,8 @@ def combined(terms: Sequence[tuple[float, Predicted]]) -> Predicted:
 class Greedy:
     """The policy that takes the highest of values plus offsets."""
 
-    values: Model
-    offsets: Model | None
+    values: AdditiveModel
+    offsets: AdditiveModel | None
     prices: Column
     taken: Column
     """At each observation."""
@@ -59,7 +59,7 @@ class Greedy:
     """The mean predicted value of what it takes."""
 
     @property
-    def priced(self) -> Model:
+    def priced(self) -> AdditiveModel:
         return weighted_sum((1, model) for model in filter(None, [self.values, self.offsets]))
 
 
@@ -67,7 +67,7 @@ Plan = tuple[tuple[float, Greedy], ...]
 """Greedy policies, and the share of decisions for which each is drawn."""
 
 
-def as_decider(plan: Plan, rows: CodedRows, explore: float) -> Decider:
+def as_subpolicy(plan: Plan, rows: CodedRows, explore: float) -> Subpolicy:
     if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
         parts = [
             Component(Grid.over(Regression(greedy.priced), rows.grid, actions), share)
@@ -80,7 +80,7 @@ def as_decider(plan: Plan, rows: CodedRows, explore: float) -> Decider:
         for share, greedy in plan:
             offsets = None if greedy.offsets is None else Regression(greedy.offsets)
             parts.append(Component(scorers[id(greedy.values)], share, offsets=offsets))
-    return Decider(rows.coding, tuple(parts), explore)
+    return Subpolicy(rows.coding, tuple(parts), explore)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from backtrail.evaluation.estimating import Reweighting
 from backtrail.evaluation.intervals import Estimate, mean_by_user
 from backtrail.evaluation.limits import SHARE_TOLERANCE, Limit
 from backtrail.evaluation.study import Study
-from backtrail.learners.limits.plans import Plan, as_decider
+from backtrail.learners.limits.plans import Plan, as_subpolicy
 from backtrail.learners.rows import CodedRows
 from backtrail.policy import Policy
 from backtrail.policy.agents import DEFAULT
@@ -99,7 +99,7 @@ class Meter:
     def _as_judged(self, plan: Plan) -> Reweighting | Policy:
         rows = self.rows
         if rows.grid is not None:
-            return Policy({DEFAULT: as_decider(plan, rows, self.explore)})
+            return Policy({DEFAULT: as_subpolicy(plan, rows, self.explore)})
         labels = np.arange(rows.options)
         chances = sum(share * (greedy.taken[:, None] == labels) for share, greedy in plan)
         allowed = np.ones((1, rows.options)) if rows.allowed is None else rows.allowed

@@ -15,7 +15,7 @@ from backtrail.learners.limits.pricing import Pricing
 from backtrail.learners.limits.spending import Meter
 from backtrail.learners.rules.growing import Grower, leaves_of
 from backtrail.learners.rules.search import cumulative
-from backtrail.regression import Forest, Model
+from backtrail.regression import AdditiveModel, Forest
 
 _NEAR_ENOUGH = 0.04
 """Rules that leave nothing to chance may fall short of the best mixture by this share."""
@@ -35,11 +35,11 @@ class RuleMarket(Market):
     def _priced(self, prices: Column) -> Column:
         return np.asarray(self.scores + self.charges(prices).at[: len(self.rows)])
 
-    def following(self, tree: Model, prices: Column) -> Greedy:
+    def following(self, tree: AdditiveModel, prices: Column) -> Greedy:
         taken = self.best(self.rows.predict(tree))
         return Greedy(tree, None, prices, taken, taken, self.worth(taken))
 
-    def on_leaves(self, tree: Model) -> Market:
+    def on_leaves(self, tree: AdditiveModel) -> Market:
         """The market in which rows of one leaf are alike."""
 
         def by_leaf(scores: Column) -> Predicted:

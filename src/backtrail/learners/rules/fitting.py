@@ -10,7 +10,7 @@ from backtrail.episodes import Column
 from backtrail.learners.problem import Problem
 from backtrail.learners.rules.growing import DEEPEST, Grower
 from backtrail.learners.stack import Stack
-from backtrail.regression import Model
+from backtrail.regression import AdditiveModel
 from backtrail.spec import OptionError
 
 RULES = "rules"
@@ -34,7 +34,7 @@ def depth_of(settings: Mapping[str, Any]) -> int:
     return checked_depth(settings.get("depth", DEPTH), "--set depth")
 
 
-def fit_rules(problem: Problem, stack: Stack, depth: int) -> Model:
+def fit_rules(problem: Problem, stack: Stack, depth: int) -> AdditiveModel:
     """`stack` is the problem's fit of the reward."""
     predicted = problem.rows.predict(problem.avoiding_untried(stack.model))[: len(problem.rows)]
     return Grower(problem.rows, depth).grow(*corrected(problem, stack, predicted))

@@ -10,7 +10,7 @@ from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.rules.columns import Binned, binned_categories, binned_numbers
 from backtrail.learners.rules.search import Search, Split
-from backtrail.regression import Forest, Lookup, Model, design
+from backtrail.regression import AdditiveModel, Forest, Lookup, design
 
 DEEPEST = 6
 _WORK = 1e8
@@ -32,7 +32,7 @@ class Grower:
     def numbers(self) -> list[Binned]:
         return binned_numbers(self.rows)
 
-    def grow(self, scores: Column, penalty: float = 0.0) -> Model:
+    def grow(self, scores: Column, penalty: float = 0.0) -> AdditiveModel:
         """`scores` is (rows, actions). A split must add `penalty` to their mean.
 
         Each leaf holds the mean score of every action among its rows.
@@ -57,17 +57,19 @@ class Grower:
         instead = np.where(allowed, scores.mean(axis=0), -np.inf).argmax(axis=1)
         return np.where(allowed, scores, scores[np.arange(len(scores)), instead][:, None])
 
-    def filled(self, tree: Model, scores: Column) -> Model:
+    def filled(self, tree: AdditiveModel, scores: Column) -> AdditiveModel:
         """The same splits, with the means of other scores in the leaves."""
         [forest], leaf, weight = tree.forests, leaves_of(tree, self.rows), self.rows.weight
         nodes, actions = len(forest.value), scores.shape[1]
         sums = np.stack([np.bincount(leaf, weight * each, nodes) for each in scores.T], axis=1)
         means = sums / np.maximum(np.bincount(leaf, weight, nodes), 1e-100)[:, None]
         forest = replace(forest, value=means, loadings=np.eye(actions))
-        return Model(np.zeros(actions), np.zeros((tree.columns, actions)), (forest,), tree.lookups)
+        return AdditiveModel(
+            np.zeros(actions), np.zeros((tree.columns, actions)), (forest,), tree.lookups
+        )
 
 
-def leaves_of(tree: Model, rows: CodedRows) -> Column:
+def leaves_of(tree: AdditiveModel, rows: CodedRows) -> Column:
     x = design(rows.numbers[: len(rows)], rows.categories[: len(rows)], tree.lookups)
     return tree.forests[0].leaves(x)[:, 0]
 
@@ -97,7 +99,7 @@ def _promising(columns: list[Binned], scores: Column) -> list[Binned]:
     return sorted(columns, key=promise, reverse=True)[:most]
 
 
-def shaped(root: Split | None, columns: Sequence[Binned], numbers: int) -> Model:
+def shaped(root: Split | None, columns: Sequence[Binned], numbers: int) -> AdditiveModel:
     """A tree of this shape, whose leaves hold nothing yet."""
     lookups: list[Lookup] = []
     nodes: list[tuple[int, float, int, int]] = []
@@ -122,4 +124,6 @@ def shaped(root: Split | None, columns: Sequence[Binned], numbers: int) -> Model
         value=np.zeros((len(nodes), 1)),
         loadings=np.eye(1),
     )
-    return Model(np.zeros(1), np.zeros((numbers + len(lookups), 1)), (forest,), tuple(lookups))
+    return AdditiveModel(
+        np.zeros(1), np.zeros((numbers + len(lookups), 1)), (forest,), tuple(lookups)
+    )

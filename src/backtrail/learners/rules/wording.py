@@ -12,8 +12,8 @@ from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.rules.columns import coded, raw_numbers
 from backtrail.learners.rules.growing import DEEPEST, leaves_of, shaped
-from backtrail.policy import Component, Decider, Grid, Regression
-from backtrail.regression import Model, weighted_sum
+from backtrail.policy import Component, Grid, Regression, Subpolicy
+from backtrail.regression import AdditiveModel, weighted_sum
 from backtrail.spec import DiscreteActions, Feature, Label, spell
 
 ALWAYS = "always"
@@ -31,7 +31,7 @@ class Conditions:
 
 @dataclass(frozen=True, eq=False)
 class Wording:
-    tree: Model
+    tree: AdditiveModel
     rows: CodedRows
     options: Sequence[Label]
 
@@ -140,9 +140,9 @@ class Wording:
         return "at random: " + ", ".join(f"{spell(options[k])} {chances[k]:.1%}" for k in drawn)
 
 
-def rules_of(decider: Decider, rows: CodedRows) -> list[dict[str, Any]] | None:
+def rules_of(subpolicy: Subpolicy, rows: CodedRows) -> list[dict[str, Any]] | None:
     """The rules by which it acts, exploration aside. None unless it is one tree, or a constant."""
-    parts = [(each.share, _priced_model(each)) for each in decider.components]
+    parts = [(each.share, _priced_model(each)) for each in subpolicy.components]
     models = [model for _, model in parts if model is not None and not model.linear.any()]
     trees = [replace(model, forests=(one,)) for model in models for one in model.forests]
     if len(models) < len(parts) or len({_shape(tree) for tree in trees}) > 1:
@@ -154,10 +154,10 @@ def rules_of(decider: Decider, rows: CodedRows) -> list[dict[str, Any]] | None:
     for (share, _), model in zip(parts, models, strict=True):
         leaves = sum(forest.value @ forest.loadings for forest in model.forests)
         chances[np.arange(len(chances)), np.argmax(model.intercept + leaves, axis=-1)] += share
-    return Wording(tree, rows, _options(decider)).rules(chances)
+    return Wording(tree, rows, _options(subpolicy)).rules(chances)
 
 
-def _priced_model(component: Component) -> Model | None:
+def _priced_model(component: Component) -> AdditiveModel | None:
     scorer = component.scorer.scorer if isinstance(component.scorer, Grid) else component.scorer
     scorers = [scorer] if component.offsets is None else [scorer, component.offsets]
     models = [each.model for each in scorers if isinstance(each, Regression)]
@@ -166,19 +166,19 @@ def _priced_model(component: Component) -> Model | None:
     return weighted_sum((1, model) for model in models)
 
 
-def _shape(tree: Model) -> tuple[bytes, ...]:
+def _shape(tree: AdditiveModel) -> tuple[bytes, ...]:
     [forest] = tree.forests
     tables = (lookup.table for lookup in tree.lookups)
     return tuple(x.tobytes() for x in (forest.column, forest.threshold, forest.left, *tables))
 
 
-def _options(decider: Decider) -> Sequence[Label]:
+def _options(subpolicy: Subpolicy) -> Sequence[Label]:
     """Its labels, or the doses of its grid."""
-    actions, scorer = decider.coding.actions, decider.components[0].scorer
+    actions, scorer = subpolicy.coding.actions, subpolicy.components[0].scorer
     if isinstance(actions, DiscreteActions):
         return actions.labels
     assert isinstance(scorer, Grid)
-    layout = decider.rule.layout
+    layout = subpolicy.rule.layout
     return [float(f"{dose:.6g}") for dose in (layout.middle + layout.half * scorer.points)[:, 0]]
 
 

@@ -33,7 +33,7 @@ class Component:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Decider:
+class Subpolicy:
     """Turns coded inputs into a distribution over actions. See `Rule` for what `explore` means."""
 
     coding: Coding
@@ -204,11 +204,11 @@ class Decider:
         mean = np.tensordot(self.rule.shares, each, 1) if len(each) > 1 else each[0].astype(float)
         return mean if allowed is None else np.where(allowed, mean, forbidden)
 
-    def with_rule(self, sample: bool | None = None, explore: float | None = None) -> "Decider":
+    def with_rule(self, sample: bool | None = None, explore: float | None = None) -> "Subpolicy":
         components = self.components
         if sample is not None:
             components = tuple(replace(component, sample=sample) for component in components)
-        return Decider(self.coding, components, self.explore if explore is None else explore)
+        return Subpolicy(self.coding, components, self.explore if explore is None else explore)
 
     def describe_rule(self) -> str:
         kinds = [
@@ -220,4 +220,4 @@ class Decider:
         return " + ".join(kinds) + (f", explore {self.explore:g}" if self.explore else "")
 
     def __repr__(self) -> str:
-        return f"<Decider: {self.describe_rule()}>"
+        return f"<Subpolicy: {self.describe_rule()}>"
