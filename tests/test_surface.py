@@ -108,8 +108,8 @@ def flags():
 
 
 def options():
-    from backtrail.algorithms.registry import _ALGORITHMS
     from backtrail.algorithms.optimising import Optimiser
+    from backtrail.algorithms.registry import _ALGORITHMS
     from backtrail.training.settings import CommonSettings
 
     tables = [c for c in vars(config).values() if inspect.isclass(c) and issubclass(c, Frozen)]

@@ -36,14 +36,14 @@ def would_settle(judgement: Judgement) -> list[str]:
             for each in judgement.limits
             if not each.holds
         ]
-    found = [_more_episodes(comparison)]
+    advice = [_more_episodes(comparison)]
     features = comparison.models.steps.episodes.spec.features
     if comparison.headline.lags == ALL_LAGS and all(each.kind != "image" for each in features):
-        found.append(
+        advice.append(
             "If no action has an effect after K steps, beyond what the features show, say so with "
             "--effect-steps K. That narrows the interval."
         )
-    return found
+    return advice
 
 
 def _remedies(comparison: Comparison) -> list[str]:
