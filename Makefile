@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Test processes share the cores, where idle threads of BLAS and OpenMP would spin.
-PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+# Test processes share the cores, where idle threads of BLAS and OpenMP would spin. Many start the
+# command, which without cached bytecode would be compiled each time.
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-all lowest lint format bench constraints
 
@@ -13,7 +14,7 @@ demo: $(VENV)/.core
 test: lint
 	$(PYTEST) -m "not slow"
 
-# Also the tests that start Ray, a browser, a database server or a cloud emulator.
+# Also the tests that start Ray, a browser or a server, and those that train networks at length.
 test-all: lint
 	$(PYTEST)
 

@@ -2,6 +2,8 @@
 
 import inspect
 
+import pytest
+
 import backtrail as bt
 from backtrail import evaluation
 from backtrail.spec import TrainOptions
@@ -26,3 +28,8 @@ def test_evaluate_names_every_option_with_its_default():
     }
     shown = {name: each.default for name, each in keywords(bt.evaluate).items()}
     assert shown == expected | {"ray": None, "workers": None}
+
+
+def test_a_mistyped_option_of_evaluate_gets_a_hint():
+    with pytest.raises(bt.BacktrailError, match="Did you mean 'horizon'"):
+        bt.evaluate("uniform", "log.csv", horizn=3)

@@ -7,6 +7,7 @@ import pytest
 
 import backtrail as bt
 from backtrail.demo import ROLES, simulate
+from backtrail.pipeline.wording import for_page
 from backtrail.reports import evaluation_page, logs_page, status_page
 from backtrail.reports.charts import Axis, interval_axis
 from backtrail.reports.numbers import estimate, number, percent
@@ -159,7 +160,8 @@ def test_pages_hold_with_next_to_nothing_to_show():
     assert "A number from 0.500 to 9.50" in logs_page(logs.summary())
     assert "Unclear" in evaluation_page(bt.evaluate("uniform", logs).details())
     assert "Unclear" in evaluation_page(bt.evaluate("uniform", logs.split(0)[0]).details())
-    assert "No policy is live" in status_page({"project": "shop", "runs": [], "live_run": None})
+    status = {"project": "shop", "runs": [], "live_run": None, "live": None}
+    assert "No policy is live" in status_page(for_page(status))
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ def command(*arguments):
     return [sys.executable, "-m", "backtrail", *map(str, arguments)]
 
 
+@pytest.mark.slow
 def test_exact_resume_in_a_fresh_process(csv, tmp_path):
     bt.train(csv, out=tmp_path / "p", updates=100, **OPTIONS)
     flags = [*FLAGS, "--out", tmp_path / "p", "--updates", 300, "--resume", "--json"]

@@ -89,6 +89,7 @@ def poles():
 
 
 @pytest.mark.parametrize("env", [None, "CartPole-v1"])
+@pytest.mark.slow
 def test_the_bet_is_the_candidate_that_plays_best_in_a_real_or_a_learned_simulator(poles, env):
     logs, trained = poles
     bet = best_bet(logs, trained, TrainOptions(env=env))
@@ -99,6 +100,7 @@ def test_the_bet_is_the_candidate_that_plays_best_in_a_real_or_a_learned_simulat
         assert bet.scores[name] == pytest.approx(true, rel=0.4)
 
 
+@pytest.mark.slow
 def test_timid_auto():
     logs = bt.rollout("random", "Pendulum-v1", episodes=60).logs()
     policy = bt.train(logs, updates=3000, hidden=[32, 32], batch_size=64)

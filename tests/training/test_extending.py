@@ -176,5 +176,6 @@ for name in ("td3bc", "marwil"):
 """
 
 
+@pytest.mark.slow
 def test_two_devices_reach_the_weights_of_one_on_the_joined_batches():
     subprocess.run([sys.executable, "-c", TWO_DEVICES], check=True, cwd=Path(__file__).parents[2])

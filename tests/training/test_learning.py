@@ -22,6 +22,7 @@ def test_delayed_reward(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ["marwil", "cql", "iql", "td3", "td3bc", "rebrac"])
+@pytest.mark.slow
 def test_delayed_reward_with_continuous_actions(algorithm):
     logs = bt.read(delayed_reward(continuous=True))
     for gamma, expected in [(0.5, [False, True]), (0.1, [True, True])]:
