@@ -65,11 +65,17 @@ def on_obd(log: str) -> dict:
 
 
 def hillstrom(rows: int) -> pd.DataFrame:
-    """Its own rows, or past their number, draws from them with each one's history made distinct."""
-    table = pd.read_csv(DATA / "trials" / "hillstrom.csv.gz")
+    """Its own rows, or past their number, new customers like them.
+
+    These get a visit drawn at the rate of their kind. Copied visits could be learned by heart.
+    """
+    table, rng = pd.read_csv(DATA / "trials" / "hillstrom.csv.gz"), np.random.default_rng(0)
+    kinds = ["segment", "mens", "womens", "newbie", "zip_code"]
+    table["rate"] = table.groupby(kinds)["visit"].transform("mean")
     table = table.sample(rows, replace=rows > len(table), random_state=0)
     if not table.index.is_unique:
-        table["history"] += np.random.default_rng(0).random(rows)
+        table["history"] += rng.random(rows)
+        table["visit"] = (rng.random(rows) < table["rate"]).astype(int)
     return table[HILLSTROM].assign(action=table["segment"], reward=table["visit"])
 
 
