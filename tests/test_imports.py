@@ -31,9 +31,9 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "_registered", {})
     (tmp_path / "log.ours").write_text("anything")
     (tmp_path / "code").mkdir()
+    monkeypatch.setattr(user_modules, "imported", [])  # Other tests leave their own there.
     yield tmp_path
-    while user_modules.imported:
-        del sys.modules[user_modules.imported.pop()[0]]
+    sys.modules.pop("own_parts", None)
 
 
 @pytest.mark.parametrize(
