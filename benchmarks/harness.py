@@ -28,6 +28,7 @@ _PEER_INSTALLS = {
     "d3rlpy": [_TORCH, ["d3rlpy==2.8.1", "pyarrow"]],
     "econml": [["econml", "lightgbm", "pandas", "pyarrow"]],
     "rllib": [_TORCH, ["ray[rllib]==2.61.0", "minari[hdf5,arrow]==0.5.4", "pillow"]],
+    "vw": [["vowpalwabbit==9.11.9", "numpy"]],
 }
 
 
@@ -86,12 +87,17 @@ class Results:
 
     def __init__(self, name: str) -> None:
         self.path = RESULTS / f"{name}.json"
-        self.values = json.loads(self.path.read_text()) if self.path.exists() else {}
+        self.values = self._saved()
+
+    def _saved(self) -> dict[str, Any]:
+        return json.loads(self.path.read_text()) if self.path.exists() else {}
 
     def measure(self, key: str, work: Callable[[], Any]) -> Any:
         """The saved value of `key`, or else what `work` returns."""
         if key not in self.values:
-            self.values[key] = plain(work())
+            value = plain(work())
+            # Another process may be measuring other keys.
+            self.values = self.values | self._saved() | {key: value}
             write_atomically(self.path, json.dumps(self.values, indent=1))
             print(f"{key}: {str(self.values[key])[:200]}", file=sys.stderr, flush=True)
         return self.values[key]
