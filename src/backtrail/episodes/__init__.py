@@ -1,5 +1,6 @@
 """The columnar episode store, and the views over it."""
 
+from backtrail.episodes.action_table import ActionTable
 from backtrail.episodes.relabel import extend_actions, used_spec, with_actions
 from backtrail.episodes.store import Column, Columns, End, Episodes, EpisodeSource, concatenate
 from backtrail.episodes.targets import (
@@ -12,6 +13,7 @@ from backtrail.episodes.targets import (
 from backtrail.episodes.views import View, gather
 
 __all__ = [
+    "ActionTable",
     "Column",
     "Columns",
     "End",

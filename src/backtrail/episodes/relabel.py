@@ -48,7 +48,9 @@ def with_actions(episodes: Episodes, actions: Actions) -> Episodes:
             wider[:, places[places >= 0]] = mask[:, places >= 0]
             return wider
 
+        table = episodes.action_table
         return relabelled.replace(
+            action_table=table.describing(actions.labels) if table else None,
             action=places[episodes.action],
             allowed=moved(episodes.allowed),
             after_allowed=moved(episodes.after_allowed),

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from backtrail.episodes.action_table import ActionTable
 from backtrail.episodes.hashing import Hashes, unit_interval
 from backtrail.episodes.views import gather
 from backtrail.spec import LogSpec, OptionError, suggest
@@ -46,6 +47,8 @@ class Episodes:
     """
 
     spec: LogSpec
+    action_table: ActionTable | None = None
+    """A row for each of the spec's labels, in their order."""
     offsets: NDArray[np.int64]
 
     features: Columns

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from backtrail.logs.entry import read
+    from backtrail.logs.ingest.action_table import read_action_table
     from backtrail.logs.log import Logs
     from backtrail.logs.reading import read_for
     from backtrail.logs.rows import Rows, raw_rows, read_rows
@@ -15,6 +16,7 @@ __all__ = [
     "Rows",
     "raw_rows",
     "read",
+    "read_action_table",
     "read_for",
     "read_rows",
     "write_table",
@@ -23,6 +25,7 @@ __all__ = [
 # Names load on first use, since acting on a dict needs few of them.
 _HOMES = {
     "log": ("Logs",),
+    "ingest.action_table": ("read_action_table",),
     "entry": ("read",),
     "reading": ("read_for",),
     "rows": ("Rows", "raw_rows", "read_rows"),

@@ -7,13 +7,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from backtrail.episodes import Column, Episodes, EpisodeSource
+from backtrail.episodes import ActionTable, Column, Episodes, EpisodeSource
 from backtrail.episodes.blocks import block_edges, episode_range, nbytes
 from backtrail.episodes.hashing import unit_interval
 from backtrail.spec import LogSpec, OptionError
 
 
 class Blocks(EpisodeSource, Protocol):
+    @property
+    def action_table(self) -> ActionTable | None: ...
+
     @property
     def episodes(self) -> int: ...
 
@@ -36,7 +39,7 @@ class Held:
     """Episodes in memory."""
 
     def __init__(self, whole: Episodes) -> None:
-        self.whole, self.spec = whole, whole.spec
+        self.whole, self.spec, self.action_table = whole, whole.spec, whole.action_table
         self.episodes, self.nbytes = len(whole), nbytes(whole)
         self.has_next = bool(len(whole.after_rows))
         self._edges: list[int] = block_edges(whole).tolist()
@@ -54,6 +57,7 @@ class Held:
 @dataclass
 class _Census:
     spec: LogSpec
+    action_table: ActionTable | None
     kept: list[int] = field(default_factory=list)
     block_rows: list[int] = field(default_factory=list)
     episodes: int = 0
@@ -70,10 +74,10 @@ class Changed:
 
     @cached_property
     def _census(self) -> _Census:
-        census = _Census(self._source.spec)
+        census = _Census(self._source.spec, self._source.action_table)
         for index in range(len(self._source.block_rows)):
             if len(block := self._change(self._source.block(index))):
-                census.spec = block.spec
+                census.spec, census.action_table = block.spec, block.action_table
                 census.kept.append(index)
                 census.block_rows.append(block.rows)
                 census.episodes += len(block)

@@ -43,6 +43,7 @@ def read(
     weight: str | None = None,
     minimise: bool | None = None,
     missing_reward: Literal["zero", "unknown"] | None = None,
+    action_table: Any = None,
     rewards: Any = None,
     decision_id: str | None = None,
     reward_time: str | None = None,

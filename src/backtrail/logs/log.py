@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
-from backtrail.episodes import Column, Episodes, concatenate
+from backtrail.episodes import ActionTable, Column, Episodes, concatenate
 from backtrail.episodes.windows import windows
 from backtrail.logs.blocks import Blocks, Changed, Held, on_side, selected
 from backtrail.logs.store import Header, write_store
@@ -60,6 +60,11 @@ class Logs:
     @property
     def spec(self) -> LogSpec:
         return self._blocks.spec
+
+    @property
+    def action_table(self) -> ActionTable | None:
+        """What describes each action, in the order of `spec.actions.labels`."""
+        return self._blocks.action_table
 
     @property
     def rows(self) -> int:

@@ -1,5 +1,6 @@
 """From a source and a request to `Logs`: by opening a store, or through every stage of `ingest`."""
 
+import os
 import shutil
 import tempfile
 import uuid
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from backtrail.episodes import Episodes
+from backtrail.episodes import ActionTable, Episodes
 from backtrail.episodes.blocks import BLOCK_BYTES
 from backtrail.logs import ingest
 from backtrail.logs.blocks import Held
@@ -49,10 +50,17 @@ def read_for(
     given: ReadOptions | None = None,
     memory: Memory = None,
     filesystem: Any = None,
+    known_actions: ActionTable | None = None,
+    action_table: Any = None,
 ) -> Logs:
-    """Read logs as a policy's own were read, as far as they fit. `given` options come first."""
-    options = given or ReadOptions.parse({})
-    request = Request(options=options, remembered=remembered, spec=spec, filesystem=filesystem)
+    """Read logs as a policy's own were read, as far as they fit. `given` options come first.
+
+    `known_actions` is the policy's table, and `action_table` a newer one, at a path or in memory.
+    """
+    newer = {} if action_table is None else {"action_table": action_table}
+    request = make_request(spec=spec, filesystem=filesystem, **newer)
+    options = (given or request.options).replace(**request.options.given())
+    request = replace(request, options=options, remembered=remembered, known_actions=known_actions)
     return read_request(source, request, memory)
 
 
@@ -71,6 +79,10 @@ def make_request(now: datetime | np.datetime64 | None = None, **arguments: Any) 
     elif not isinstance(rewards, str):
         paths = rewards if isinstance(rewards, list | tuple) else [rewards]
         options["rewards"] = [str(path) for path in paths]
+    if (actions := options.pop("action_table", None)) is not None:
+        is_path = isinstance(actions, str | os.PathLike)
+        objects["action_table"] = None if is_path else actions
+        options["action_table"] = str(actions) if is_path else "the action table"
     moment = None if now is None else as_moment(now)
     return Request(options=ReadOptions.parse(options), now=moment, **objects)
 
@@ -85,6 +97,7 @@ def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
         return _announced(_read_rows(listing, request, budget))
     store = Store([input.file for input in listing.inputs if input.file])
     changes = changes_asked(request, store.header.options, store.header.stated)
+    changes = changes or _for_policy(request, store.action_table)
     if store.is_one and changes is None:
         return _announced(open_store(store, budget, listing.warnings))
     return _read_again(listing, changes, store.header, budget)
@@ -103,6 +116,7 @@ def _as_logs(source: Any) -> Logs:
 
 def _read_logs(every: list[Logs], request: Request, budget: int) -> Logs:
     changes = changes_asked(request, every[0].options, every[0].stated)
+    changes = changes or _for_policy(request, every[0].action_table)
     if len(every) == 1 and changes is None:
         return every[0]
     inputs = []
@@ -147,6 +161,14 @@ def changes_asked(
     return replace(request, options=ReadOptions.parse(new), remembered=None)
 
 
+def _for_policy(request: Request, own: ActionTable | None) -> Request | None:
+    """Episodes are read again unless their actions are described as the policy's are."""
+    known = request.known_actions
+    if known is None or (own and own.features == known.features):
+        return None
+    return replace(request, options=ReadOptions.parse({}), remembered=None)
+
+
 def _still_applies(remembered: ReadOptions | None, applied: ReadOptions) -> dict[str, Any]:
     """A policy's options that name no column, and that say what its return is."""
     if remembered is None:
@@ -163,14 +185,17 @@ def _content(logs: Logs, name: str, _: ReadOptions) -> Content:
     if not logs.rows:
         raise LogError(f"There are no rows in {name}.")
     _, header = to_table(logs.block(0), logs.header())
-    return as_content((to_table(block, header)[0] for block in logs.blocks()), header, name)
+    tables = (to_table(block, header)[0] for block in logs.blocks())
+    return as_content(tables, header, logs.action_table, name)
 
 
 def _read_again(listing: Listing, changes: Request | None, before: Header, budget: int) -> Logs:
     """The result keeps the names of the original roles, which are those that users' rows have."""
     changes = changes or Request(options=ReadOptions.parse({}))
-    logs = _read_rows(listing, changes, budget)
-    changed = {k: v for k, v in changes.options.given().items() if k not in logs.stated}
+    action_name = next(iter(before.options.action), None)
+    logs = _read_rows(listing, replace(changes, action_name=action_name), budget)
+    of_one_log = {*logs.stated, "action_table"}
+    changed = {k: v for k, v in changes.options.given().items() if k not in of_one_log}
     kept = {k: v for k, v in before.options.given().items() if alternative(k) not in changed}
     if changed.keys() & {"features", "ignore", "outcomes", "weight"}:
         kept |= {"features": logs.options.features, "next_features": ()}

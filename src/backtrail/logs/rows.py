@@ -14,7 +14,6 @@ from backtrail.episodes import Column
 from backtrail.logs import ingest
 from backtrail.logs.ingest import InputBatch, Plan, Profile, Request, typed
 from backtrail.logs.ingest.actions import action_values, allowed_mask
-from backtrail.logs.ingest.assemble import feature_values
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.inputs import joined_batches, with_partitions
@@ -26,6 +25,7 @@ from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.time_units import in_ticks, seconds_per_tick
 from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOptions, warn
 from backtrail.tables.arrays import (
+    feature_values,
     is_untyped,
     spelled,
     table_of,

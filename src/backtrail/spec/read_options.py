@@ -14,7 +14,8 @@ class ReadOptions(Frozen):
     """Roles and reading options.
 
     A policy remembers them, but for storage options and what is true of one log alone: the query,
-    stated chances and `propensity_of`. `Logs.options` never holds those.
+    stated chances and `propensity_of`. `Logs.options` never holds those, nor the path of the action
+    table, since logs and policies keep the table itself.
     """
 
     episode: Names = Field((), description="Column(s) whose value names the episode or user.")
@@ -52,6 +53,11 @@ class ReadOptions(Frozen):
     minimise: bool = Field(False, description="A lower reward is better.")
     missing_reward: Literal["zero", "unknown"] | None = Field(
         None, description="An empty reward is zero, or unknown (it was not observed)."
+    )
+    action_table: str | None = Field(
+        None,
+        description="A table with one row per action, keyed by the action's column name. Its other "
+        "columns describe the action.",
     )
     rewards: Names = Field((), description="A second table of outcomes, which holds the reward.")
     decision_id: str | None = Field(None, description="Column that joins outcomes to decisions.")

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import Hashes, hash_bytes
-from backtrail.spec import LogError, spell
+from backtrail.spec import Feature, LogError, spell
 from backtrail.spec.limits import MAX_NESTING
 
 Leaf = tuple[pa.Field, pa.Array]
@@ -196,3 +196,21 @@ def _as_text(value: Any) -> str | None:
     if isinstance(value, list | dict):
         return json.dumps(value, default=str)
     return None if _is_missing(value) else spell(value)
+
+
+def feature_values(column: pa.Array | pa.ChunkedArray, feature: Feature) -> Column:
+    if feature.kind == "category":
+        return to_numpy(pc.index_in(column, pa.array(feature.categories, pa.string())), -1)
+    return to_numpy(column).reshape(len(column), *feature.shape)
+
+
+def feature_array(feature: Feature, values: Column) -> pa.Array:
+    """A feature's values as any tool would hold them: categories as text, and missing ones empty."""
+    if feature.kind == "category":
+        return pa.array(feature.categories, pa.string()).take(pa.array(values, mask=values < 0))
+    if feature.kind == "boolean":
+        return pa.array(values != 0, mask=np.isnan(values))
+    if feature.shape:
+        lists = to_lists(values)
+        return lists.cast(pa.list_(lists.type.value_type))
+    return pa.array(values, from_pandas=np.isnan(values.sum()))

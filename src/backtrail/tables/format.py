@@ -10,6 +10,7 @@ import pyarrow as pa
 from backtrail.spec import OptionError, ReadOptions, suggest
 
 if TYPE_CHECKING:
+    from backtrail.episodes import ActionTable
     from backtrail.storage import LogFile
 
 OBSERVATION_ONLY = "__observation_only"
@@ -37,6 +38,8 @@ class Content:
     """Declared actions: a Gymnasium space, or a `spec.Actions`."""
     observation_space: Any = None
     """A Gymnasium space that the observations must fit."""
+    action_table: "ActionTable | None" = None
+    """What describes the actions, by the labels that these rows use."""
     once_per: tuple[str, ...] = ()
     """Columns that identify a step, for recorders that write steps again: the first one counts."""
     repeats_episodes: bool = False

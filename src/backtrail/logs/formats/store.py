@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from backtrail.episodes import ActionTable
 from backtrail.logs.store.layout import ACTION, EXTRA, FEATURE, NEXT, OUTCOME, SOURCE, Header
-from backtrail.logs.store.reader import stored_header
+from backtrail.logs.store.reader import stored_action_table, stored_header
 from backtrail.spec import LogError, ReadOptions
 from backtrail.storage import LogFile
 from backtrail.tables.format import IDENTITY, KEY_HASH, Content, Format
@@ -32,7 +33,9 @@ _ROLES = (
 )
 
 
-def as_content(tables: Iterable[pa.Table], header: Header, name: str) -> Content:
+def as_content(
+    tables: Iterable[pa.Table], header: Header, action_table: ActionTable | None, name: str
+) -> Content:
     """Tables in the store's layout as the rows of a log."""
     spec, columns = header.spec, header.columns
     # Roles step aside, so that a feature keeps its name even if that is `time` or `step`.
@@ -101,6 +104,7 @@ def as_content(tables: Iterable[pa.Table], header: Header, name: str) -> Content
         roles=roles,
         shapes=shapes,
         action_space=spec.actions if is_declared else None,
+        action_table=action_table,
     )
 
 
@@ -113,7 +117,8 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
             yield from map(parquet.read_row_group, range(parquet.num_row_groups))
 
     header = Header.load(stored, file.name)
-    return as_content(tables(), header, file.name if header.parts == 1 else dirname(file.name))
+    name = file.name if header.parts == 1 else dirname(file.name)
+    return as_content(tables(), header, stored_action_table(file), name)
 
 
 FORMAT = Format(name="store", detect=lambda file: bool(stored_header(file)), read=_read)

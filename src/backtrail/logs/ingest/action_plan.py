@@ -42,7 +42,10 @@ class ActionPlan:
         return [part for part in self.parts for _ in range(part.size)]
 
 
-def plan_actions(request: Request, options: ReadOptions, profile: Profile) -> ActionPlan:
+def plan_actions(
+    request: Request, options: ReadOptions, profile: Profile, listed: tuple[Any, ...] = ()
+) -> ActionPlan:
+    """`listed` holds the labels of the action table, if there is one."""
     columns = profile.names.leaves(*options.action)
     shapes = [_shape(column, profile) for column in columns]
     size = sum(map(math.prod, shapes))
@@ -55,6 +58,17 @@ def plan_actions(request: Request, options: ReadOptions, profile: Profile) -> Ac
     kind, expected = options.action_kind, [Declared()] * size
     if request.spec and len(known := entries_of(request.spec.actions)) >= size:
         expected = known[:size]
+    if listed:
+        if (
+            size > 1
+            or "continuous" in (request.options.action_kind, getattr(space, "kind", None))
+            or options.action_bounds
+            or options.normalized_actions
+        ):
+            raise OptionError(
+                "--action-table describes labels, so the action must be one discrete column."
+            )
+        kind = "discrete"
     if options.actions:
         if request.options.action_kind == "continuous" or options.action_bounds:
             raise OptionError("--actions lists labels, which continuous actions do not have.")
@@ -73,8 +87,10 @@ def plan_actions(request: Request, options: ReadOptions, profile: Profile) -> Ac
 
     parts, start = [], 0
     for column, shape in zip(columns, shapes, strict=True):
-        spelled = entries[start].labels + expected[start].labels
-        parts.append(Part(column, shape, _type(profile.columns[column], entries[start], spelled)))
+        spelled = entries[start].labels + expected[start].labels + listed
+        parts.append(
+            Part(column, shape, label_type(profile.columns[column], entries[start], spelled))
+        )
         start += parts[-1].size
     return _with_typed_labels(ActionPlan(tuple(parts), tuple(entries), labels, outside))
 
@@ -123,7 +139,7 @@ def _pairs(bounds: tuple[float, ...], size: int) -> list[tuple[float, float]]:
     return pairs * (size // len(pairs))
 
 
-def _type(found: ColumnProfile, entry: Declared, labels: tuple[Any, ...]) -> pa.DataType:
+def label_type(found: ColumnProfile, entry: Declared, labels: tuple[Any, ...]) -> pa.DataType:
     floats = pa.float32() if found.types == {"float32"} else pa.float64()
     if entry.discrete is False:
         return floats

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.episodes import Column
+from backtrail.episodes import Column, extend_actions
 from backtrail.logs.ingest.action_plan import typed_label
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.spaces import Declared
@@ -57,7 +57,7 @@ def action_space(plan: Plan, survey: Survey, warnings: list[str]) -> Actions:
             names.append(f"{part.column}.{place}" if part.size > 1 else part.column)
     parts = tuple(names) if len(wanted.parts) > 1 else ()
     if len(spaces) == 1:
-        return _with_allowed(spaces[0], plan, survey)
+        return _with_allowed(_with_listed(spaces[0], plan), plan, survey)
     discrete = [space for space in spaces if isinstance(space, DiscreteActions)]
     if len(discrete) == len(spaces) and (labels := _combinations(discrete, plan, survey)):
         declared = bool(wanted.labels) or len(labels) > len(survey.combinations or ())
@@ -137,6 +137,17 @@ def _combinations(spaces: list[DiscreteActions], plan: Plan, survey: Survey) -> 
     return tuple(
         sorted(tuple(map(typed_label, taken, types)) for taken in survey.combinations or ())
     )
+
+
+def _with_listed(space: Actions, plan: Plan) -> Actions:
+    """An action of the table exists, even if it was never taken."""
+    if not plan.action_table or not isinstance(space, DiscreteActions):
+        return space
+    kind = plan.actions.parts[0].type
+    listed = DiscreteActions(labels=tuple(typed_label(x, kind) for x in plan.action_table.labels))
+    if space.declared:
+        return extend_actions(space, listed)
+    return space.model_copy(update={"labels": _ordered(space.labels + listed.labels)})
 
 
 def _with_allowed(space: Actions, plan: Plan, survey: Survey) -> Actions:

@@ -30,7 +30,7 @@ from backtrail.logs.ingest.roles import COST
 from backtrail.logs.ingest.survey import time_numbers
 from backtrail.logs.ingest.typed import EXTRA, FEATURE, NEXT, OUTCOME, UNUSED, content_hashes
 from backtrail.spec import DiscreteActions, Feature, ReadOptions, spell
-from backtrail.tables.arrays import hash_values, text_array, to_numpy, whole
+from backtrail.tables.arrays import feature_values, hash_values, text_array, to_numpy, whole
 
 _RESULTS = ("reward", "observed")
 
@@ -100,6 +100,7 @@ def _without_features(
         carried |= {NEXT_STEP + name: values[paid] for name, values in later.items()}
     return Episodes(
         spec=spec,
+        action_table=facts.action_table,
         offsets=cut.offsets,
         ends=cut.ends,
         features={},
@@ -147,12 +148,6 @@ def _sources(table: pa.Table, facts: Facts) -> Column:
     places = np.zeros(max(inputs) + 1, np.int32)
     places[list(inputs)] = [place_of[name] for name in inputs.values()]
     return np.asarray(places[to_numpy(table["origin"]) >> ROW_BITS])
-
-
-def feature_values(column: pa.Array | pa.ChunkedArray, feature: Feature) -> Column:
-    if feature.kind == "category":
-        return to_numpy(pc.index_in(column, pa.array(feature.categories, pa.string())), -1)
-    return to_numpy(column).reshape(len(column), *feature.shape)
 
 
 def _extra(table: pa.Table, name: str, facts: Facts) -> Column:

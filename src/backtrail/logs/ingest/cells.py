@@ -183,6 +183,19 @@ class Cells:
             return pa.array([x and x.hex() for x in array.to_pylist()], pa.string())
         return spelled(array)
 
+    def labels(self, name: str, kind: pa.DataType) -> pa.Array:
+        """Actions, as text, flags or numbers."""
+        if kind == pa.string():
+            return self.text(name)
+        if kind == pa.bool_():
+            return self.flags(name)
+        numbers = self.numbers(name, kind, "Continuous actions must be numbers.")
+        if kind == pa.int64():
+            return numbers
+        values = to_numpy(numbers)
+        self.finite(name, values)
+        return pa.array(values, mask=np.isnan(values))
+
     def times(self, name: str) -> pa.Array:
         array = self.single(name)
         if pa.types.is_timestamp(array.type):

@@ -1,14 +1,16 @@
 """What holds for a log as a whole, so that its parts can be assembled apart."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from backtrail.episodes import Column
+import numpy as np
+
+from backtrail.episodes import ActionTable, Column
 from backtrail.logs.ingest.actions import action_space, by_label
 from backtrail.logs.ingest.inputs import Request
-from backtrail.logs.ingest.names import fold
+from backtrail.logs.ingest.names import fold, match
 from backtrail.logs.ingest.ordering import goes_by_time
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.reward_table import RewardTable, read_reward_table
@@ -49,6 +51,7 @@ class Facts:
 
     plan: Plan
     spec: LogSpec
+    action_table: ActionTable | None
     ends: Literal["terminated", "truncated", "open"]
     """What a last row without a flag is, unless `idle` says that it has terminated."""
     by_time: bool
@@ -81,6 +84,7 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
         features=surveyed_features(plan, survey), actions=action_space(plan, survey, warnings)
     )
     warnings += near_twins(spec)
+    action_table = _described(plan, spec, warnings)
     rewards = read_reward_table(request, plan)
     warnings += rewards.warnings if rewards else ()
     propensity = plan.column("propensity") or plan.column("log_propensity")
@@ -123,6 +127,7 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
     return Facts(
         plan=plan,
         spec=spec,
+        action_table=action_table,
         ends=options.ends if options.ends != "auto" else "open" if can_continue else "terminated",
         by_time=goes_by_time(plan, survey),
         has_propensity=bool(with_propensity) or "propensity" in plan.stated,
@@ -136,6 +141,31 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
         source_names=_source_names(plan, survey),
         warnings=tuple(warnings),
     )
+
+
+def _described(plan: Plan, spec: LogSpec, warnings: list[str]) -> ActionTable | None:
+    if not plan.action_table or not isinstance(spec.actions, DiscreteActions):
+        return None
+    table, labels = plan.action_table, spec.actions.labels
+    lacking = [labels[place] for place in np.flatnonzero(table.places(labels) < 0)]
+    where = f"{plan.profile.where}: column {plan.options.action[0]!r}"
+    if lacking:
+        warnings.append(
+            f"{where} has {len(lacking):,} actions that the action table lacks: {_some(lacking)}. "
+            "Their rows are kept, but nothing describes them and a policy never chooses them. Add "
+            "them to the table if they are still on offer."
+        )
+    if shared := [x.name for x in spec.features if match(x.name, table.columns)]:
+        warnings.append(
+            f"The logs and the action table both have {_some(shared)}. If in the logs that "
+            "describes the action taken, it was not known before the choice: name it in --ignore, "
+            "which leaves the table's column as it is."
+        )
+    return table.describing(labels)
+
+
+def _some(names: Sequence[Any]) -> str:
+    return ", ".join(map(repr, names[:5])) + (", ..." if names[5:] else "")
 
 
 def near_twins(spec: LogSpec) -> Iterator[str]:

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from backtrail.interop.spaces import space_leaves
+from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.inputs import Request
 from backtrail.logs.ingest.names import ColumnNames
@@ -15,6 +18,7 @@ from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.ingest.spaces import match_leaves
 from backtrail.spec import Feature, LogError, OptionError, ReadOptions, suggest
+from backtrail.tables.arrays import to_lists, to_numpy
 
 _SMALLEST_IMAGE = 16
 
@@ -47,7 +51,7 @@ def plan_features(
         if column in as_text and not found.widths:
             feature = Feature(name=feature.name, kind="category")
         elif known is None and (column not in as_number or found.widths):
-            if problem := _unusable(found, named=column in named):
+            if problem := unusable(found, named=column in named):
                 if column in named and found.present:
                     raise LogError(f"{profile.where}: {column!r} cannot be a feature: {problem}.")
                 warnings.append(f"The column {column!r} is not taken as a feature: {problem}.")
@@ -128,7 +132,7 @@ def _next_columns(options: ReadOptions, profile: Profile) -> dict[str, str]:
     return following
 
 
-def _unusable(found: ColumnProfile, named: bool) -> str | None:
+def unusable(found: ColumnProfile, named: bool) -> str | None:
     if found.kind == "empty" or (found.kind == "list" and not max(found.widths)):
         return "it has no values"
     if found.kind == "time" and not named:
@@ -240,3 +244,28 @@ def _declared(plan: FeaturePlan, space: Any, strict: bool, settled: bool) -> Fea
             names = tuple(map(str, range(int(space.start), int(space.start + size[0]))))
             feature = Feature(name=feature.name, kind="category", categories=names)
     return FeaturePlan(feature, plan.column, plan.next_column, dtype, bounds if strict else None)
+
+
+def feature_column(cells: Cells, name: str, wanted: FeaturePlan, ragged: bool) -> pa.Array:
+    """The column `name` as the feature. Only `ragged` rows may lack an image or part of a vector."""
+    feature, outside = wanted.feature, "is outside the observation space"
+    if feature.kind == "category":
+        text = cells.text(name)
+        if feature.categories and wanted.bounds:
+            unknown = pc.and_not(text.is_valid(), pc.is_in(text, pa.array(feature.categories)))
+            cells.check(name, unknown, outside)
+        return text
+    kind = pa.from_numpy_dtype(wanted.dtype)
+    if feature.shape:
+        if feature.kind == "image" and name == wanted.column and not ragged:
+            cells.require(name, cells.raw(name), "image")
+        values = cells.vectors(name, feature.size, wanted.dtype, ragged)
+    else:
+        flags = cells.flags(name).cast(kind) if feature.kind == "boolean" else None
+        values = to_numpy(cells.numbers(name, kind) if flags is None else flags)
+        cells.finite(name, values)
+    if wanted.bounds:
+        low, high = (np.asarray(bound, np.float32) for bound in wanted.bounds)
+        entries = values.reshape(cells.rows, -1).astype(np.float32)
+        cells.check(name, ((entries < low) | (entries > high)).any(axis=1), outside)
+    return to_lists(values) if feature.shape else pa.array(values)

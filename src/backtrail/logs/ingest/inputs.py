@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from backtrail.episodes import ActionTable
 from backtrail.interop.databases import Query, dialect_of, is_database
 from backtrail.logs.ingest.frames import frame_batches
 from backtrail.spec import BacktrailError, LogError, LogSpec, OptionError, ReadOptions
@@ -40,6 +41,12 @@ class Request:
     filesystem: Any = None
     outcomes: Any = None
     """The table of outcomes, where it is in memory rather than at a path."""
+    action_table: Any = None
+    """The same for the table of actions."""
+    known_actions: ActionTable | None = None
+    """A policy's table. It stands in where there is no other, and any other must have its features."""
+    action_name: str | None = None
+    """What the action's column was called, where these rows are those of a store."""
 
     @property
     def stated(self) -> ReadOptions:

@@ -8,6 +8,7 @@ from functools import cached_property
 from os.path import dirname
 from typing import Any
 
+from backtrail.episodes import ActionTable
 from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.episode_rows import StepLists
 from backtrail.logs.ingest.flatten import Shapes, flat_table, leaves_of
@@ -45,6 +46,8 @@ class Profile:
     shapes: Shapes = field(default_factory=dict)
     action_space: Any = None
     observation_space: Any = None
+    action_tables: dict[int, ActionTable] = field(default_factory=dict)
+    """Of the inputs that bring their own."""
     once_per: tuple[str, ...] = ()
     repeats_episodes: bool = False
     by_policy: set[int] = field(default_factory=set)
@@ -89,6 +92,7 @@ class Profile:
         total.formats |= other.formats
         total.partitions |= other.partitions
         total.by_policy |= other.by_policy
+        total.action_tables |= other.action_tables
         total.empty += other.empty
         for ours, theirs in zip(total._columns(other.columns), other.columns.values(), strict=True):
             ours.merge(theirs)
@@ -113,6 +117,8 @@ class Profile:
                 self.empty.append(input.name)
             if content.roles.get(BY_POLICY):
                 self.by_policy.add(input.number)
+            if content.action_table:
+                self.action_tables[input.number] = content.action_table
             self._take_details(content)
 
     def _columns(self, names: Collection[str]) -> list[ColumnProfile]:

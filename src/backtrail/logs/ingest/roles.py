@@ -113,7 +113,7 @@ def resolve_roles(
             raise OptionError(f"Give either {flag(first)} or {flag(second)}, not both.")
     if "read_option" in given:
         given["read_option"] = request.stated.read_option
-    of_one_log = {"query", *stated_options(request.options, profile)}
+    of_one_log = {"query", "action_table", *stated_options(request.options, profile)}
     roles.take({k: v for k, v in given.items() if k not in of_one_log}, required=True)
     remembered = _remembered(request, profile)
     formats = {k: v for k, v in profile.roles.items() if k not in ("episode_per_file", BY_POLICY)}
@@ -145,7 +145,7 @@ def _remembered(request: Request, profile: Profile) -> dict[str, Any]:
         return {}
     options = request.remembered
     kept = {k: v for k, v in options.given().items() if v not in (None, (), {}, "auto")}
-    kept = {k: v for k, v in kept.items() if k not in ("query", "propensity_of")}
+    kept = {k: v for k, v in kept.items() if k not in ("query", "propensity_of", "action_table")}
     formats = {*profile.formats, *(options.format or "table").split(", ")}
     if len(formats) > 1 and not formats <= set(PLAIN_FORMATS):
         kept = {k: v for k, v in kept.items() if k not in (*_ABOUT_ONE_FORMAT, *_ABOUT_OUTCOMES)}

@@ -12,7 +12,7 @@ from backtrail.episodes.hashing import Hashes, mix
 from backtrail.logs.ingest.action_plan import Part
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.episode_rows import STEP
-from backtrail.logs.ingest.feature_plan import FeaturePlan
+from backtrail.logs.ingest.feature_plan import feature_column
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.inputs import InputBatch, named_errors
 from backtrail.logs.ingest.placing import key_column, place_columns
@@ -89,7 +89,10 @@ def typed_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
     if following := [(x, x.next_column) for x in plan.features if x.next_column]:
         present = [_is_present(cells.raw(name)) for _, name in following]
         columns["has_next"] = reduce(pc.or_, present)
-        columns |= {NEXT + x.feature.name: _feature(cells, name, x, plan) for x, name in following}
+        for wanted, name in following:
+            columns[NEXT + wanted.feature.name] = feature_column(
+                cells, name, wanted, plan.is_ragged
+            )
     for role in ("allowed", "next_allowed"):
         if plan.columns(role):
             columns[role] = allowed_column(cells, plan, role)
@@ -115,7 +118,7 @@ def _step_types(cells: Cells, name: str) -> pa.Array:
 def action_columns(cells: Cells, plan: Plan, needed: Column) -> dict[str, pa.Array]:
     entries: list[pa.Array] = []
     for part in plan.actions.parts:
-        found = _action_part(cells, part, ragged=bool(plan.column("agent")))
+        found = _action_part(cells, part, plan.is_ragged)
         # Agents may differ in their actions, and so leave all but one entry empty.
         for entry in [] if plan.column("agent") else found:
             cells.require(part.column, entry, "action", needed)
@@ -136,16 +139,7 @@ def _action_part(cells: Cells, part: Part, ragged: bool) -> list[pa.Array]:
         values = spelled(values) if part.type == pa.string() else values.cast(part.type)
         starts = lengths.cumsum() - lengths
         return [values.take(pa.array(starts + i, mask=lengths <= i)) for i in range(part.size)]
-    if part.type == pa.string():
-        return [cells.text(name)]
-    if part.type == pa.bool_():
-        return [cells.flags(name)]
-    numbers = cells.numbers(name, part.type, "Continuous actions must be numbers.")
-    if part.type == pa.int64():
-        return [numbers]
-    values = to_numpy(numbers)
-    cells.finite(name, values)
-    return [pa.array(values, mask=np.isnan(values))]
+    return [cells.labels(name, part.type)]
 
 
 def result_values(cells: Cells, name: str, missing: str | None, needed: Column | bool) -> Column:
@@ -196,31 +190,10 @@ def _sampling_columns(cells: Cells, plan: Plan, is_decision: Column) -> dict[str
 
 
 def feature_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
-    return {FEATURE + x.feature.name: _feature(cells, x.column, x, plan) for x in plan.features}
-
-
-def _feature(cells: Cells, name: str, wanted: FeaturePlan, plan: Plan) -> pa.Array:
-    feature, outside = wanted.feature, "is outside the observation space"
-    if feature.kind == "category":
-        text = cells.text(name)
-        if feature.categories and wanted.bounds:
-            unknown = pc.and_not(text.is_valid(), pc.is_in(text, pa.array(feature.categories)))
-            cells.check(name, unknown, outside)
-        return text
-    kind = pa.from_numpy_dtype(wanted.dtype)
-    if feature.shape:
-        if feature.kind == "image" and name == wanted.column and not plan.column("agent"):
-            cells.require(name, cells.raw(name), "image")
-        values = cells.vectors(name, feature.size, wanted.dtype, ragged=bool(plan.column("agent")))
-    else:
-        flags = cells.flags(name).cast(kind) if feature.kind == "boolean" else None
-        values = to_numpy(cells.numbers(name, kind) if flags is None else flags)
-        cells.finite(name, values)
-    if wanted.bounds:
-        low, high = (np.asarray(bound, np.float32) for bound in wanted.bounds)
-        entries = values.reshape(cells.rows, -1).astype(np.float32)
-        cells.check(name, ((entries < low) | (entries > high)).any(axis=1), outside)
-    return to_lists(values) if feature.shape else pa.array(values)
+    return {
+        FEATURE + x.feature.name: feature_column(cells, x.column, x, plan.is_ragged)
+        for x in plan.features
+    }
 
 
 def _is_present(raw: pa.Array) -> pa.Array:

@@ -4,16 +4,19 @@ Columns are named by role, or as the log names them, and hold labels rather than
 Those that start with two underscores are for us alone.
 """
 
+import base64
+import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import ValidationError
 
-from backtrail.episodes import Column, End, Episodes
+from backtrail.episodes import ActionTable, Column, End, Episodes
 from backtrail.spec import (
     DiscreteActions,
     Feature,
@@ -26,6 +29,7 @@ from backtrail.spec import (
 )
 from backtrail.spec.spaces import Scalar
 from backtrail.tables.arrays import (
+    feature_array,
     from_ndarray,
     is_list,
     label_array,
@@ -39,7 +43,7 @@ from backtrail.tables.arrays import (
 from backtrail.tables.format import IDENTITY, KEY_HASH
 
 VERSION = 2
-HEADER, TOTALS = b"backtrail.store", b"backtrail.totals"
+HEADER, TOTALS, ACTION_TABLE = b"backtrail.store", b"backtrail.totals", b"backtrail.action_table"
 FEATURE, NEXT, EXTRA, ACTION = "feature/", "next/", "extra/", "action/"
 OUTCOME, UNUSED = "outcome/", "__unused/"
 """Starts of the slots in `Header.columns`. The other slots are named by role."""
@@ -86,6 +90,23 @@ class Header(Frozen):
             raise
         except (ValidationError, ValueError, AttributeError, RecursionError):
             raise LogError(f"{name}: the store's description is damaged.") from None
+
+
+def pack_action_table(table: ActionTable) -> str:
+    """As text, for a file's footer."""
+    about, arrays = table.to_arrays()
+    packed = io.BytesIO()
+    np.savez(packed, allow_pickle=False, **arrays)
+    return json.dumps(about | {"arrays": base64.b64encode(packed.getvalue()).decode()})
+
+
+def unpack_action_table(text: bytes, name: str) -> ActionTable:
+    try:
+        about = json.loads(text)
+        with np.load(io.BytesIO(base64.b64decode(about["arrays"]))) as arrays:
+            return ActionTable.from_arrays(about, arrays)
+    except (ValueError, LookupError, TypeError, EOFError, BadZipFile):
+        raise LogError(f"{name}: the store's action table is damaged.") from None
 
 
 def to_table(episodes: Episodes, header: Header, first_row: int = 0) -> tuple[pa.Table, Header]:
@@ -142,7 +163,7 @@ def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str
             times.cast(pa.timestamp("us", "UTC")) if episodes.time.dtype.kind == "M" else times,
         )
     for feature in spec.features:
-        yield FEATURE + feature.name, _feature(feature, episodes.features[feature.name])
+        yield FEATURE + feature.name, feature_array(feature, episodes.features[feature.name])
     yield from _actions(episodes)
     unknown = None if episodes.observed is None else ~episodes.observed
     yield "reward", pa.array(episodes.as_logged(episodes.reward), pa.float64(), mask=unknown)
@@ -166,7 +187,7 @@ def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str
         yield "__has_next", after.is_valid()
         for feature in spec.features:
             values = episodes.after.get(feature.name, episodes.features[feature.name][:0])
-            yield NEXT + feature.name, _feature(feature, values).take(after)
+            yield NEXT + feature.name, feature_array(feature, values).take(after)
         if episodes.allowed is not None:
             masks = (
                 episodes.allowed[episodes.after_rows]
@@ -195,14 +216,6 @@ def _spread(rows: Column, count: int) -> pa.Array:
 def _lists(values: Column) -> pa.Array:
     lists = to_lists(values)
     return lists.cast(pa.list_(lists.type.value_type))
-
-
-def _feature(feature: Feature, values: Column) -> pa.Array:
-    if feature.kind == "category":
-        return pa.array(feature.categories, pa.string()).take(pa.array(values, mask=values < 0))
-    if feature.kind == "boolean":
-        return pa.array(values != 0, mask=np.isnan(values))
-    return _lists(values) if feature.shape else pa.array(values, from_pandas=np.isnan(values.sum()))
 
 
 def _actions(episodes: Episodes) -> Iterator[tuple[str, pa.Array]]:

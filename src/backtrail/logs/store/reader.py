@@ -9,8 +9,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from backtrail.episodes import Episodes, extend_actions, with_actions
-from backtrail.logs.store.layout import HEADER, TOTALS, Header, from_table, needed_columns
+from backtrail.episodes import ActionTable, Episodes, extend_actions, with_actions
+from backtrail.logs.store.layout import (
+    ACTION_TABLE,
+    HEADER,
+    TOTALS,
+    Header,
+    from_table,
+    needed_columns,
+    unpack_action_table,
+)
 from backtrail.spec import Actions, BacktrailError, ContinuousActions, LogError, LogSpec
 from backtrail.storage import LogFile
 from backtrail.tables.parquet import is_parquet, open_parquet
@@ -38,6 +46,8 @@ class Store:
         self.is_one = all(_alike(self.header, other) for other in distinct)
         """False if the files are of several stores, or differ in their columns."""
         self.spec = reduce(_merged, (x.spec for x in distinct)) if self.is_one else self.header.spec
+        table = stored_action_table(files[0])
+        self.action_table = table and table.describing(getattr(self.spec.actions, "labels", ()))
         self.has_next = any(header.has_next for header in distinct)
         self._blocks = [(part, i) for part in self._parts for i in range(len(part.block_rows))]
         self.block_rows = [rows for part in self._parts for rows in part.block_rows]
@@ -78,7 +88,8 @@ class Store:
             raise
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             raise LogError(f"{part.file.name} is cut off or damaged: {error}") from None
-        return with_actions(episodes, self.spec.actions).replace(spec=self.spec)
+        episodes = with_actions(episodes, self.spec.actions)
+        return episodes.replace(spec=self.spec, action_table=self.action_table)
 
 
 def stored_header(file: LogFile) -> bytes | None:
@@ -88,6 +99,12 @@ def stored_header(file: LogFile) -> bytes | None:
     with open_parquet(file) as parquet:
         stored = parquet.metadata.metadata or {}
     return stored.get(HEADER) if TOTALS in stored else None
+
+
+def stored_action_table(file: LogFile) -> ActionTable | None:
+    with open_parquet(file) as parquet:
+        packed = (parquet.metadata.metadata or {}).get(ACTION_TABLE)
+    return unpack_action_table(packed, file.name) if packed else None
 
 
 def _open(file: LogFile, headers: dict[bytes, Header]) -> _Part:

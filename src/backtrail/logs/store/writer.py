@@ -17,7 +17,14 @@ import pyarrow as pa
 
 from backtrail.episodes import Episodes, EpisodeSource
 from backtrail.episodes.blocks import BLOCK_BYTES, block_edges, episode_range, nbytes
-from backtrail.logs.store.layout import HEADER, TOTALS, Header, to_table
+from backtrail.logs.store.layout import (
+    ACTION_TABLE,
+    HEADER,
+    TOTALS,
+    Header,
+    pack_action_table,
+    to_table,
+)
 from backtrail.logs.store.reader import Store, stored_header
 from backtrail.spec import BacktrailError, LogError, OptionError, ReadOptions, suggest
 from backtrail.storage import AnyPath, Location, StorageOptions, find_files
@@ -54,6 +61,9 @@ def write_part(
             table, header = to_table(kept, header, first_row + totals["rows"])
             if writer is None:
                 writer = stack.enter_context(_open(path, table.schema, header, compression))
+                if block.action_table:
+                    packed = pack_action_table(block.action_table)
+                    writer.add_key_value_metadata({ACTION_TABLE: packed})
             writer.write_table(table.cast(writer.schema), row_group_size=table.num_rows)
             totals.update(rows=block.rows, episodes=len(block), nbytes=nbytes(kept))
             agents.update(() if block.agent is None else np.unique(block.agent).tolist())
