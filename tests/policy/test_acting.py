@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from backtrail.coding.coding import UNKNOWN
+from backtrail.coding import UNKNOWN
 from backtrail.policy import Policy, RowError, compiled
 from backtrail.policy.labels import json_actions
 from backtrail.spec import (

@@ -1,55 +1,39 @@
 """Raw features, actions and rewards to model inputs and back."""
 
-import unicodedata
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, InstanceOf
 
-from backtrail.episodes import Column, Episodes
+from backtrail.coding.catalogue import Catalogue
+from backtrail.coding.features import CLIP, FIRST_CATEGORY, MISSING, UNKNOWN, Counts, FeatureCoding
+from backtrail.episodes import ActionTable, Column, Episodes
 from backtrail.spec import (
     Actions,
     CompositeActions,
     ContinuousActions,
     DiscreteActions,
     Feature,
-    Frozen,
-    LogError,
-    spell,
-    suggest,
+    OptionError,
 )
 
-NUMBERS, CATEGORIES, IMAGE, ACTION, REWARD = "numbers", "categories", "image:", "action", "reward"
-"""Names of coded columns. An image's is `IMAGE` followed by the feature's name."""
+__all__ = ["ACTION", "CLIP", "FIRST_CATEGORY", "MISSING", "REWARD", "UNKNOWN", "Coding"]
 
-Counts = MutableMapping[str, int]
-"""A `Counter`, or another mapping in which an absent key counts as 0."""
-
-UNKNOWN, MISSING, FIRST_CATEGORY = 0, 1, 2
-CLIP = 20.0
-"""Scaled numbers stay within this, so that one wild value cannot wreck a network."""
-_PADDING = " \u00a0\u202f\ufeff\0"
+ACTION, REWARD = "action", "reward"
+"""Names of coded columns."""
 
 
-class Coding(Frozen):
-    """Fitted once and saved with the policy.
+class Coding(FeatureCoding):
+    """The coding of a policy's features, actions and rewards. It is fitted once, and saved with it."""
 
-    `numbers` holds every number, boolean and vector entry in feature order as
-    `(x - centre) / scale`, with 0 for a missing one, and then a 0/1 flag for each entry in
-    `flagged`. `categories` holds one code per category feature: `UNKNOWN`, `MISSING`, or
-    `FIRST_CATEGORY` plus the position in the feature's vocabulary.
-    """
-
-    features: tuple[Feature, ...]
     actions: Actions
-    centre: tuple[float, ...]
-    scale: tuple[float, ...]
-    flagged: tuple[int, ...]
     reward_scale: float
     value_offset: float
     """Networks learn `(value - value_offset) / reward_scale`, which changes no ranking."""
+    catalogue: InstanceOf[Catalogue] | None = Field(None, exclude=True, repr=False)
+    """The action table, if there is one. Its labels are those of `actions`."""
 
     @classmethod
     def unscaled(cls, features: Sequence[Feature], actions: Actions) -> Self:
@@ -64,160 +48,20 @@ class Coding(Frozen):
             value_offset=0.0,
         )
 
-    @model_validator(mode="after")
-    def _check_scalers(self) -> Self:
-        entries = sum(f.size for f in self.features if f.kind not in ("category", "image"))
-        fits = len(self.centre) == len(self.scale) == entries
-        if not (fits and all(0 <= place < entries for place in self.flagged)):
-            raise ValueError("the scalers do not fit the features")
-        return self
+    def over(self, table: ActionTable) -> Self:
+        """The same coding for the actions of another table."""
+        if not isinstance(self.actions, DiscreteActions) or self.actions.parts:
+            raise OptionError("An action table needs a policy whose action is a single label.")
+        catalogue = self.catalogue or Catalogue.of_labels(table.key, self.actions.labels)
+        actions = self.actions.model_copy(update={"labels": table.labels})
+        return self.model_copy(update={"actions": actions, "catalogue": catalogue.over(table)})
 
-    @cached_property
-    def columns(self) -> list[str]:
-        """The names of the columns that `encode` gives."""
-        images = [IMAGE + feature.name for feature in self._images]
-        return [NUMBERS, *([CATEGORIES] if self.vocabularies else []), *images]
-
-    @cached_property
-    def _images(self) -> list[Feature]:
-        return [feature for feature in self.features if feature.kind == "image"]
-
-    @cached_property
-    def numeric_features(self) -> list[Feature]:
-        return [f for f in self.features if f.kind not in ("category", "image")]
-
-    @cached_property
-    def vocabularies(self) -> dict[str, dict[str, int]]:
-        return {
-            feature.name: {text: FIRST_CATEGORY + i for i, text in enumerate(feature.categories)}
-            for feature in self.features
-            if feature.kind == "category"
-        }
-
-    @cached_property
-    def _tidy_spellings(self) -> dict[str, dict[str, str]]:
-        return {
-            name: {_tidy(text): text for text in reversed(vocabulary)}
-            for name, vocabulary in self.vocabularies.items()
-        }
-
-    def category(self, name: str, value: Any) -> str | None:
-        """A value of a category feature as the vocabulary spells it, or None if it is missing.
-
-        Padding and the way in which accents are composed make no difference, as in a CSV file.
-        """
-        if value is None or value != value:
-            return None
-        if (text := spell(value)) in self.vocabularies[name]:
-            return text
-        return self._tidy_spellings[name].get(text := _tidy(text), text or None)
-
-    @cached_property
-    def _scaler(self) -> tuple[Column, ...]:
-        # Shaped as one row, which spares a single decision the cost of broadcasting.
-        centre, scale = np.array([self.centre]), np.array([self.scale])
-        limits = centre - CLIP * scale, centre + CLIP * scale
-        return centre, 1 / scale, *limits, np.array(self.flagged, np.intp)
-
-    def __eq__(self, other: object) -> bool:
-        # The default would also compare the cached arrays.
-        return isinstance(other, Coding) and all(
-            getattr(self, name) == getattr(other, name) for name in Coding.model_fields
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.features, self.actions, self.centre, self.scale))
-
-    def encode(
-        self,
-        columns: Mapping[str, Column],
-        rows: int,
-        features: Sequence[Feature] | None = None,
-        unseen: Counts | None = None,
-    ) -> dict[str, Column]:
-        """Coded observation columns. `numbers` is always there, if only with no entries.
-
-        With `features`, the columns are a log's, and categories are positions in its vocabulary;
-        without, they are the values themselves. `unseen` counts unknown categories by feature.
-        """
-        for feature in self.features:
-            if feature.name not in columns:
-                hint = suggest(feature.name, columns, "columns")
-                raise LogError(f"The policy needs the feature {feature.name!r}. {hint}")
-        logged = {feature.name: feature for feature in features or ()}
-        coded = {NUMBERS: self._numbers(columns, rows, logged)}
-        if self.vocabularies:
-            coded[CATEGORIES] = np.empty((rows, len(self.vocabularies)), np.int32)
-        for place, name in enumerate(self.vocabularies):
-            codes = self._codes(name, columns[name], logged.get(name))
-            coded[CATEGORIES][:, place] = codes
-            if unseen is not None and (count := np.count_nonzero(codes == UNKNOWN)):
-                unseen[name] += int(count)
-        for feature in self._images:
-            coded[IMAGE + feature.name] = _pixels(columns[feature.name], feature)
-        return coded
-
-    def encode_values(
-        self, rows: Sequence[Mapping[str, Any]], unseen: Counts | None = None
-    ) -> dict[str, Column]:
-        """The same as `encode`, from a few parsed rows. A missing value is None or NaN."""
-        numbers: list[Any] = []
-        codes: list[int] = []
-        for row in rows:
-            for feature in self.numeric_features:
-                value = row[feature.name]
-                numbers += value if type(value) is list else [value]
-            for name, vocabulary in self.vocabularies.items():
-                codes.append(MISSING if row[name] is None else vocabulary.get(row[name], UNKNOWN))
-                if codes[-1] == UNKNOWN and unseen is not None:
-                    unseen[name] += 1
-        values = np.array(numbers, float).reshape(len(rows), len(self.centre))
-        coded = {NUMBERS: self.scale_numbers(values)}
-        if self.vocabularies:
-            coded[CATEGORIES] = np.array(codes, np.int32).reshape(len(rows), len(self.vocabularies))
-        for feature in self._images:
-            images = np.array([row[feature.name] for row in rows], np.uint8)
-            coded[IMAGE + feature.name] = images.reshape(len(rows), *feature.shape)
-        return coded
-
-    def _codes(self, name: str, column: Column, logged: Feature | None) -> Column:
-        vocabulary = self.vocabularies[name]
-
-        def code(value: Any) -> int:
-            text = self.category(name, value)
-            return MISSING if text is None else vocabulary.get(text, UNKNOWN)
-
-        if logged is not None and logged.kind == "category":
-            # A missing value's -1 picks the entry added last.
-            return np.array([*map(code, logged.categories), MISSING], np.int32)[column]
-        return np.fromiter(map(code, column.tolist()), np.int32, len(column))
-
-    def _numbers(
-        self, columns: Mapping[str, Column], rows: int, logged: Mapping[str, Feature]
-    ) -> Column:
-        parts = [_entries(columns[f.name], f, logged.get(f.name)) for f in self.numeric_features]
-        coded = np.empty((rows, len(self.centre) + len(self.flagged)), np.float32)
-        # Slabs keep the float64 working copy small and in cache.
-        for start in range(0, rows if parts else 0, 8192):
-            slab = slice(start, start + 8192)
-            values = np.concatenate([part[slab] for part in parts], axis=1, dtype=float)
-            coded[slab] = self.scale_numbers(values)
-        return coded
-
-    def scale_numbers(self, values: Column) -> Column:
-        """`numbers` from raw float64 entries of shape (rows, entries), which it overwrites."""
-        centre, inverse_scale, lowest, highest, flagged = self._scaler
-        missing = np.isnan(values)
-        # Clipping first keeps the largest floats from overflowing.
-        np.minimum(values, highest, out=values)
-        np.maximum(values, lowest, out=values)
-        values -= centre
-        values *= inverse_scale
-        if np.count_nonzero(missing):
-            values[missing] = 0
-        if len(flagged):
-            return np.concatenate([values, missing.take(flagged, 1)], axis=1, dtype=np.float32)
-        return values.astype(np.float32)
+    def as_trained(self) -> Self:
+        """With the labels that its scorers were fitted for, and no table."""
+        if self.catalogue is None:
+            return self
+        actions = self.actions.model_copy(update={"labels": self.catalogue.trained})
+        return self.model_copy(update={"actions": actions, "catalogue": None})
 
     def inputs(self, episodes: Episodes) -> dict[str, Column]:
         """What a scorer is given for each row of these episodes."""
@@ -244,6 +88,8 @@ class Coding(Frozen):
 
     def action_inputs(self, action: Column) -> Column:
         """Actions as a model sees its earlier ones. Zeros mean none, so labels count from 1."""
+        if self.catalogue is not None:
+            action = np.where(action < 0, -1, self.catalogue.known[action])
         if isinstance(self.actions, DiscreteActions):
             return (action + 1).astype(np.int32)
         return self.scale_actions(action)
@@ -272,31 +118,3 @@ class Coding(Frozen):
         middle, half, continuous = self._action_range
         scaled = (action - middle) / np.where(half > 0, half, 1)
         return np.asarray(np.where(continuous, np.clip(scaled, -1, 1), scaled), np.float32)
-
-
-def _entries(column: Column, feature: Feature, logged: Feature | None) -> Column:
-    """A numeric feature as (rows, size)."""
-    if logged is not None and logged.kind == "category":
-        raise LogError(f"The policy takes {feature.name!r} as a {feature.kind}, but it holds text.")
-    width = int(np.prod(column.shape[1:])) if column.ndim > 2 else (*column.shape, 1)[1]
-    entries = column.reshape(len(column), width)
-    # Agents with shorter vectors share a column with others, padded with missing values.
-    if width > feature.size and np.isnan(entries[:, feature.size :]).all():
-        return entries[:, : feature.size]
-    if width != feature.size:
-        raise LogError(
-            f"The feature {feature.name!r} has {width} values per row; the policy takes {feature.size}."
-        )
-    return entries
-
-
-def _pixels(column: Column, feature: Feature) -> Column:
-    if column.shape[1:] != feature.shape:
-        raise LogError(
-            f"The image {feature.name!r} has shape {column.shape[1:]}; the policy takes {feature.shape}."
-        )
-    return column.astype(np.uint8, copy=False)
-
-
-def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text).strip(_PADDING)

@@ -1,15 +1,24 @@
 """Fitting a coding from statistics that blocks of a log give apart and that merge."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
+from backtrail.coding.catalogue import Catalogue
 from backtrail.coding.coding import Coding
-from backtrail.episodes import Column, Episodes, EpisodeSource, extend_actions, step_discounts
-from backtrail.spec import Feature, LogSpec
+from backtrail.coding.features import FeatureCoding
+from backtrail.episodes import (
+    ActionTable,
+    Column,
+    Episodes,
+    EpisodeSource,
+    extend_actions,
+    step_discounts,
+)
+from backtrail.spec import DiscreteActions, Feature, LogSpec
 
 MAX_VOCABULARY = 10_000
 """Beyond its most frequent categories, a feature's values count as unknown."""
@@ -49,75 +58,103 @@ class Moments:
 
 
 @dataclass(frozen=True)
-class Statistics:
-    """What a coding needs to know of some episodes. Add those of the parts to get the whole's."""
+class FeatureStatistics:
+    """What scalers and vocabularies are made of."""
 
     numbers: Moments
     missing: Column
     categories: dict[str, Counter[str]]
-    outcomes: Moments
-    """Of the reward, of 1 - discount, and of their sum, which gives their covariance."""
 
     @classmethod
-    def of(cls, episodes: Episodes, spec: LogSpec, gamma: float) -> "Statistics":
-        """For the features in `spec`, which may be fewer or narrower than the episodes' own."""
-        sample = _sample(episodes.rows, _SAMPLE_ROWS)
-        logged = {feature.name: feature for feature in episodes.spec.features}
+    def of(
+        cls,
+        columns: Mapping[str, Column],
+        rows: int,
+        logged: Sequence[Feature],
+        features: Sequence[Feature],
+    ) -> "FeatureStatistics":
+        """For `features`, which may be fewer or narrower than the `logged` ones of the columns."""
+        sample, by_name = _sample(rows, _SAMPLE_ROWS), {own.name: own for own in logged}
         sampled, missing, categories = [np.zeros((len(sample), 0))], [np.zeros(0, bool)], {}
-        for feature in spec.features:
-            column = episodes.features[feature.name]
+        for feature in features:
+            column, own = columns[feature.name], by_name[feature.name]
             if feature.kind == "category":
-                categories[feature.name] = _count(column, logged[feature.name])
+                categories[feature.name] = _count(column, own)
             elif feature.kind != "image":
-                entries = column.reshape(len(column), logged[feature.name].size)[:, : feature.size]
+                entries = column.reshape(len(column), own.size)[:, : feature.size]
                 sampled.append(entries[sample])
                 missing.append(np.asarray(np.isnan(entries).any(axis=0)))
-        usable = episodes.has_target if episodes.has_target.any() else slice(None)
-        reward, loss = episodes.reward[usable], 1 - step_discounts(episodes, gamma)[usable]
-        return cls(
-            Moments.of(_without_outliers(np.concatenate(sampled, axis=1, dtype=float))),
-            np.concatenate(missing),
-            categories,
-            Moments.of(np.stack([reward, loss, reward + loss], axis=1)),
-        )
+        numbers = Moments.of(_without_outliers(np.concatenate(sampled, axis=1, dtype=float)))
+        return cls(numbers, np.concatenate(missing), categories)
 
-    def __add__(self, other: "Statistics") -> "Statistics":
-        return Statistics(
+    def __add__(self, other: "FeatureStatistics") -> "FeatureStatistics":
+        return FeatureStatistics(
             self.numbers + other.numbers,
             self.missing | other.missing,
             {name: counts + other.categories[name] for name, counts in self.categories.items()},
-            self.outcomes + other.outcomes,
         )
 
-    def coding(self, spec: LogSpec) -> Coding:
+    def coding(self, features: Sequence[Feature]) -> FeatureCoding:
         numbers = self.numbers
         reach = np.maximum(numbers.high - numbers.mean, numbers.mean - numbers.low)
         # A feature that is nearly always zero has a tiny deviation; its rare values must not be huge.
         scale = np.maximum(numbers.deviation, reach / 10)
-        reward_scale, value_offset = self._value_scaler()
-        return Coding(
-            features=tuple(self._with_vocabulary(f, ()) for f in spec.features),
-            actions=spec.actions,
+        return FeatureCoding(
+            features=tuple(self.with_vocabulary(feature, ()) for feature in features),
             centre=tuple(numbers.mean.tolist()),
             scale=tuple(np.where(numbers.high > numbers.low, scale, 1.0).tolist()),
             flagged=tuple(np.flatnonzero(self.missing).tolist()),
-            reward_scale=reward_scale,
-            value_offset=value_offset,
         )
 
-    def extend(self, coding: Coding, spec: LogSpec) -> Coding:
-        """An earlier coding with new categories and actions added at the end. Scalers stay frozen."""
-        features = tuple(self._with_vocabulary(f, f.categories) for f in coding.features)
-        actions = extend_actions(coding.actions, spec.actions)
-        return coding.replace(features=features, actions=actions)
-
-    def _with_vocabulary(self, feature: Feature, known: tuple[str, ...]) -> Feature:
+    def with_vocabulary(self, feature: Feature, known: tuple[str, ...]) -> Feature:
         if feature.kind != "category":
             return feature
         counts = self.categories.get(feature.name, Counter())
         by_count = sorted(counts.keys() - set(known), key=lambda text: (-counts[text], text))
         new = sorted(by_count[: MAX_VOCABULARY - len(known)])
         return feature.model_copy(update={"categories": (*known, *new)})
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a coding needs to know of some episodes. Add those of the parts to get the whole's."""
+
+    features: FeatureStatistics
+    outcomes: Moments
+    """Of the reward, of 1 - discount, and of their sum, which gives their covariance."""
+
+    @classmethod
+    def of(cls, episodes: Episodes, spec: LogSpec, gamma: float) -> "Statistics":
+        """For the features in `spec`, which may be fewer or narrower than the episodes' own."""
+        logged = episodes.spec.features
+        usable = episodes.has_target if episodes.has_target.any() else slice(None)
+        reward, loss = episodes.reward[usable], 1 - step_discounts(episodes, gamma)[usable]
+        return cls(
+            FeatureStatistics.of(episodes.features, episodes.rows, logged, spec.features),
+            Moments.of(np.stack([reward, loss, reward + loss], axis=1)),
+        )
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(self.features + other.features, self.outcomes + other.outcomes)
+
+    def coding(self, spec: LogSpec) -> Coding:
+        reward_scale, value_offset = self._value_scaler()
+        return Coding(
+            **self.features.coding(spec.features).given(),
+            actions=spec.actions,
+            reward_scale=reward_scale,
+            value_offset=value_offset,
+        )
+
+    def extend(self, coding: Coding, spec: LogSpec) -> Coding:
+        """An earlier coding with new categories and actions added at the end. Scalers stay frozen.
+
+        It has no action table, since that of the new logs may differ.
+        """
+        coding = coding.as_trained()
+        features = tuple(self.features.with_vocabulary(f, f.categories) for f in coding.features)
+        actions = extend_actions(coding.actions, spec.actions)
+        return coding.replace(features=features, actions=actions)
 
     def _value_scaler(self) -> tuple[float, float]:
         """The one value that best fits every state, and the spread of the errors that it leaves."""
@@ -130,8 +167,34 @@ class Statistics:
 
 
 def fit_coding(logs: EpisodeSource, gamma: float = 0.99) -> Coding:
-    """The vocabularies and scalers of these logs' features. `gamma` sets the scale of values."""
-    return coding_of(map(logs.block, range(len(logs.block_rows))), logs.spec, gamma)
+    """Learn how to turn the features of some logs into the arrays that a scorer reads.
+
+    Numbers are standardised and categories are numbered. If the logs have an action table, its
+    features are coded too, and a policy made with this coding keeps the table.
+
+    Args:
+        logs: What `read` returned.
+        gamma: The discount per step, which sets the scale of values for networks.
+
+    Returns:
+        The coding. Its `inputs(episodes)` gives the arrays, and `Policy.of` takes it.
+    """
+    blocks = range(len(logs.block_rows))
+    coding = coding_of(map(logs.block, blocks), logs.spec, gamma)
+    if (table := getattr(logs, "action_table", None)) is None:
+        return coding
+    logged = sum(np.bincount(logs.block(at).action, minlength=coding.actions.size) for at in blocks)
+    return with_catalogue(coding, table, np.asarray(logged))
+
+
+def with_catalogue(coding: Coding, table: ActionTable, logged: Column) -> Coding:
+    """The coding with an action table. `logged` counts the decisions that took each of its labels."""
+    assert isinstance(coding.actions, DiscreteActions)
+    features, labels = table.features, coding.actions.labels
+    table = table.describing(labels)
+    statistics = FeatureStatistics.of(table.columns, len(labels), features, features)
+    catalogue = Catalogue(table, statistics.coding(features), labels, np.asarray(logged, np.int64))
+    return coding.model_copy(update={"catalogue": catalogue})
 
 
 def coding_of(blocks: Iterable[Episodes], spec: LogSpec, gamma: float) -> Coding:

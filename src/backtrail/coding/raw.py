@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.coding.coding import NUMBERS, Coding, Counts
+from backtrail.coding.coding import Coding
+from backtrail.coding.features import NUMBERS, Counts
 from backtrail.episodes import Column, Episodes
 from backtrail.spec import Feature, LogError, suggest
 

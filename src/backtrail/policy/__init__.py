@@ -8,12 +8,14 @@ from backtrail.policy.carried import LearnerState
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.folder import check_writable, is_policy
 from backtrail.policy.network import Network
+from backtrail.policy.offered import over_actions
 from backtrail.policy.parser import RowError
 from backtrail.policy.policy import Policy, load, mix
 from backtrail.policy.policy_like import PolicyLike, as_policy, column_of, is_baseline, name_of
 from backtrail.policy.scorer import Scorer, register_scorer
 from backtrail.policy.scorers import Grid, Regression, WeightedSum
 from backtrail.policy.subpolicy import Component, Subpolicy
+from backtrail.policy.towers import Tower, Towers
 
 __all__ = [
     "DEFAULT",
@@ -28,6 +30,8 @@ __all__ = [
     "RowError",
     "Scorer",
     "Subpolicy",
+    "Tower",
+    "Towers",
     "WeightedSum",
     "as_policy",
     "check_writable",
@@ -37,5 +41,6 @@ __all__ = [
     "load",
     "mix",
     "name_of",
+    "over_actions",
     "register_scorer",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 from backtrail.episodes import Column, Episodes
 from backtrail.policy.decisions import joint_actions
 from backtrail.policy.distribution import Distribution
-from backtrail.policy.history import over_episodes
+from backtrail.policy.history import in_blocks
 from backtrail.policy.parser import RowError, RowParser
 from backtrail.policy.subpolicy import Subpolicy
 from backtrail.spec import Feature, LogError, LogSpec, ReadOptions, spell, suggest
@@ -81,12 +81,13 @@ class Agents:
         return places
 
     def distributions_over(self, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
-        """For each subpolicy: its places among `episodes.observations()`, and what it does there."""
-        rows = np.concatenate([np.arange(episodes.rows), episodes.after_rows])
+        """Block by block: places among `episodes.observations()`, and what is done there."""
         if episodes.agent is None:
-            yield np.arange(len(rows)), over_episodes(self.subpolicies[self.name_for()], episodes)
+            yield from in_blocks(self.subpolicies[self.name_for()], episodes)
             return
+        rows = np.concatenate([np.arange(episodes.rows), episodes.after_rows])
         for name, places in sorted(self.route(episodes.agent.tolist()).items()):
             own = np.isin(np.arange(len(episodes)), places)
             where = np.flatnonzero(own[episodes.episode_of_row][rows])
-            yield where, over_episodes(self.subpolicies[name], episodes.take(own))
+            for entries, distribution in in_blocks(self.subpolicies[name], episodes.take(own)):
+                yield where[entries], distribution

@@ -11,7 +11,7 @@ from backtrail.coding import NUMBERS
 from backtrail.coding.raw import RAW
 from backtrail.episodes import Column
 from backtrail.policy.distribution import Layout
-from backtrail.policy.scorer import Arrays, Scorer, namespace, register_scorer
+from backtrail.policy.scorer import NEVER, Arrays, Scorer, namespace, register_scorer
 from backtrail.spec import (
     Actions,
     ContinuousActions,
@@ -23,9 +23,6 @@ from backtrail.spec import (
     suggest,
 )
 
-NEVER = -1e30
-"""The score of an action with no chance. It is finite, so that where only such actions are allowed,
-they are drawn evenly."""
 _WIDE = math.log(2000)
 """A normal variable with this log deviation, once cut off at -1 and 1, is uniform."""
 

@@ -1,5 +1,6 @@
 """A subpolicy run over whole episodes, so that each row is decided with its history."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -24,11 +25,43 @@ _Step = tuple[Arrays, Arrays, Column | None]
 def over_episodes(
     subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None = None
 ) -> Distribution:
-    """At every entry of `episodes.observations()`, with history from the logged actions.
+    """All of `in_blocks` as one."""
+    return _joined(list(in_blocks(subpolicy, episodes, unseen)))[1]
 
-    Labels are the subpolicy's, whatever the episodes' are. Where the log allows none of them, the
-    subpolicy chooses among them all.
+
+def in_blocks(
+    subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None = None
+) -> Iterator[tuple[Column, Distribution]]:
+    """Some entries of `episodes.observations()`, in order, and what the subpolicy does there.
+
+    History comes from the logged actions. Labels are the subpolicy's, whatever the episodes' are.
+    Where the log allows none of them, the subpolicy chooses among them all.
     """
+    most = _SLAB_BYTES // (_SCORE_BYTES * subpolicy.coding.actions.size)
+    if subpolicy.coding.actions.kind != "discrete":
+        most = sys.maxsize
+    parts, rows = list[tuple[Column, Distribution]](), 0
+    for part in _parts(subpolicy, episodes, unseen):
+        if parts and rows + len(part[0]) > most:
+            yield _joined(parts)
+            parts, rows = [], 0
+        parts.append(part)
+        rows += len(part[0])
+    yield _joined(parts)
+
+
+def _joined(parts: Sequence[tuple[Column, Distribution]]) -> tuple[Column, Distribution]:
+    entries = np.concatenate([entries for entries, _ in parts])
+    joined = Distribution.join([part for _, part in parts])
+    if (np.diff(entries) > 0).all():
+        return entries, joined
+    order = np.argsort(entries)
+    return entries[order], joined.take(order)
+
+
+def _parts(
+    subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None
+) -> Iterator[tuple[Column, Distribution]]:
     coding, rows = subpolicy.coding, episodes.rows
     coded = coding.encode_observations(episodes, unseen)
     allowed = None
@@ -46,19 +79,19 @@ def over_episodes(
     episode = episodes.episode_of_row[np.concatenate([np.arange(rows), episodes.after_rows])]
     history = _History(subpolicy, coded, allowed, place, episodes.first_rows[episode])
     if not subpolicy.recurrent or not rows:
-        return Distribution.join([subpolicy.distribution(*own)[0] for own in history.slabs()])
+        for slab, own in history.slabs():
+            yield np.arange(slab.start, slab.stop), subpolicy.distribution(*own)[0]
+        return
 
-    entries, parts, state = [], [], Arrays()
+    state = Arrays()
     for step, current in _steps(subpolicy, episodes.offsets):
         state = state if step else subpolicy.initial_state(len(current))
         part, state = subpolicy.distribution(*history.at(current, state, slice(len(current))))
-        entries.append(current)
-        parts.append(part)
+        yield current, part
         following = episodes.following[current]
         if (apart := following >= rows).any():
-            entries.append(following[apart])
-            parts.append(subpolicy.distribution(*history.at(following[apart], state, apart))[0])
-    return Distribution.join(parts).take(np.argsort(np.concatenate(entries)))
+            after = following[apart]
+            yield after, subpolicy.distribution(*history.at(after, state, apart))[0]
 
 
 def decide(
@@ -91,7 +124,8 @@ def decide(
         columns.setdefault(REWARD, np.zeros(rows, np.float32))
     history = _History(subpolicy, columns, allowed, place, first)
     if offsets is None or not rows or not (subpolicy.recurrent or unknown.any()):
-        return Decisions.join([subpolicy.decide(*own, rng, wanted)[0] for own in history.slabs()])
+        slabs = history.slabs()
+        return Decisions.join([subpolicy.decide(*own, rng, wanted)[0] for _, own in slabs])
 
     entries, parts, state = [], [], Arrays()
     for step, current in _steps(subpolicy, offsets):
@@ -134,7 +168,7 @@ class _History:
         allowed = None if self.allowed is None else self.allowed[entries]
         return inputs, {name: values[carried] for name, values in state.items()}, allowed
 
-    def slabs(self) -> Iterator[_Step]:
+    def slabs(self) -> Iterator[tuple[slice, _Step]]:
         """Every entry from the initial state, in slabs that bound the memory of frames and scores."""
         subpolicy, count = self.subpolicy, len(self.place)
         inputs = sum(
@@ -146,8 +180,8 @@ class _History:
         )
         size = max(1, min(_SLAB_BYTES // row_bytes, _SLAB_ROWS))
         for start in range(0, max(count, 1), size):
-            state = subpolicy.initial_state(min(size, count - start))
-            yield self.at(slice(start, start + size), state, slice(None))
+            slab = slice(start, min(start + size, count))
+            yield slab, self.at(slab, subpolicy.initial_state(slab.stop - start), slice(None))
 
 
 def _state_bytes(subpolicy: Subpolicy) -> int:
@@ -158,9 +192,10 @@ def _steps(subpolicy: Subpolicy, offsets: Column) -> Iterator[tuple[int, Column]
     """Step 0 and the first row of some episodes, then step 1 and their second, and so on.
 
     The longest come first, so each list is a prefix of the last. As many go together as have room
-    for their states.
+    for their states and scores.
     """
-    lengths, together = np.diff(offsets), max(4 * _SLAB_BYTES // max(_state_bytes(subpolicy), 1), 1)
+    row_bytes = _state_bytes(subpolicy) // 4 + _SCORE_BYTES * subpolicy.coding.actions.size
+    lengths, together = np.diff(offsets), max(_SLAB_BYTES // row_bytes, 1)
     order = np.argsort(-lengths, kind="stable")
     for group in np.split(order, range(together, len(order), together)):
         first, descending = offsets[group], -lengths[group]

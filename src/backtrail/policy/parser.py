@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from backtrail.coding.coding import Coding, Counts
+from backtrail.coding import Coding, Counts
 from backtrail.episodes import Column
 from backtrail.logs import ingest
 from backtrail.logs.ingest.cells import CellError

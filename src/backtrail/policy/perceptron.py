@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.coding.coding import CATEGORIES, FIRST_CATEGORY, NUMBERS, Coding
+from backtrail.coding import CATEGORIES, FIRST_CATEGORY, NUMBERS, Coding
 from backtrail.episodes import Column
 from backtrail.policy.scorer import Arrays
 

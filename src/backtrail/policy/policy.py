@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.coding import Coding
-from backtrail.episodes import Column, Episodes
+from backtrail.episodes import ActionTable, Column, Episodes
 from backtrail.policy import folder, summary
 from backtrail.policy.act_options import ActOptions
 from backtrail.policy.acting import Acting
@@ -123,6 +123,14 @@ class Policy:
                 name: d.with_rule(sample, explore) for name, d in self.subpolicies.items()
             },
             stages=Deferred(lambda: [stage.with_rule(sample, explore) for stage in self.stages]),
+        )
+
+    def with_action_table(self, action_table: ActionTable) -> "Policy":
+        """The same policy, choosing among the actions of another table."""
+        action_table = action_table.current()
+        return self.replace(
+            subpolicies={name: own.over(action_table) for name, own in self.subpolicies.items()},
+            stages=Deferred(lambda: [own.with_action_table(action_table) for own in self.stages]),
         )
 
     def save(

@@ -10,8 +10,13 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.policy.distribution import Distribution, Layout
-from backtrail.policy.scorer import Arrays, namespace
+from backtrail.policy.scorer import NEVER, Arrays, namespace
 from backtrail.spec import Actions
+
+_PLAUSIBLE, _RARE, _EVEN = 0.5, 0.25, 0.25
+"""How exploration over a catalogue is divided."""
+_SHARPNESS = 2.0
+"""Where scores are normal, a plausible action scores about this many deviations above their mean."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +24,7 @@ class Rule:
     """A mixture of scorers, each greedy or sampled, with exploration on top.
 
     Exploring labels mixes in a share `explore` of uniform choice among those allowed. Exploring
+    a catalogue gives that share mostly to actions that score well or were seldom logged. Exploring
     numbers adds normal noise whose deviation is `explore` times half the action's range.
 
     `chances` and `normals` are its arithmetic. They take NumPy, JAX and PyTorch arrays alike, so
@@ -30,6 +36,8 @@ class Rule:
     sample: tuple[bool, ...]
     temperatures: tuple[float, ...]
     explore: float
+    rarity: Any = None
+    """For a catalogue: 1 / (1 + the times that each action was logged)."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -51,10 +59,17 @@ class Rule:
             usable = _masked(scores, allowed)
             own = _softmax(usable, heat) if sample else _all_on(usable.argmax(-1), scores)
             if self.explore:
-                even = 1 / scores.shape[-1] if allowed is None else _normalised(1.0 * allowed)
-                own = (1 - self.explore) * own + self.explore * even
+                own = (1 - self.explore) * own + self.explore * self._exploring(scores, allowed)
             each.append(own)
         return each
+
+    def _exploring(self, scores: Any, allowed: Any) -> Any:
+        even = 1 / scores.shape[-1] if allowed is None else _normalised(1.0 * allowed)
+        if self.rarity is None:
+            return even
+        rarity = namespace(scores).asarray(self.rarity)
+        rare = _normalised(rarity if allowed is None else rarity * allowed)
+        return _PLAUSIBLE * _plausible(scores, allowed) + (_RARE * rare + _EVEN * even)
 
     def probabilities(self, outputs: Sequence[Arrays], allowed: Any) -> Any:
         """Of the whole mixture, for discrete actions."""
@@ -105,6 +120,17 @@ def best_labels(scores: Column, allowed: Column | None) -> Column:
     """The first of each row's highest scores among those allowed."""
     best: Column = _masked(scores, allowed).argmax(1)
     return best
+
+
+def _plausible(scores: Any, allowed: Any) -> Any:
+    """A softmax of the scores, standardised within each row so that their units do not matter."""
+    xp, usable = namespace(scores), _masked(scores, allowed)
+    scored = usable > NEVER / 2
+    gaps = usable - xp.amax(usable, axis=-1, keepdims=True)
+    count = (1.0 * scored).sum(axis=-1, keepdims=True) + 1e-9
+    known = xp.where(scored, gaps, 0.0)
+    mean, square = (power.sum(axis=-1, keepdims=True) / count for power in (known, known * known))
+    return _normalised(xp.exp(gaps * (_SHARPNESS / (xp.sqrt(abs(square - mean * mean)) + 1e-7))))
 
 
 def _masked(scores: Any, allowed: Any) -> Any:

@@ -14,6 +14,10 @@ from backtrail.spec import OptionError, PolicyError
 Arrays = dict[str, Any]
 """NumPy arrays by name. An export passes JAX's or PyTorch's through the same code."""
 
+NEVER = -1e30
+"""The score of an action with no chance. It is finite, so that where only such actions are allowed,
+they are drawn evenly."""
+
 
 class Scorer:
     """The base of every model that acts.
@@ -34,6 +38,14 @@ class Scorer:
 
         `inputs["numbers"]` holds the standardised numeric features and `inputs["categories"]`, if
         there are any, the codes of the others, as `Coding` describes.
+        """
+        raise NotImplementedError
+
+    def pair_scores(self, inputs: Arrays, actions: Arrays) -> Any:
+        """Shape (rows, actions). Define this in place of `scores` to use an action table.
+
+        `actions["numbers"]` and `actions["categories"]` hold the coded features of the actions on
+        offer, and `actions["known"]` each one's position among the labels at training, or -1.
         """
         raise NotImplementedError
 

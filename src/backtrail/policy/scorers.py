@@ -38,7 +38,8 @@ class Regression(Scorer):
         numbers, categories = inputs[NUMBERS], inputs.get(CATEGORIES)
         if isinstance(numbers, np.ndarray):
             return self._tabulated(numbers, categories)
-        return _exported(self.model, numbers, categories)
+        # Scores may be large beside their differences, which float32 must keep.
+        return exported(self.model.plus(-self.model.intercept.mean()), numbers, categories)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Column]]:
         return {"temperature": float(self.temperature)}, self.model.to_arrays()
@@ -54,21 +55,19 @@ class Regression(Scorer):
         return self.model.parameters
 
 
-def _exported(model: AdditiveModel, numbers: Any, categories: Any) -> Any:
+def exported(model: AdditiveModel, numbers: Any, categories: Any) -> Any:
     """What the model gives, in operations that JAX and PyTorch share."""
     xp, columns = namespace(numbers), [numbers]
     for lookup in model.lookups:
         codes = categories[:, lookup.category]
         known = xp.where(codes < len(lookup.table), codes, 0)
-        columns.append(_floats(lookup.table, xp)[known][:, None])
+        columns.append(floats(lookup.table, xp)[known][:, None])
     x = xp.concatenate(columns, axis=1)
-    # Scores may be large beside their differences, which float32 must keep.
-    centre = model.intercept.mean()
-    scores = _floats(model.intercept - centre, xp) + xp.zeros_like(x.sum(axis=1, keepdims=True))
+    scores = floats(model.intercept, xp) + xp.zeros_like(x.sum(axis=1, keepdims=True))
     if model.linear.any():
-        scores += x @ _floats(model.linear, xp)
+        scores += x @ floats(model.linear, xp)
     for forest in model.forests:
-        scores += _leaf_values(forest, x).sum(axis=1) @ _floats(forest.loadings, xp)
+        scores += _leaf_values(forest, x).sum(axis=1) @ floats(forest.loadings, xp)
     return scores
 
 
@@ -79,14 +78,14 @@ def _leaf_values(forest: Forest, x: Any) -> Any:
         xp.asarray(places.astype(np.int64)) for places in (forest.column, forest.left, forest.right)
     )
     nodes = xp.broadcast_to(xp.asarray(forest.roots.astype(np.int64)), (len(x), len(forest.roots)))
-    threshold = _floats(forest.threshold, xp)
+    threshold = floats(forest.threshold, xp)
     for _ in range(forest.depth):
         nodes = xp.where(take(x, column[nodes], 1) <= threshold[nodes], left[nodes], right[nodes])
-    return _floats(forest.value, xp)[nodes]
+    return floats(forest.value, xp)[nodes]
 
 
-def _floats(values: Column, xp: Any) -> Any:
-    return xp.asarray(values.astype(np.float32))
+def floats(values: Column, xp: Any) -> Any:
+    return xp.asarray(values.astype(np.float32, copy=xp is not np))
 
 
 @register_scorer
@@ -154,7 +153,7 @@ class Grid(Scorer):
         outputs, state = self.scorer.step(inputs, state, None)
         best = outputs["scores"].argmax(-1)
         xp = namespace(best)
-        return {"mean": (self.points if xp is np else _floats(self.points, xp))[best]}, state
+        return {"mean": (self.points if xp is np else floats(self.points, xp))[best]}, state
 
     def views(self, coding: Coding) -> Mapping[str, View]:
         return self.scorer.views(coding)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from backtrail.coding import Coding
+from backtrail.coding import Catalogue, Coding
 from backtrail.episodes import Column
-from backtrail.policy.scorer import restore, store
+from backtrail.policy.scorer import below, restore, store
 from backtrail.policy.subpolicy import Component, Subpolicy
 
 
@@ -35,18 +35,27 @@ def _store(subpolicy: Subpolicy, prefix: str, arrays: dict[str, Column]) -> dict
             entry["offsets"] = store(component.offsets, f"{prefix}{place}.offsets/", arrays)
         components.append(entry)
     coding = subpolicy.coding.model_dump(mode="json")
-    return {"explore": float(subpolicy.explore), "coding": coding, "components": components}
+    described = {"explore": float(subpolicy.explore), "coding": coding, "components": components}
+    if (catalogue := subpolicy.coding.catalogue) is not None:
+        described["catalogue"], own = catalogue.stored()
+        arrays |= {f"{prefix}catalogue/{name}": values for name, values in own.items()}
+    return described
 
 
 def _restore(described: Mapping[str, Any], prefix: str, arrays: Mapping[str, Column]) -> Subpolicy:
     coding, components = Coding.model_validate(described["coding"]), list[Component]()
+    if "catalogue" in described:
+        own, labels = below(f"{prefix}catalogue/", arrays), getattr(coding.actions, "labels", ())
+        catalogue = Catalogue.restore(described["catalogue"], own, labels)
+        coding = coding.model_copy(update={"catalogue": catalogue})
+    trained = coding.as_trained()
     for place, entry in enumerate(described["components"]):
         if "scorer_of" in entry:
             scorer = components[entry["scorer_of"]].scorer
         else:
-            scorer = restore(entry, f"{prefix}{place}/", arrays, coding)
+            scorer = restore(entry, f"{prefix}{place}/", arrays, trained)
         offsets = None
         if "offsets" in entry:
-            offsets = restore(entry["offsets"], f"{prefix}{place}.offsets/", arrays, coding)
+            offsets = restore(entry["offsets"], f"{prefix}{place}.offsets/", arrays, trained)
         components.append(Component(scorer, float(entry["share"]), bool(entry["sample"]), offsets))
     return Subpolicy(coding, tuple(components), float(described["explore"]))

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from backtrail.coding import ACTION, REWARD, Coding
-from backtrail.episodes import Column, View
+from backtrail.episodes import ActionTable, Column, View
 from backtrail.policy.decisions import PREFERENCE, PROBABILITY, SCORE, Decisions
 from backtrail.policy.distribution import Distribution
+from backtrail.policy.offered import over_actions, reads_actions
 from backtrail.policy.rule import Rule, best_labels
 from backtrail.policy.scorer import Arrays, Scorer, below
 from backtrail.spec import LogError, LogSpec, OptionError, PolicyError
@@ -43,6 +44,8 @@ class Subpolicy:
     def __post_init__(self) -> None:
         if not 0 <= self.explore <= 1:
             raise OptionError(f"explore must lie in 0..1, not {self.explore}.")
+        if self.coding.catalogue is None and self.reads_actions:
+            raise PolicyError("A scorer of actions' features needs logs with an action table.")
         shares = [component.share for component in self.components]
         if not all(share > 0 for share in shares) or not math.isclose(sum(shares), 1, rel_tol=1e-6):
             raise OptionError(
@@ -59,13 +62,41 @@ class Subpolicy:
         shares = tuple(component.share / total for component in self.components)
         sample = tuple(component.sample for component in self.components)
         temperatures = tuple(component.scorer.temperature for component in self.components)
-        return Rule(self.coding.actions, shares, sample, temperatures, float(self.explore))
+        rarity = None
+        if (catalogue := self.coding.catalogue) is not None and catalogue.logged.any():
+            rarity = catalogue.rarities[catalogue.known + 1]
+        return Rule(self.coding.actions, shares, sample, temperatures, float(self.explore), rarity)
 
     @cached_property
     def scorers(self) -> list[Scorer]:
         """Each scorer once, though several components may hold it at different offsets."""
         every = [c.scorer for c in self.components] + [c.offsets for c in self.components]
         return list({id(scorer): scorer for scorer in every if scorer is not None}.values())
+
+    @cached_property
+    def offered(self) -> list[Scorer]:
+        """`scorers`, each with one score for every action of the policy's table, if it has one."""
+        if (catalogue := self.coding.catalogue) is None:
+            return self.scorers
+        if catalogue.is_as_trained and not self.reads_actions:
+            return self.scorers
+        return self.scorers_over(catalogue.inputs)
+
+    @cached_property
+    def reads_actions(self) -> bool:
+        return any(map(reads_actions, self.scorers))
+
+    def scorers_over(self, actions: Arrays) -> list[Scorer]:
+        """`scorers` for these coded actions."""
+        trained, added = self.coding.as_trained().actions.size, {at for _, at in self.places}
+        return [
+            over_actions(scorer, actions, trained, place in added)
+            for place, scorer in enumerate(self.scorers)
+        ]
+
+    def over(self, table: ActionTable) -> "Subpolicy":
+        """The same scorers and rule, for the actions of this table."""
+        return replace(self, coding=self.coding.over(table))
 
     @cached_property
     def places(self) -> list[tuple[int, int | None]]:
@@ -139,7 +170,7 @@ class Subpolicy:
         """
         outputs, next_state = [], {}
         for place, (scorer, names) in enumerate(zip(self.scorers, self.input_names, strict=True)):
-            step = scorer.step if steps is None else steps[place]
+            step = self.offered[place].step if steps is None else steps[place]
             given = {name: inputs[key] for name, key in names.items()}
             output, own = step(given, below(f"{place}.", state) if state else {}, allowed)
             if self._labels and (shape := output["scores"].shape)[-1] != self._labels:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.coding.coding import CATEGORIES, CLIP, IMAGE, MISSING, NUMBERS, UNKNOWN, Coding
+from backtrail.coding import CATEGORIES, CLIP, IMAGE, MISSING, NUMBERS, UNKNOWN, Coding
 from backtrail.export.onnx.graph import BATCH, Graph
 from backtrail.export.onnx.tracing import Value
 from backtrail.policy import Subpolicy

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from jaxtyping import Array
 
-from backtrail.coding.coding import ACTION, CLIP, REWARD
+from backtrail.coding import ACTION, CLIP, REWARD
 from backtrail.episodes import Column
 from backtrail.export.onnx.deciding import Arrays, PackedState, decide, draws_needed
 from backtrail.export.onnx.features import code_features, declare_features

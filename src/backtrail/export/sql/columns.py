@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from backtrail.coding.coding import CLIP, MISSING, UNKNOWN, Coding
+from backtrail.coding import CLIP, MISSING, UNKNOWN, Coding
 from backtrail.export.sql.syntax import cannot, case, literal, name, number
 from backtrail.regression import Lookup
 from backtrail.spec import Feature
