@@ -181,7 +181,7 @@ def fit_coding(logs: EpisodeSource, gamma: float = 0.99) -> Coding:
     """
     blocks = range(len(logs.block_rows))
     coding = coding_of(map(logs.block, blocks), logs.spec, gamma)
-    if (table := getattr(logs, "action_table", None)) is None:
+    if (table := logs.block(0).action_table) is None:
         return coding
     logged = sum(np.bincount(logs.block(at).action, minlength=coding.actions.size) for at in blocks)
     return with_catalogue(coding, table, np.asarray(logged))

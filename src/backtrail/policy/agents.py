@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.episodes import Column, Episodes
+from backtrail.episodes import ActionTable, Column, Episodes
 from backtrail.policy.decisions import joint_actions
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.history import in_blocks
@@ -41,6 +41,11 @@ class Agents:
     @cached_property
     def has_memory(self) -> bool:
         return any(subpolicy.has_memory for subpolicy in self.subpolicies.values())
+
+    @property
+    def action_table(self) -> ActionTable | None:
+        catalogue = next(iter(self.subpolicies.values())).coding.catalogue
+        return catalogue and catalogue.table
 
     @cached_property
     def parsers(self) -> dict[str, RowParser]:

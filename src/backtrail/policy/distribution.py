@@ -163,7 +163,9 @@ class Distribution:
 
 def _choose(probabilities: Column, rng: np.random.Generator) -> Column:
     """One position per row. One with probability zero is never chosen, whatever the rounding."""
-    if probabilities.size == probabilities.shape[1] <= 64:  # The same draw as below, in a quarter of the time.
+    if (
+        probabilities.size == probabilities.shape[1] <= 64
+    ):  # The same draw as below, in a quarter of the time.
         sums = list(accumulate(probabilities.tolist()[0]))
         return np.array([bisect_right(sums, rng.random() * sums[-1], hi=len(sums) - 1)], np.int32)
     cumulative = np.add.accumulate(probabilities, axis=1)

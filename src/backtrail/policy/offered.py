@@ -72,7 +72,9 @@ class _ByLabel(Scorer):
         outputs, state = self.scorer.step(inputs, state, self._allowed(allowed, inputs))
         scores = outputs["scores"]
         new = scores.mean(axis=1, keepdims=True) if self.averages else scores[:, :1] * 0 + NEVER
-        return {"scores": xp.concatenate([new, scores], axis=1)[:, xp.asarray(self.known) + 1]}, state
+        return {
+            "scores": xp.concatenate([new, scores], axis=1)[:, xp.asarray(self.known) + 1]
+        }, state
 
     def _allowed(self, allowed: Any, inputs: Arrays) -> Any:
         """Among the labels at training, since a network may compare those that are allowed."""

@@ -16,6 +16,7 @@ from backtrail.episodes import ActionTable, Column, Episodes
 from backtrail.policy import folder, summary
 from backtrail.policy.act_options import ActOptions
 from backtrail.policy.acting import Acting
+from backtrail.policy.action_tables import listed, read_table_for
 from backtrail.policy.agents import DEFAULT, Agents
 from backtrail.policy.carried import Deferred, LearnerState
 from backtrail.policy.distribution import Distribution
@@ -61,6 +62,7 @@ class Policy:
         scores: bool = False,
         at_most: Mapping[Any, int] | None = None,
         seed: int | None = None,
+        action_table: Any = None,
     ) -> Any:
         """The rows, in their order, plus an action and its propensity for each.
 
@@ -70,6 +72,8 @@ class Policy:
         no more than that many of these rows: those that gain most. `seed` fixes the draws of a
         policy that samples or explores.
         """
+        if action_table is not None:
+            self = self.with_action_table(listed(action_table))
         asked = ActOptions(self.agents, self.training, probabilities, scores, at_most, seed)
         return self._acting(rows, asked)
 
@@ -125,13 +129,30 @@ class Policy:
             stages=Deferred(lambda: [stage.with_rule(sample, explore) for stage in self.stages]),
         )
 
-    def with_action_table(self, action_table: ActionTable) -> "Policy":
-        """The same policy, choosing among the actions of another table."""
-        action_table = action_table.current()
+    def with_action_table(
+        self, action_table: Any, *, storage_options: StorageOptions = None
+    ) -> "Policy":
+        """The same policy, choosing among the actions of a newer table, with no retraining.
+
+        An action that it knows keeps the effect that was learned for it. A new one gets what its
+        features predict, and one that the table no longer lists is never chosen.
+
+        Args:
+            action_table: A path, a frame or a list of dicts, with a row for each action and the
+                columns that the policy was trained with.
+            storage_options: Settings for a path in cloud storage.
+        """
+        if not isinstance(table := action_table, ActionTable):
+            table = read_table_for(self.agents, action_table, storage_options)
         return self.replace(
-            subpolicies={name: own.over(action_table) for name, own in self.subpolicies.items()},
-            stages=Deferred(lambda: [own.with_action_table(action_table) for own in self.stages]),
+            subpolicies={name: own.over(table) for name, own in self.subpolicies.items()},
+            stages=Deferred(lambda: [stage.with_action_table(table) for stage in self.stages]),
         )
+
+    @property
+    def action_table(self) -> ActionTable | None:
+        """The actions that it chooses among and their features, if it has such a table."""
+        return self.agents.action_table
 
     def save(
         self,
