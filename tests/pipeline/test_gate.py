@@ -109,6 +109,26 @@ def test_a_broken_limit_withholds_promotion(tmp_path, limit, promoted, held_out)
     assert run["promoted"] == promoted and (promoted or "share:push" in run["reason"])
 
 
+def test_one_lucky_window_does_not_pass_a_limit_that_the_earlier_ones_broke(tmp_path):
+    """A day's mean complaint has an error of about 0.043, so 0.39 is 2.5 errors inside the limit."""
+    project = gated(
+        tmp_path,
+        {"outcomes": "complaint"},
+        {"algorithm": "constant"},
+        {"window": 1},
+        limit="complaint<=0.5",
+    )
+    for day, level in enumerate([0.7, 0.7, 0.39, 0], 1):
+        pushed = bandit_day(day, 1000)["reward"].to_numpy()
+        complaint = np.full(1000, level, float)
+        for offer in (0, 1):
+            complaint[pushed == offer] += np.resize([1, -1], 500)
+        deliver(tmp_path, f"{day}", bandit_day(day, 1000, complaint=complaint))
+    status = project.run(end_of(4))
+    assert column(status, "promoted") == [False, False, False, True]
+    assert "not over all periods" in status["runs"][2]["reason"]
+
+
 def returning_users(day, sticky):
     """The same 200 users, each known by `x`, with a level of their own and no effect of the offer."""
     (x, levels), offers = (

@@ -7,6 +7,7 @@ import numpy as np
 
 from backtrail.evaluation import Evaluation
 from backtrail.evaluation.evaluating import evaluation_of
+from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import Study
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.pipeline.cohorts import COHORT, STAGE, Cohorts, fresh, of_episodes, tallies
@@ -64,8 +65,10 @@ class Gate:
             return result
         comparison = study.compare(target, self.against)
         evidence = self._revised(first, [] if comparison.problems else tallies(comparison.terms))
+        rooms = {own.text: self._room(first, study, target, own) for own in self.limits}
         if evaluation.safe and (bound := evidence.lower_bound()) is not None:
             self._conclude(result, study, evidence, bound)
+            result["objection"] = result.get("objection") or _broken_so_far(rooms)
         return result
 
     def _conclude(self, result: Record, study: Study, evidence: Evidence, bound: float) -> None:
@@ -87,6 +90,14 @@ class Gate:
         evidence = Evidence.load(self.context.state["origin"], self.state["tallies"])
         self.state["tallies"] = (evidence := evidence.revised(first, found)).dump()
         return evidence
+
+    def _room(self, first: int, study: Study, target: TargetPolicy, limit: Limit) -> Evidence:
+        """What the challengers have left before this limit, in all periods so far."""
+        judged, rooms = study.limit(target, limit, self.logged), self.state.setdefault("rooms", {})
+        found = [] if judged.value.low is None else tallies(judged.room)
+        room = Evidence.load(self.context.state["origin"], rooms.get(limit.text, []))
+        rooms[limit.text] = (room := room.revised(first, found)).dump()
+        return room
 
     def _restart(self) -> None:
         """Another rival, or other settings: no period that was judged before counts again."""
@@ -147,6 +158,14 @@ class Gate:
             if study.limit(own, limit, self.logged).holds is False:
                 return f"this run's policy breaks the limit {limit.text}."
         return None
+
+
+def _broken_so_far(rooms: Mapping[str, Evidence]) -> str | None:
+    """Night after night, some window would pass by luck, so all periods together must agree."""
+    for text, room in rooms.items():
+        if room.tallies and room.mean < 0 and not room.shows_more_than(0):
+            return f"the limit {text} holds in this window, but not over all periods so far."
+    return None
 
 
 def result_from(evaluation: Evaluation, rival: int | None) -> Record:
