@@ -7,6 +7,7 @@ import pytest
 
 import backtrail as bt
 from backtrail.pipeline import Project
+from backtrail.pipeline.history import read_run
 from backtrail.spec import BacktrailWarning
 from tests.pipeline.projects import column, configure, deliver, end_of, play, played_day
 from tests.serving.conftest import running
@@ -104,7 +105,9 @@ def test_a_chain_of_policies_that_each_look_harmless_cannot_drift_below_the_star
     status = play(project, [-0.25])
     while status["live_run"] != 0 and len(status["runs"]) < 15:
         status = play(project, [-0.25])
-    assert status["live_run"] == 0 and status["runs"][-1]["watch"]["since"] < len(status["runs"])
+    assert status["live_run"] == 0 and read_run(project.path, len(status["runs"]))["watch"][
+        "since"
+    ] < len(status["runs"])
 
 
 def test_a_policy_that_comes_to_break_a_guardrail_is_taken_back(tmp_path):

@@ -10,12 +10,18 @@ from gymnasium import spaces
 from backtrail.demo.process import OFFERS, Process
 
 ENVIRONMENT = "backtrail.demo:Shop-v0"
+"""The id of `ShopEnvironment`, for `rollout` and `gymnasium.make`."""
 
 
 class ShopEnvironment(gymnasium.Env[dict[str, Any], Any]):
-    """Observations have the log's feature names. An action is an offer or its place in `OFFERS`."""
+    """One customer's visits to the demo's shop. Observations have the log's feature names.
+
+    Args:
+        effect: As for `Process`.
+    """
 
     action_labels = OFFERS
+    """The offer that each action number stands for."""
 
     def __init__(self, effect: bool = True) -> None:
         self.process = Process(effect)
@@ -32,11 +38,22 @@ class ShopEnvironment(gymnasium.Env[dict[str, Any], Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Start with a new customer, as Gymnasium's `reset` does.
+
+        Args:
+            seed: Fixes this customer and those who follow.
+            options: Not used.
+        """
         super().reset(seed=seed)
         self._state = self.process.first_states(1, self.np_random)
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
+        """Make an offer, as Gymnasium's `step` does. The reward is what the customer spends.
+
+        Args:
+            action: An offer, or its place in `OFFERS`.
+        """
         offer = OFFERS.index(action) if isinstance(action, str) else int(action)
         spend, following = self.process.step(self._state, np.array([offer]), self.np_random)
         terminated = bool(following[0] < 0)

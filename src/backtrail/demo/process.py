@@ -17,9 +17,12 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 OFFERS = ("discount", "reminder", "tips")
+"""The demo's actions."""
 PLANS = ("basic", "family", "business")
 FEATURES = ("visit", "plan", "engagement", "recent_discounts")
+"""What the shop knows of a customer at each visit."""
 ROLES = {"episode": "user", "time": "sent_at", "action": "offer", "reward": "spend"}
+"""The keywords with which `read` takes the demo's log."""
 FIRST_DAY = datetime(2026, 3, 2)
 
 _SHAPE = (8, len(PLANS), 5, 3)
@@ -30,13 +33,14 @@ _DISCOUNT, _REMINDER, _TIPS = range(3)
 
 @dataclass(frozen=True)
 class Process:
-    """The shop. Without `effect`, every offer works as a reminder, so all policies are worth the same.
+    """The demo's shop, in which the value of any policy is known exactly.
 
     A policy is a trained `Policy`, or an array of probabilities with one row for each of `states`
     and one column for each of `OFFERS`.
     """
 
     effect: bool = True
+    """If false, every offer works as a reminder, so all policies are worth the same."""
 
     @cached_property
     def states(self) -> pa.Table:
@@ -94,7 +98,11 @@ class Process:
         return self.best(gamma=0)
 
     def best(self, gamma: float = 0.99) -> Floats:
-        """The policy that no other beats."""
+        """The policy that no other beats.
+
+        Args:
+            gamma: What spend one visit later is worth, as a share of spend now.
+        """
         values = np.zeros(_STATES.size)
         for _ in range(_SHAPE[0]):
             action_values = self._look_ahead(values, gamma)
@@ -102,7 +110,11 @@ class Process:
         return np.eye(len(OFFERS))[action_values.argmax(axis=1)]  # type: ignore[no-any-return]
 
     def probabilities(self, policy: Any) -> Floats:
-        """A policy's chance of each offer in each state."""
+        """A policy's chance of each offer in each state.
+
+        Args:
+            policy: A trained `Policy`, or such an array already.
+        """
         if isinstance(policy, np.ndarray):
             return policy
         answers = pa.table(policy.act(self.states, probabilities=True, seed=0))
@@ -113,7 +125,12 @@ class Process:
         return chances / chances.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
 
     def value(self, policy: Any, gamma: float = 0.99) -> float:
-        """The exact expected discounted spend per customer."""
+        """The exact expected discounted spend per customer.
+
+        Args:
+            policy: A trained `Policy`, or an array of probabilities.
+            gamma: What spend one visit later is worth, as a share of spend now.
+        """
         chances, values = self.probabilities(policy), np.zeros(_STATES.size)
         for _ in range(_SHAPE[0]):
             values = (chances * self._look_ahead(values, gamma)).sum(axis=1)
@@ -133,7 +150,13 @@ class Process:
     def step(
         self, states: NDArray[np.int64], offers: NDArray[np.int64], rng: np.random.Generator
     ) -> tuple[Floats, NDArray[np.int64]]:
-        """Each customer's spend and next state, which is -1 for one who does not return."""
+        """Each customer's spend and next state, which is -1 for one who does not return.
+
+        Args:
+            states: Each customer's row in `states`.
+            offers: The place in `OFFERS` of what each is offered.
+            rng: The source of chance.
+        """
         bought = rng.random(len(states)) < self.purchase[states, offers]
         successors, thresholds = self._successors
         passed = (rng.random((len(states), 1)) >= thresholds[states, offers]).sum(axis=1)
@@ -157,9 +180,16 @@ class Process:
         gap: timedelta = timedelta(hours=6),
         first_user: int = 1,
     ) -> pa.Table:
-        """A log in time order, played by `policy` or else the logging policy.
+        """A log of visits, in time order.
 
-        Customers first come within `spread` of `start`, and return after each `gap`.
+        Args:
+            episodes: How many customers there are.
+            seed: Fixes all that is left to chance.
+            policy: What makes the offers. Default: the logging policy.
+            start: When the first customer may come.
+            spread: Within how long of `start` all customers first come.
+            gap: The time between a customer's visits.
+            first_user: The first customer's number.
         """
         rng = np.random.default_rng(seed)
         chances = self.logging if policy is None else self.probabilities(policy)
@@ -188,10 +218,29 @@ class Process:
 
 
 def simulate(episodes: int, seed: int = 0) -> pa.Table:
-    """The demo's log."""
+    """The demo's log, as an Arrow table.
+
+    Args:
+        episodes: How many customers there are.
+        seed: Fixes all that is left to chance.
+
+    Example:
+        ```python
+        import backtrail as bt
+        from backtrail import demo
+
+        logs = bt.read(demo.simulate(200), **demo.ROLES)
+        print(logs.rows, "visits by", logs.episodes, "customers")
+        ```
+    """
     return Process().simulate(episodes, seed)
 
 
 def true_value(policy: Any, gamma: float = 0.99) -> float:
-    """A policy's exact value in the demo's process."""
+    """A policy's exact value in the demo's shop, to hold an estimate against.
+
+    Args:
+        policy: A policy that was trained on the demo's log.
+        gamma: What spend one visit later is worth, as a share of spend now.
+    """
     return Process().value(policy, gamma)

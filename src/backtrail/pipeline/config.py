@@ -26,6 +26,7 @@ class Source(Frozen):
     """The keys of `[logs]` that say where rows come from."""
 
     path: str | tuple[str, ...] = ()
+    """A folder, file, glob or URL of logs, or a list of them. Relative paths start at the project."""
     function: str | None = None
     """`module:name` of a function from a period's start and end to its rows."""
     refresh: NonNegativeInt = 1
@@ -44,10 +45,15 @@ class Simulation(Frozen):
     """`[simulation]`: each period's logs come from an environment."""
 
     env: str
+    """The Gymnasium environment that the live policy plays. Until one is live, play is random."""
     env_options: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for making that environment."""
     episodes: PositiveInt | None = None
+    """How many episodes to play in each run."""
     steps: PositiveInt | None = None
+    """How many steps to play in each run, in place of `episodes`."""
     noise_correlation: float = Field(0.0, ge=0, lt=1)
+    """How much of one step's exploration noise carries over to the next."""
 
 
 def _as_list(value: Any) -> Any:
@@ -58,13 +64,17 @@ class Promotion(Frozen):
     """`[promotion]`."""
 
     rule: Literal["better", "always", "manual"] = "better"
+    """When a run's policy goes live: once it is shown to be `better`, `always`, or only by hand."""
     margin: float = Field(0.0, allow_inf_nan=False)
+    """The least gain worth a promotion, in the reward's units."""
     rollback: bool = False
     """Whether a live policy that is shown to be worse, or to break a limit, is taken back."""
     held_out: float | None = Field(None, ge=0, lt=1)
     """Above 0, policies are judged on this share of users, and not on each new period."""
     horizon: PositiveInt | None = None
+    """Judge only this many steps from the start of each episode."""
     effect_steps: NonNegativeInt | None = None
+    """Your word that no action has an effect, beyond what the features show, after this many steps."""
     limit: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     """Limits that are only judged. Training also meets those under `[training]`."""
     ignore_changes: Names = ()
@@ -75,28 +85,40 @@ class Hooks(Frozen):
     """The keys of `[training]` that only name the user's own objects, as `module:name`."""
 
     callbacks: Names = ()
+    """Functions that are told of a network's progress, each as `module:name`."""
     transforms: Names = ()
+    """Functions that change episodes before training, each as `module:name`."""
 
 
 class TopLevel(Frozen):
     """The keys above all tables."""
 
     imports: Names
+    """Modules to import first, which register your own algorithms, scorers, encoders or formats."""
 
 
 class NeedEntry(Frozen):
+    """One entry of a step's `needs`."""
+
     step: str
+    """The name of the step whose output is needed."""
     runs_back: NonNegativeInt = 0
+    """How many runs ago that output was made. 0 is this run."""
     required: bool = True
+    """Whether the step is skipped if that output is missing."""
 
 
 class StepEntry(Frozen):
     """One `[[steps]]`."""
 
     name: str
+    """Small letters, digits, `_` and `-`."""
     function: str
+    """`module:name` of a function that takes a `StepContext`."""
     needs: tuple[NeedEntry, ...] = ()
+    """The steps whose outputs it reads, by name or as tables."""
     state: dict[str, Any] = Field(default_factory=dict)
+    """The first values of what it hands on from run to run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +147,8 @@ class Config:
         options = ReadOptions.parse({k: v for k, v in self.read.given().items() if k != "query"})
         if options.rewards:
             options = options.replace(rewards=[locate(project, path) for path in options.rewards])
+        if options.action_table:
+            options = options.replace(action_table=locate(project, options.action_table))
         if (dated_by := self.source.dated_by) and dated_by not in (options.time, *options.features):
             options = options.replace(ignore=[*options.ignore, dated_by])
         if self.schedule.timezone != "UTC":
@@ -140,8 +164,9 @@ class Config:
 
         located = {"path": self.source.paths, "rewards": self.read.rewards}
         paths = {key: [str(Location(path)) for path in given] for key, given in located.items()}
+        table = {"action_table": self.read.action_table and str(Location(self.read.action_table))}
         return {
-            "logs": dump(self.source) | dump(self.read) | paths,
+            "logs": dump(self.source) | dump(self.read) | paths | table,
             "simulation": self.simulation and dump(self.simulation),
             "schedule": dump(self.schedule),
             "training": dump(self.training) | dump(self.hooks),
@@ -157,6 +182,10 @@ def locate(project: Path, path: str) -> str:
 
 def load_config(project: Path) -> Config:
     return parse_config(_read_tables(project)[0], str(project / CONFIG))
+
+
+def action_table_of(project: Path) -> str | None:
+    return load_config(project).reading(project).action_table
 
 
 def imports_of(project: Path) -> tuple[str, ...]:

@@ -31,11 +31,27 @@ Time = datetime | date | str | None
 
 
 class Project:
-    """A folder with a `backtrail.toml`, which is read anew by every call.
+    """Retrains on a schedule, and makes a new policy live once the logs show it to be better.
 
-    `ingest(start, end)` gives a period's rows in place of the config's `path`: a frame, an Arrow
-    table or stream, or a Spark DataFrame. `steps` are added to each run. `algorithm`, `encoder`,
-    `sampler`, `transforms` and `callbacks` are as for `train`.
+    Args:
+        path: A folder with a `backtrail.toml`, which every call reads anew.
+        ingest: A function from a period's start and end to its rows, in place of the config's
+            `path`. It may give a frame, an Arrow table or stream, or a Spark DataFrame.
+        steps: Steps of your own, which are added to each run.
+        algorithm: As for `train`.
+        encoder: As for `train`.
+        sampler: As for `train`.
+        transforms: As for `train`.
+        callbacks: As for `train`.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        project = bt.Project.init("project", "decisions.csv")
+        for run in project.plan(until="2026-03-04"):
+            print(run["id"], run["period"], run["steps"])
+        ```
     """
 
     def __init__(
@@ -64,7 +80,13 @@ class Project:
 
     @classmethod
     def init(cls, path: str | os.PathLike[str], logs: Any = None, **roles: Any) -> Self:
-        """Write a commented config. From the path of some `logs` it guesses the roles not given."""
+        """Make a project, with a commented `backtrail.toml` for you to check.
+
+        Args:
+            path: The folder to make a project.
+            logs: The path of some logs. Their first day and the roles not given are guessed.
+            **roles: Options of `read`, such as `action="offer"`.
+        """
         from backtrail.pipeline.template import config_text
 
         if live.is_project(path):
@@ -82,19 +104,28 @@ class Project:
 
     @property
     def current(self) -> Path | None:
-        """The folder of the live policy."""
+        """The folder of the live policy, or None before the first promotion."""
         return live.live_policy(self.path)
 
     def plan(self, until: Time = None) -> list[dict[str, Any]]:
-        """The runs that `run` would carry out, each with its period, window and steps."""
+        """The runs that `run` would carry out, each with its period, window and steps.
+
+        Args:
+            until: The time by which they are due. Default: now.
+        """
         with importable(self.path):
             config = load_config(self.path)
             return self._plan(config, until, self._prepare(config, progress=False)[1])
 
     def run(self, until: Time = None, *, progress: bool = False) -> dict[str, Any]:
-        """Carry out, in order, every run that is due by `until` (or now) and not done.
+        """Carry out, in order, every run that is due and not done.
 
-        Gives `status`, with these runs as `plan`.
+        Args:
+            until: The time by which they are due. Default: now.
+            progress: Whether to print how each run goes.
+
+        Returns:
+            What `status` gives, with these runs as `plan`.
         """
         config = load_config(self.path)
         history.check_folder(self.path, config.schedule)
@@ -140,27 +171,39 @@ class Project:
         stack = live.read_promotions(self.path).stack
         return {
             "project": self.path.name,
-            "runs": runs,
+            "runs": [{key: run[key] for key in run if key != "watch"} for run in runs],
             "current": current and str(current),
             "live_run": stack[-1] if stack else None,
             "live": history.account_of_live(runs, stack),
         }
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write the status as an HTML page, with the trend."""
+        """Write the status as a page, with the gain of each run.
+
+        Args:
+            path: The HTML file to write.
+        """
         from backtrail.reports import status_page
 
         write_atomically(path, status_page(wording.for_page(self.status())))
 
     def promote(self, run: int | None = None) -> dict[str, Any]:
-        """Make a run's policy live, whatever the evidence. Default: the latest trained run's."""
+        """Make a run's policy live, whatever the evidence.
+
+        Args:
+            run: Its number. 0 is the clone of the logging policy. Default: the latest trained.
+        """
         self._standing()  # If the answer cannot be given, nothing is switched.
         import_for_loading(self.path)
         promotion.promote_by_hand(self.path, run)
         return self._standing()
 
     def rollback(self, *, clear: bool = False) -> dict[str, Any]:
-        """Go back to the policy that was live before, or with `clear` to none."""
+        """Go back to the policy that was live before.
+
+        Args:
+            clear: Leave no policy live instead.
+        """
         self._standing()  # If the answer cannot be given, nothing is switched.
         import_for_loading(self.path)
         promotion.roll_back(self.path, clear)

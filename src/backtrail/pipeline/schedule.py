@@ -47,13 +47,19 @@ class Schedule(Frozen):
     """`[schedule]`. Run k covers period k, and is due at its end."""
 
     start: Annotated[datetime, BeforeValidator(parse_time)]
+    """When the first period begins."""
     every: Annotated[Duration, AfterValidator(_with_unit)] = "1d"
+    """The length of a period, such as `6h`, `1d` or `1w`."""
     timezone: Annotated[str, AfterValidator(_known_zone)] = "UTC"
+    """The zone of times that name none, such as `Europe/Paris`."""
     lag: NonNegativeInt = 0
+    """How many periods to wait for a period's rewards before training on it."""
     window: PositiveInt = 28
+    """How many of the latest periods each run trains on."""
     history: NonNegativeInt = 30
     """Periods before the window in which to look for the beginnings of its episodes."""
     min_transitions: PositiveInt = 10
+    """A run is skipped if its window has fewer rows to learn from."""
     keep: PositiveInt | None = None
     """How many of the latest runs keep their files. None keeps all."""
 

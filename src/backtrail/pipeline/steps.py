@@ -24,9 +24,12 @@ class Skip(Exception):
 
 @dataclass(frozen=True)
 class Need:
-    """The output of `step`, in this run or `runs_back` runs earlier.
+    """Another step's output, which a step reads.
 
-    A step that lacks a required output is skipped. An optional one arrives as None.
+    Attributes:
+        step: The name of that step.
+        runs_back: How many runs ago the output was made. 0 is this run.
+        required: If true, a step that lacks the output is skipped. If false, it gets None.
     """
 
     step: str
@@ -36,7 +39,12 @@ class Need:
 
 @dataclass(frozen=True)
 class Output:
-    """What a step returned, and the folder of the files that it wrote."""
+    """What a finished step left behind.
+
+    Attributes:
+        result: What its function returned.
+        folder: The files that it wrote.
+    """
 
     result: Any
     folder: Path
@@ -47,24 +55,34 @@ class StepContext:
     """What a step's function is given."""
 
     run: int
+    """The run's number, from 1."""
     start: datetime
+    """When the run's period began, in UTC."""
     end: datetime
-    """The run's period, in UTC."""
+    """When it ended, in UTC."""
     project: Path
+    """The project's folder."""
     out: Path
     """An empty folder for the step's files. It is put in place when the step returns."""
     state: dict[str, Any]
     """The declared state as the run before left it. Change it to hand it on."""
     inputs: Mapping[tuple[str, int], Output | None]
+    """The outputs that the step needs, by step and `runs_back`."""
 
     def input(self, step: str, runs_back: int = 0) -> Output | None:
-        """An output that this step declared that it needs."""
+        """An output that is listed in this step's `needs`, or None if an optional one is missing.
+
+        Args:
+            step: The name of the step that made it.
+            runs_back: How many runs ago it was made.
+        """
         if (step, runs_back) not in self.inputs:
             raise OptionError(f"Add Need({step!r}, runs_back={runs_back}) to the step's needs.")
         return self.inputs[step, runs_back]
 
     @property
     def live_policy(self) -> Path | None:
+        """The folder of the live policy, or None before the first promotion."""
         return live_policy(self.project)
 
 
@@ -72,7 +90,11 @@ class StepContext:
 class Step:
     """A piece of each run. After a kill its function may be called again, until it has returned once.
 
-    What it returns and its `state`, given here with initial values, must be JSON values.
+    Attributes:
+        name: Small letters, digits, `_` and `-`.
+        function: Takes a `StepContext`, and returns a JSON value or raises `Skip`.
+        needs: The steps whose outputs it reads. It runs after them.
+        state: The first values of what it hands on from run to run, as JSON values.
     """
 
     name: str
@@ -82,6 +104,7 @@ class Step:
 
     @property
     def inputs(self) -> list[Need]:
+        """`needs`, with each plain name as a `Need`."""
         needs = [self.needs] if isinstance(self.needs, str | Need) else self.needs
         return [Need(need) if isinstance(need, str) else need for need in needs]
 
