@@ -6,7 +6,6 @@ As a script it prints the runs of first promotions. The release can run it too, 
 import json
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,17 +73,23 @@ def deliver(project: bt.Project, trial: Trial, period: int) -> None:
     pq.write_table(pa.table(rows), project.path / "logs" / f"{period}.parquet")
 
 
+def open_project(folder: Path, training: str = CONSTANT) -> bt.Project:
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    (folder / "backtrail.toml").write_text(CONFIG + training)
+    return bt.Project(folder)
+
+
+def run_day(project: bt.Project, trial: Trial, period: int) -> list[dict]:
+    deliver(project, trial, period)
+    return project.run(START + timedelta(days=period))["runs"]
+
+
 def whole_project(trial: Trial, until_promoted: bool = False, training: str = CONSTANT) -> dict:
-    found = {"bounds": [], "seconds": [], "promoted": None, "rolled_back": None}
+    found = {"bounds": [], "promoted": None, "rolled_back": None}
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "logs").mkdir()
-        (Path(folder) / "backtrail.toml").write_text(CONFIG + training)
-        project = bt.Project(folder)
+        project = open_project(Path(folder), training)
         for period in range(1, len(trial.effects) + 1):
-            deliver(project, trial, period)
-            began = time.process_time()
-            runs = project.run(START + timedelta(days=period))["runs"]
-            found["seconds"].append(time.process_time() - began)
+            runs = run_day(project, trial, period)
             found["bounds"].append(runs[-1].get("lower_bound"))
             for event in ("promoted", "rolled_back"):
                 if found[event] is None and any(run[event] for run in runs):

@@ -9,6 +9,7 @@ import http.client
 import json
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,8 +29,8 @@ import pyarrow.parquet as pq
 
 import backtrail as bt
 from backtrail.logs.formats.decision_log import read_decisions
-from benchmarks.harness import hardware, print_table
-from benchmarks.rehearsal_project import Trial, whole_project
+from benchmarks.harness import RESULTS, hardware, print_table
+from benchmarks.rehearsal_project import Trial, open_project, run_day
 
 PERIOD_SECONDS, PERIODS_PER_TURN, CLIENTS = 15, 4, 3
 CONFIG = """
@@ -185,9 +186,24 @@ def soak(seconds: float) -> None:
 
 
 def age(runs: int, users: int) -> None:
-    """No policy is ever promoted, so each run judges a whole window, as run 30 does."""
-    seconds = whole_project(Trial([0] * (runs + 2), users))["seconds"]
-    early, late = (np.median(seconds[run - 1 : run + 2]) for run in (30, runs))
+    """No policy is ever promoted, so each run judges a whole window, as run 30 does.
+
+    Both projects are kept with the results. Their next runs are timed in turn, on copies.
+    """
+    trial = Trial([0] * runs, users)
+    projects = {run: open_project(RESULTS / f"age-{run}-{users}") for run in (30, runs)}
+    for run, project in projects.items():
+        for period in range(max(len(project.status()["runs"]), 1), run):
+            run_day(project, trial, period)
+
+    def seconds(run: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(projects[run].path, folder, symlinks=True, dirs_exist_ok=True)
+            began = time.process_time()
+            run_day(bt.Project(folder), trial, run)
+            return time.process_time() - began
+
+    early, late = np.median([[seconds(run) for run in projects] for _ in range(5)], axis=0)
     header = ["Rows a day", "CPU seconds of run 30", f"Of run {runs}", "Ratio"]
     print_table(header, [[users, f"{early:.2f}", f"{late:.2f}", f"{late / early:.2f}"]])
 
