@@ -135,7 +135,7 @@ def show_speed(results: Results, log: Path, out: Path, updates: int) -> None:
     ratios = (f"{a / b:.1f}" for a, b in zip(*rates.values(), strict=True))
     print_table(
         [f"bc for {seconds:.0f} s", "Set-up (s)", "Rows/s while training", "Rows/s, whole run"],
-        [*table, ["Ratio (target 10)", "", *ratios]],
+        [*table, ["Ratio", "", *ratios]],
     )
 
 
