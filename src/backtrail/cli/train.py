@@ -78,7 +78,9 @@ def _show_candidates(table: Sequence[Mapping[str, Any]]) -> None:
     columns = {title: cells for title, cells in columns.items() if any(cells)}
     if len(columns) > 1:
         show(
-            "How the candidates compared. The choice rests on this, so only the verdict is evidence."
+            "The policy is a weighted sum of these models. For its gain, go by the verdict below."
+            if table[-1]["chosen"] and "Weight" in columns
+            else "How the candidates compared. For the policy's gain, go by the verdict below."
         )
     names = [row["name"] for row in table]
     show_table(["Candidate", *columns], zip(names, *columns.values(), strict=True))

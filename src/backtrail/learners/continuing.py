@@ -18,20 +18,20 @@ def holds_network(policy: Policy | None) -> bool:
     return any(scorer.kind == NETWORK for subpolicy in subpolicies for scorer in subpolicy.scorers)
 
 
-def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> AdditiveModel | None:
-    """With an output for each of the rows' options. New labels are taken to be average.
+def is_mostly_known(rows: CodedRows, start: Policy) -> bool:
+    """Rows that it learned from would flatter it in a stack, and they hold what it knows."""
+    return bool(np.isin(rows.episodes.identity, start.trained_on).mean() > 0.5)
 
-    None if most of the rows are ones that it learned from, since they would flatter it and hold
-    what it knows.
-    """
-    if start is None or name not in start.subpolicies:
+
+def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> AdditiveModel | None:
+    """With an output for each of the rows' options. New labels are taken to be average."""
+    if start is None or name not in start.subpolicies or is_mostly_known(rows, start):
         return None
     scorer = start.subpolicies[name].components[0].scorer
     regression = scorer.scorer if isinstance(scorer, Grid) else scorer
-    is_known = np.isin(rows.episodes.identity, start.trained_on).mean() > 0.5
-    if is_known or not isinstance(regression, Regression):
+    if not isinstance(regression, Regression):
         return None
-    model = _pruned(regression.model, rows)
+    model = pruned(regression.model, rows)
     own = np.eye(model.outputs) - 1 / model.outputs
     if isinstance(scorer, Grid) and rows.grid is not None:
         doses = rows.coding.scale_actions(rows.grid[:, None])[:, 0]
@@ -39,7 +39,7 @@ def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> Additive
     return model.times(np.pad(own, ((0, 0), (0, rows.options - model.outputs))))
 
 
-def _pruned(model: AdditiveModel, rows: CodedRows) -> AdditiveModel:
+def pruned(model: AdditiveModel, rows: CodedRows) -> AdditiveModel:
     """The forests that matter least become their means, so that nightly runs do not pile them up."""
     if len(model.forests) <= _MOST_FORESTS:
         return model

@@ -107,9 +107,9 @@ def stack_labels(
             Member(TREES, TREES, averaged(partial(_trees, advantages))),
         ]
         if not rows.is_evenly_randomised and rows.options <= _MOST_BOOSTED:
-            members.append(Member("the logger's leaning", TREES, partial(_leaning, advantages)))
+            members.append(Member("logging policy logits", TREES, partial(_leaning, advantages)))
         if rows.states is not None:
-            members.append(Member(TABLE, TABLE, partial(_table, advantages)))
+            members.append(Member("lookup table", TABLE, partial(_table, advantages)))
     members = [member for member in members if member.kind in kinds]
     if earlier is not None:
         members.append(Member(EARLIER, EARLIER, lambda _: earlier))

@@ -1,6 +1,7 @@
 """Fitted Q iteration: from each row's reward to a target that includes the best play afterwards."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,6 +17,10 @@ _TRACE = 0.6
 _TABLE_VISITS, _TABLE_ITERATIONS = 25, 200
 _LASTING_TRACE = 0.9
 _LASTING_LEVEL = 0.005
+
+FitAdvantages = Callable[[Column, Column], tuple[Column, Column]]
+"""From outcomes less what is usual in their states, and weights, to the advantage of the best action
+at each observation, and that of each row's own action."""
 
 
 def looks_ahead(rows: CodedRows, gamma: float) -> bool:
@@ -40,13 +45,15 @@ class Planner:
         self._weight = rows.weight * self._known
         self._discount = np.where(episodes.has_target, step_discounts(episodes, gamma), 0)
         self._range = value_range(reward[self._known], self._discount[self._known])
-        self._open = _open_groups(rows, untried)
+        self._untried = untried
 
-    def advantages(self, boost: bool) -> Column:
+    def advantages(self, boost: bool, fit: FitAdvantages | None = None) -> Column:
         """r + gamma V(next state) - V(state) for each row, or NaN where that is unknown."""
         rows = self._rows
-        by_table = boost and is_tabular(rows)
-        values, taken = self._from_table() if by_table else self._from_regressions(boost)
+        if fit is None and boost and is_tabular(rows):
+            values, taken = self._from_table()
+        else:
+            values, taken = self._from_regressions(fit or partial(self._by_group, boost), boost)
         # Later errors are pure noise if the features hold the whole state. If not, they show it.
         errors = self._errors(values, taken)
         later = self._fading_sums(errors, _LASTING_TRACE) - errors
@@ -73,9 +80,12 @@ class Planner:
         following = self._rows.episodes.following
         return np.where(self._known, self._reward + self._discount * values[following], 0)
 
-    def _best(self, usual: Column, advantages: Column) -> Column:
-        best = np.where(self._open, advantages, -np.inf).max(axis=1)
-        return np.asarray(np.clip(usual + best, *self._range))
+    @cached_property
+    def _open(self) -> Column:
+        return _open_groups(self._rows, self._untried)
+
+    def _best(self, advantages: Column) -> Column:
+        return np.asarray(np.where(self._open, advantages, -np.inf).max(axis=1))
 
     @cached_property
     def _level(self) -> float:
@@ -83,7 +93,7 @@ class Planner:
         ending = self._weight @ (1 - self._discount)
         return float(self._weight @ np.nan_to_num(self._reward) / ending) if ending else 0.0
 
-    def _from_regressions(self, boost: bool) -> tuple[Column, Column]:
+    def _from_regressions(self, fit: FitAdvantages, boost: bool) -> tuple[Column, Column]:
         """The value of each observation, and that of each row's own action."""
         rows, x, held_out = self._rows, self._rows.x_and_context, self._rows.early_stopping
         values, taken = np.full(len(x), self._level), np.full(len(rows), self._level)
@@ -91,14 +101,18 @@ class Planner:
             # The first target is the logged return. Later ones correct it for the logger's mistakes.
             y = taken + self._fading_sums(self._errors(values, taken), _TRACE if iteration else 1)
             usual = regress(x[: len(rows)], y, self._weight, held_out, boost).predict(x)[:, 0]
-            left, advantages = y - usual[: len(rows)], np.zeros(self._open.shape)
-            for group in np.unique(rows.group):
-                own = np.flatnonzero(rows.group == group)
-                model = regress(x[own], left[own], self._weight[own], held_out[own], boost)
-                advantages[:, group] = model.predict(x)[:, 0]
-            values = self._best(usual, advantages)
-            taken = usual[: len(rows)] + advantages[np.arange(len(rows)), rows.group]
+            best, own = fit(y - usual[: len(rows)], self._weight)
+            values, taken = np.clip(usual + best, *self._range), usual[: len(rows)] + own
         return values, taken
+
+    def _by_group(self, boost: bool, y: Column, weight: Column) -> tuple[Column, Column]:
+        """A regression for each group of actions."""
+        rows, x, advantages = self._rows, self._rows.x_and_context, np.zeros(self._open.shape)
+        for group in np.unique(rows.group):
+            own = np.flatnonzero(rows.group == group)
+            model = regress(x[own], y[own], weight[own], rows.early_stopping[own], boost)
+            advantages[:, group] = model.predict(x)[:, 0]
+        return self._best(advantages), advantages[np.arange(len(rows)), rows.group]
 
     def _from_table(self) -> tuple[Column, Column]:
         """Likewise, by value iteration in a table of shrunk means."""
@@ -111,7 +125,8 @@ class Planner:
             y = self._target(values) - self._level
             usual = self._level + np.bincount(state, weight * y, len(states)) / visits
             table = states.advantages(rows.group, self._open.shape[1], y, weight)
-            before, values = values, self._best(usual[states.of], table[states.of])
+            best = usual[states.of] + self._best(table[states.of])
+            before, values = values, np.clip(best, *self._range)
             if np.ptp(values - before) <= 1e-3 * np.ptp(values):
                 break
         return values, usual[state] + table[state, rows.group]

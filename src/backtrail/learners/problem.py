@@ -70,10 +70,12 @@ class Problem:
 
     def fit(self, outcome: Column, earlier: AdditiveModel | None = None) -> Stack:
         """Each option's value for an outcome of each row, if it is maximised from then on."""
+        fit = self.fit_labels if self.rows.grid is None else self._fit_doses
+        return fit(self.target(outcome), earlier).plus(self.level(outcome))
+
+    def level(self, outcome: Column) -> float:
         known = ~np.isnan(outcome) * self.rows.weight
-        level = float(known @ np.nan_to_num(outcome) / max(known.sum(), 1e-100))
-        fit = self._fit_labels if self.rows.grid is None else self._fit_doses
-        return fit(self.target(outcome), earlier).plus(level)
+        return float(known @ np.nan_to_num(outcome) / max(known.sum(), 1e-100))
 
     def always(self, stack: Stack) -> AdditiveModel:
         """The value of taking each option at every step.
@@ -99,10 +101,10 @@ class Problem:
         """What each row's action is credited with: the outcome, and over episodes what follows."""
         if not self.looks_ahead:
             return outcome
-        return Planner(self.rows, outcome, self.gamma, self.untried).advantages(self._boosts)
+        return Planner(self.rows, outcome, self.gamma, self.untried).advantages(self.boosts)
 
     @property
-    def _boosts(self) -> bool:
+    def boosts(self) -> bool:
         return TREES in self.kinds and (self.deadline is None or time.time() < self.deadline)
 
     @cached_property
@@ -117,7 +119,7 @@ class Problem:
     def _kinds_used(self) -> Collection[str]:
         if self._states_have_own_actions:
             return (TABLE,)
-        return {CONSTANT, *self.kinds} - (set() if self._boosts else {TREES})
+        return {CONSTANT, *self.kinds} - (set() if self.boosts else {TREES})
 
     @cached_property
     def personalised(self) -> Column:
@@ -134,7 +136,7 @@ class Problem:
     def advantages(self, target: Column) -> Advantages:
         """The score matrix of a target, less what is usual in each row's state."""
         rows, labels = self.rows, self.personalised
-        matrix = self.study.scores(target, boost=self._boosts and not self.looks_ahead)
+        matrix = self.study.scores(target, boost=self.boosts and not self.looks_ahead)
         # Large weights cost a learner more in variance than shrinking them does in bias.
         matrix = matrix.shrunk(len(rows) * rows.options)
         predicted = matrix.predicted()
@@ -151,7 +153,7 @@ class Problem:
             allowed=None if rows.allowed is None else rows.allowed[: len(rows), labels],
         )
 
-    def _fit_labels(self, target: Column, earlier: AdditiveModel | None) -> Stack:
+    def fit_labels(self, target: Column, earlier: AdditiveModel | None) -> Stack:
         rows, advantages = self.rows, self.advantages(target)
         if advantages.actions == rows.options:
             stack = stack_labels(advantages, self._kinds_used, earlier)
@@ -172,7 +174,7 @@ class Problem:
     def _fit_doses(self, target: Column, earlier: AdditiveModel | None) -> Stack:
         rows, y = self.rows, np.nan_to_num(target)
         weight = rows.weight * ~np.isnan(target)
-        usual = cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, self._boosts)
+        usual = cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, self.boosts)
         return stack_doses(
             DoseResponse(rows, self._dose_basis, y - usual, weight), self._kinds_used, earlier
         )

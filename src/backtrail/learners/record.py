@@ -1,11 +1,12 @@
 """What every trained policy remembers, whatever learned it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from backtrail.evaluation.seen import remember
-from backtrail.learners.stack import STACK, Stack
+from backtrail.learners.stack import STACK, Share
 from backtrail.logs import Logs
 from backtrail.policy import Policy
 from backtrail.spec import TrainOptions
@@ -60,14 +61,14 @@ def gain_of(gain: float, error: float, sign: int) -> dict[str, Any]:
     }
 
 
-def stack_rows(stack: Stack, sign: int, prefix: str) -> list[dict[str, Any]]:
+def stack_rows(
+    shares: Mapping[str, Share], gains: Mapping[str, tuple[float, float]], sign: int, prefix: str
+) -> list[dict[str, Any]]:
     """A row for each member, and one for their stack. `sign` is -1 where less is better."""
-    rows = []
-    for name, kind in {**stack.kinds, STACK: STACK}.items():
-        row = candidate_row(prefix + name, kind, chosen=name == STACK)
-        if name in stack.weights:
-            row["weight"] = stack.weights[name]
-        if name in stack.gains:
-            row |= gain_of(*stack.gains[name], sign)
-        rows.append(row)
-    return rows
+    rows = {
+        name: candidate_row(prefix + name, s.kind, weight=s.weight) for name, s in shares.items()
+    }
+    rows[STACK] = candidate_row(prefix + STACK, STACK, chosen=True)
+    return [
+        row | (gain_of(*gains[name], sign) if name in gains else {}) for name, row in rows.items()
+    ]

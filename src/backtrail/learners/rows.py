@@ -42,6 +42,10 @@ class CodedRows:
     def categories(self) -> Column:
         return self._coded.get(CATEGORIES, np.zeros((len(self.numbers), 0), np.int32))
 
+    @property
+    def inputs(self) -> dict[str, Column]:
+        return {NUMBERS: self.numbers, CATEGORIES: self.categories}
+
     @cached_property
     def lookups(self) -> tuple[Lookup, ...]:
         return indicators(self.categories, MOST_INDICATORS)

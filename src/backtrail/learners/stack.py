@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from backtrail.episodes import Column
 from backtrail.learners.rows import FOLDS, CodedRows
 from backtrail.regression import AdditiveModel, stacking_weights, weighted_sum
 
-CONSTANT, LINEAR, TREES, TABLE = "constant", "linear", "trees", "table"
+CONSTANT, LINEAR, TREES, TABLE, TOWERS = "constant", "linear", "trees", "table", "two towers"
 EARLIER, STACK = "earlier policy", "stack"
 
 
@@ -36,12 +37,18 @@ def averaged(by_fold: Callable[[], list[AdditiveModel]]) -> Callable[[int | None
     return fit
 
 
+class Share(NamedTuple):
+    """A member's part in a stack."""
+
+    kind: str
+    weight: float
+
+
 @dataclass(frozen=True, eq=False)
 class Stack:
     model: AdditiveModel
-    weights: Mapping[str, float]
+    shares: Mapping[str, Share]
     """By member."""
-    kinds: Mapping[str, str]
     held_out: Mapping[str, Column]
     """Each member's outputs at every row, from a fit that did not see the row's user."""
     gains: Mapping[str, tuple[float, float]] = field(default_factory=dict)
@@ -50,7 +57,8 @@ class Stack:
     @property
     def predictions(self) -> Column:
         """The stack's own, likewise."""
-        return np.asarray(sum(self.weights[name] * each for name, each in self.held_out.items()))
+        terms = (self.shares[name].weight * each for name, each in self.held_out.items())
+        return np.asarray(sum(terms))
 
     def times(self, matrix: Column) -> "Stack":
         """The stack whose outputs are these outputs @ `matrix`."""
@@ -71,17 +79,21 @@ def fit_stack(
 ) -> Stack:
     """The weights minimise the squared error between `compared(held-out outputs)` and `target`."""
     held_out = {member.name: _held_out_outputs(rows, member) for member in members}
-    predictions = np.stack([compared(each) for each in held_out.values()], axis=1)
-    shares = stacking_weights(predictions, target, weights)
-    shares = np.where(shares < 0.01, 0, shares)
-    shares /= shares.sum()
+    shares = shares_of([compared(each) for each in held_out.values()], target, weights)
     terms = [(share, each.fit(None)) for share, each in zip(shares, members, strict=True) if share]
-    return Stack(
-        weighted_sum(terms),
-        dict(zip(held_out, shares.tolist(), strict=True)),
-        {member.name: member.kind for member in members},
-        held_out,
+    own = zip(members, shares.tolist(), strict=True)
+    return Stack(weighted_sum(terms), {m.name: Share(m.kind, w) for m, w in own}, held_out)
+
+
+def shares_of(predictions: list[Column], target: Column, weights: Column) -> Column:
+    """Each member's weight. One that predicts NaN gets none, and nor does one that would get little."""
+    usable = [at for at, each in enumerate(predictions) if not np.isnan(each).all()]
+    shares = np.zeros(len(predictions))
+    shares[usable] = stacking_weights(
+        np.stack([predictions[at] for at in usable], 1), target, weights
     )
+    shares[shares < 0.01] = 0
+    return np.asarray(shares / shares.sum())
 
 
 def _held_out_outputs(rows: CodedRows, member: Member) -> Column:

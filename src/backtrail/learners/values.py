@@ -1,6 +1,7 @@
 """The learners `constant`, `linear` and `trees`: each fits the actions' values, and takes the best."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from backtrail.coding import Statistics
 from backtrail.episodes import Episodes, with_actions
 from backtrail.evaluation.study import one_thread
+from backtrail.learners.catalogue import catalogue_coding, earlier_scores, fit_catalogue
 from backtrail.learners.continuing import earlier_values
 from backtrail.learners.limits import limits_of, meet_limits
 from backtrail.learners.problem import Problem
@@ -15,14 +17,30 @@ from backtrail.learners.record import learned_from, stack_rows
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.rules import RULES, depth_of, fit_rules, rules_of
 from backtrail.learners.sample import sample_users
-from backtrail.learners.stack import CONSTANT, LINEAR, TABLE, TREES
+from backtrail.learners.stack import CONSTANT, LINEAR, TABLE, TOWERS, TREES, Stack
 from backtrail.logs import Logs
-from backtrail.policy import Component, Grid, Policy, Regression, Scorer, Subpolicy
-from backtrail.regression import AdditiveModel
+from backtrail.policy import (
+    Component,
+    Grid,
+    Policy,
+    Regression,
+    Scorer,
+    Subpolicy,
+    Towers,
+    WeightedSum,
+)
 from backtrail.replay.groups import find_groups
-from backtrail.spec import ContinuousActions, LogSpec, OptionError, TrainOptions, spell, warn
+from backtrail.spec import (
+    ContinuousActions,
+    LogSpec,
+    OptionError,
+    ReadOptions,
+    TrainOptions,
+    spell,
+    warn,
+)
 
-_ALL_KINDS = (LINEAR, TREES, TABLE)
+_ALL_KINDS = (LINEAR, TREES, TABLE, TOWERS)
 KINDS = {CONSTANT: (), LINEAR: (LINEAR,), TREES: (TREES, TABLE), RULES: _ALL_KINDS}
 """What each learner stacks with the constant. Rules are then searched for with the stack's help."""
 NETWORK_OPTIONS = ("updates", "hidden", "batch_size", "n_step", "sampler", "devices", "env")
@@ -55,49 +73,60 @@ def fit_values(
     """Under `auto`, all kinds of model are stacked. Past `deadline`, no more trees are grown."""
     if options.algorithm != "auto":
         _check(logs.spec, options)
-    limits = limits_of(options)
-    depth = depth_of(options.set) if options.algorithm == RULES else None
+    limits_of(options)
     sample, kinds = sample_users(logs, options.memory), KINDS.get(options.algorithm, _ALL_KINDS)
     subpolicies = dict(start.subpolicies) if start else {}
     policy_of = dict(start.policy_of) if start else {}
     record: dict[str, Any] = {"training_rows": sample.rows, "candidates": []}
     for name, agents, rows in rows_by_policy(sample, options, start):
-        problem = Problem(rows, options.gamma, kinds, deadline)
+        problem, gains = Problem(rows, options.gamma, kinds, deadline), {}
         with one_thread():
-            stack = problem.fit(
-                problem.reward, earlier_values(start, name, rows) if kinds else None
-            )
-            if limits:
-                subpolicy = meet_limits(
-                    problem,
-                    stack,
-                    limits,
-                    explore=options.explore,
-                    depth=depth,
-                    reading=logs.options,
-                    strict=not is_stage,
-                )
-            elif depth:
-                subpolicy = _greedy(rows, fit_rules(problem, stack, depth))
+            if rows.coding.catalogue is None:
+                earlier = earlier_values(start, name, rows) if kinds else None
+                stack = problem.fit(problem.reward, earlier)
+                subpolicy = _of_stack(problem, stack, options, logs.options, is_stage)
+                shares, gains = stack.shares, stack.gains
             else:
-                model = stack.model if kinds else problem.always(stack)
-                subpolicy = _greedy(rows, problem.avoiding_untried(model))
+                _check_with_table(options)
+                scorer, shares = fit_catalogue(problem, *earlier_scores(start, name, rows))
+                subpolicy = _greedy(rows, scorer).over(rows.coding.catalogue.table.current())
         subpolicies[name] = subpolicy
         policy_of |= dict.fromkeys(agents, name)
         prefix = f"{name}: " if options.policy_of else ""
-        record["candidates"] += stack_rows(stack, rows.episodes.sign, prefix)
-        if depth:
+        record["candidates"] += stack_rows(shares, gains, rows.episodes.sign, prefix)
+        if options.algorithm == RULES:
             record["rules"] = [*record.get("rules", ()), *(rules_of(subpolicy, rows) or ())]
-    if depth:
+    if options.algorithm == RULES:
         del record["candidates"]
     return learned_from(Policy(subpolicies, policy_of, training=record), sample)
+
+
+def _of_stack(
+    problem: Problem, stack: Stack, options: TrainOptions, reading: ReadOptions, is_stage: bool
+) -> Subpolicy:
+    depth = depth_of(options.set) if options.algorithm == RULES else None
+    if limits := limits_of(options):
+        given = {"explore": options.explore, "depth": depth, "reading": reading}
+        return meet_limits(problem, stack, limits, strict=not is_stage, **given)
+    if depth:
+        return _greedy(problem.rows, Regression(fit_rules(problem, stack, depth)))
+    model = stack.model if problem.kinds else problem.always(stack)
+    return _greedy(problem.rows, Regression(problem.avoiding_untried(model)))
+
+
+def _check_with_table(options: TrainOptions) -> None:
+    if options.limit or options.algorithm == RULES:
+        asked = "--limit" if options.limit else "--algorithm rules"
+        raise OptionError(f"{asked} cannot use an action table. Train without --action-table.")
 
 
 def _check(spec: LogSpec, options: TrainOptions) -> None:
     name = options.algorithm
     if reason := needs_network(spec, options):
         raise OptionError(f"{name} cannot {reason}. Use auto, or a network such as iql.")
-    if options.set and name != RULES:
+    if name == RULES:
+        depth_of(options.set)
+    elif options.set:
         raise OptionError(f"{name} has no setting {next(iter(options.set))!r}, nor any other.")
     if unheeded := network_options(options):
         warn(f"{name} trains no network, so it ignores {' and '.join(unheeded)}.")
@@ -113,11 +142,12 @@ def rows_by_policy(
     for name, group in find_groups(logs, present).items():
         episodes = _with_time(group.select(logs.load()))
         statistics = Statistics.of(episodes, group.spec, options.gamma)
-        if start is not None and name in start.subpolicies:
-            coding = statistics.extend(start.subpolicies[name].coding, group.spec)
+        before = start.subpolicies[name].coding if start and name in start.subpolicies else None
+        coding = statistics.extend(before, group.spec) if before else statistics.coding(group.spec)
+        if episodes.action_table is not None:
+            coding = catalogue_coding(coding, episodes, before)
+        elif before is not None:
             episodes = with_actions(episodes, coding.actions)
-        else:
-            coding = statistics.coding(group.spec)
         yield name, group.agents or (), CodedRows(episodes, coding, options.seed)
 
 
@@ -130,11 +160,14 @@ def _with_time(episodes: Episodes) -> Episodes:
     return episodes
 
 
-def _greedy(rows: CodedRows, model: AdditiveModel) -> Subpolicy:
+def _greedy(rows: CodedRows, scorer: Regression | Towers | WeightedSum) -> Subpolicy:
     # If the policy samples, the best action's usual lead gives it e times the middle one's chance.
-    values = rows.predict(model, slice(2000))
+    some = {
+        name: column[: min(2000, 2**21 // rows.options + 1)] for name, column in rows.inputs.items()
+    }
+    values = Subpolicy(rows.coding, (Component(scorer),)).offered[0].scores(some)
     lead = float(np.mean(values.max(axis=1) - np.median(values, axis=1)))
-    scorer: Scorer = Regression(model, temperature=lead or 1.0)
+    warmed: Scorer = replace(scorer, temperature=lead or 1.0)
     if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
-        scorer = Grid.over(scorer, rows.grid, actions)
-    return Subpolicy(rows.coding, (Component(scorer),))
+        warmed = Grid.over(warmed, rows.grid, actions)
+    return Subpolicy(rows.coding, (Component(warmed),))

@@ -6,8 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from backtrail.coding import Coding
-from backtrail.coding.coding import CLIP, UNKNOWN
+from backtrail.coding import CLIP, UNKNOWN, Coding
 from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
 from backtrail.regression import Lookup

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.coding.coding import FIRST_CATEGORY, MISSING, UNKNOWN
+from backtrail.coding import FIRST_CATEGORY, MISSING, UNKNOWN
 from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.rules.columns import coded, raw_numbers

@@ -1,0 +1,96 @@
+"""From a problem with an action table to its scorer."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from backtrail.episodes import Column
+from backtrail.learners.catalogue import towers
+from backtrail.learners.catalogue.effects import Residuals, matches
+from backtrail.learners.catalogue.members import stack_features
+from backtrail.learners.catalogue.pairs import Pairs, balance
+from backtrail.learners.nuisance import cross_fit
+from backtrail.learners.planning import Planner
+from backtrail.learners.problem import MOST_PERSONALISED, Problem
+from backtrail.learners.rows import CodedRows
+from backtrail.learners.stack import TOWERS, TREES, Share
+from backtrail.policy import Regression, Scorer, Towers, WeightedSum
+from backtrail.regression import AdditiveModel, fit_ridge
+
+
+def fit_catalogue(
+    problem: Problem, earlier: Towers | None, earlier_own: AdditiveModel | None
+) -> tuple[Scorer, dict[str, Share]]:
+    """What the actions' features predict, and then each action's own effect on what that leaves.
+
+    Where actions are few, their own effects are the whole stack that is fitted without a table.
+    """
+    rows, kinds = problem.rows, set(problem.kinds) - (set() if problem.boosts else {TREES, TOWERS})
+    target = _target(problem)
+    weight, outcome = rows.weight * ~np.isnan(target) * balance(rows), np.nan_to_num(target)
+    y = outcome - cross_fit(rows, rows.x_and_context[: len(rows)], outcome, weight, problem.boosts)
+    pairs = Pairs.of(rows, y, weight)
+    matched = list(matches(pairs, rows.coding)) if kinds else []
+    if earlier is not None:
+        earlier = towers.total([(1, earlier), *((-1, each) for each in matched)])
+    model, members = stack_features(pairs.less(matched), kinds, earlier)
+    model = _centred(towers.total((1, each) for each in [model, *matched]), pairs)
+    predicted = _taken(model, rows, pairs)
+    if np.count_nonzero(rows.counts) <= MOST_PERSONALISED:
+        own = problem.fit_labels(target - predicted, earlier_own)
+        members |= {f"own effects: {n}": share for n, share in own.shares.items()}
+        parts = pairs.compressed(model), Regression(own.model.plus(problem.level(problem.reward)))
+        return WeightedSum((1.0, 1.0), parts), members
+    left = y - predicted
+    left -= fit_ridge(rows.x[: len(rows)], left, weight).predict(rows.x[: len(rows)])[:, 0]
+    residuals = Residuals(rows, pairs, left, weight)
+    terms = [model, *residuals.of_large_categories(bool(kinds)), residuals.of_actions(bool(kinds))]
+    model = pairs.compressed(towers.total((1, each) for each in terms))
+    return towers.total([(1, model), (problem.level(problem.reward) or 1e-30, pairs.one)]), members
+
+
+def _centred(model: Towers, pairs: Pairs) -> Towers:
+    """So that each row's scores are its advantages over the logged actions."""
+    vectors = model.action_vectors(pairs.catalogue.inputs)
+    mean = np.average(vectors, axis=0, weights=pairs.actions.weight)
+    return replace(model, actions=towers.times(model.actions, np.eye(len(mean)), -mean))
+
+
+def _blocks(
+    model: Towers, rows: CodedRows, count: int, size: int
+) -> Iterator[tuple[slice, Column]]:
+    for start in range(0, count, size):
+        block = slice(start, min(start + size, count))
+        yield block, model.rows(towers.taking(rows.inputs, block))
+
+
+def _taken(model: Towers, rows: CodedRows, pairs: Pairs) -> Column:
+    """The score of each row's own action."""
+    vectors = model.action_vectors(pairs.catalogue.inputs)
+    blocks = _blocks(model, rows, len(rows), 8192)
+    return np.concatenate([(own * vectors[rows.action[at]]).sum(axis=1) for at, own in blocks])
+
+
+def _target(problem: Problem) -> Column:
+    rows = problem.rows
+    if not problem.looks_ahead or np.count_nonzero(rows.counts) <= rows.group_of.max() + 1:
+        return problem.target(problem.reward)
+    planner = Planner(rows, problem.reward, problem.gamma, problem.untried)
+    return planner.advantages(problem.boosts, partial(_advantages, rows))
+
+
+def _advantages(rows: CodedRows, y: Column, weight: Column) -> tuple[Column, Column]:
+    """By a quick model: the best action's at each observation, and each row's own action's."""
+    pairs = Pairs.of(rows, y, weight * balance(rows))
+    bases, model = (pairs.rows.splines, pairs.actions.splines), pairs.nothing
+    if bases[1].columns.values.size:
+        found = pairs.interactions(*bases).ridge(pairs.weight)
+        model = pairs.compressed(pairs.product(bases[0], found, bases[1]))
+    vectors, best = model.action_vectors(pairs.catalogue.inputs).T, []
+    for block, own in _blocks(model, rows, len(rows.x), 2**20 // rows.options + 1):
+        allowed = pairs.catalogue.table.listed if rows.allowed is None else rows.allowed[block]
+        scores = own @ vectors
+        best.append(scores.max(axis=1, where=allowed, initial=scores.min()))
+    return np.concatenate(best), _taken(model, rows, pairs)
