@@ -27,9 +27,17 @@ def fit_auto(request: TrainingRequest) -> Policy:
     reason = needs_network(logs.spec, options)
     if options.limit and reason:
         raise OptionError(f"--limit needs a policy without a network, and that cannot {reason}.")
-    if options.limit and _asks_for_networks(request):
-        warn("Under --limit, auto trains no network, so what was given for one is ignored.")
-    if options.limit or not (reason or _asks_for_networks(request) or is_control(logs)):
+    if logs.action_table is not None and reason:
+        warn(f"Only networks can {reason}, and they ignore the action table.")
+    has_table = logs.action_table is not None and not reason
+    if (options.limit or has_table) and _asks_for_networks(request):
+        why = "Under --limit" if options.limit else "With an action table"
+        warn(f"{why}, auto stacks models of its own, and ignores what was given for a network.")
+    if (
+        options.limit
+        or has_table
+        or not (reason or _asks_for_networks(request) or is_control(logs))
+    ):
         policy = _stack(request)
     else:
         from backtrail.auto.networks import fit_networks
@@ -58,7 +66,10 @@ def _stack(request: TrainingRequest) -> Policy:
         deadline=request.deadline(_TREES_TIME),
         transforms=request.objects.get("transforms"),
     )
-    request.say(f"Stacking constant, linear and tree models on {sample.rows:,} rows.")
+    models = (
+        "constant, linear and tree" if sample.action_table is None else "linear, tree and two-tower"
+    )
+    request.say(f"Stacking {models} models on {sample.rows:,} rows.")
     if request.stages:
         policy = fit_with_stages(fit, sample, options, start, request.workspace, request.executor)
     else:

@@ -18,7 +18,7 @@ from backtrail.learners.rules import RULES
 from backtrail.learners.values import KINDS
 from backtrail.logs import Logs
 from backtrail.policy import Policy
-from backtrail.spec import OptionError, TrainOptions
+from backtrail.spec import OptionError, TrainOptions, warn
 
 
 def is_judged(options: TrainOptions) -> bool:
@@ -50,6 +50,16 @@ def learn(
         )
     if start is not None:
         start = _knowing_its_episodes(start, logs)
+    is_network = (
+        options.algorithm != "auto"
+        and not objects.get("learner")
+        and not find_learner(options.algorithm)
+    )
+    if is_network and logs.action_table is not None:
+        warn(
+            f"{options.algorithm} ignores the action table, so it can learn nothing of an action that "
+            "was never logged. auto, linear and trees use it."
+        )
     if options.holdout is not None:
         logs, stages = _without_holdout(logs, options.holdout), False
     if options.algorithm == "auto":

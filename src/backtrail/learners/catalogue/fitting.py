@@ -19,6 +19,9 @@ from backtrail.learners.stack import TOWERS, TREES, Share
 from backtrail.policy import Regression, Scorer, Towers, WeightedSum
 from backtrail.regression import AdditiveModel, fit_ridge
 
+_MOST_CELLS = 17_000_000
+"""Of the score matrix."""
+
 
 def fit_catalogue(
     problem: Problem, earlier: Towers | None, earlier_own: AdditiveModel | None
@@ -38,7 +41,10 @@ def fit_catalogue(
     model, members = stack_features(pairs.less(matched), kinds, earlier)
     model = _centred(towers.total((1, each) for each in [model, *matched]), pairs)
     predicted = _taken(model, rows, pairs)
-    if np.count_nonzero(rows.counts) <= MOST_PERSONALISED:
+    if (
+        np.count_nonzero(rows.counts) <= MOST_PERSONALISED
+        and len(rows) * min(rows.options, MOST_PERSONALISED) <= _MOST_CELLS
+    ):
         own = problem.fit_labels(target - predicted, earlier_own)
         members |= {f"own effects: {n}": share for n, share in own.shares.items()}
         parts = pairs.compressed(model), Regression(own.model.plus(problem.level(problem.reward)))
