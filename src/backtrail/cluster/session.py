@@ -109,12 +109,13 @@ class Cluster:
         spec: LogSpec,
         given: ReadOptions | None = None,
         memory: str | int | None = None,
+        **actions: Any,
     ) -> "Logs":
         """Read logs as a policy's own were read."""
         from backtrail.cluster.reading import read
-        from backtrail.logs.ingest import Request
+        from backtrail.logs.reading import request_for
 
-        request = Request(options=given or ReadOptions.parse({}), remembered=remembered, spec=spec)
+        request = request_for(remembered, spec, given, **actions)
         return read(source, request, memory, self.scratch(), self._tasks)
 
     def convert(

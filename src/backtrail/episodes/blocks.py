@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import numpy as np
 
+from backtrail.episodes.allowed import AllowedSets
 from backtrail.episodes.store import _PER_AFTER, _PER_EPISODE, _PER_ROW, Column, Episodes, _pick
 
 BLOCK_ROWS, BLOCK_BYTES = 2**16, 2**24
@@ -15,7 +16,7 @@ def nbytes(episodes: Episodes) -> int:
     values += [
         column for value in values if isinstance(value, Mapping) for column in value.values()
     ]
-    return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
+    return sum(value.nbytes for value in values if isinstance(value, np.ndarray | AllowedSets))
 
 
 def block_edges(episodes: Episodes, block_bytes: int = BLOCK_BYTES) -> Column:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from backtrail.episodes.allowed import moved
 from backtrail.episodes.store import Column, Episodes
 from backtrail.spec import (
     Actions,
@@ -40,20 +41,13 @@ def with_actions(episodes: Episodes, actions: Actions) -> Episodes:
     relabelled = episodes.replace(spec=episodes.spec.model_copy(update={"actions": actions}))
     if isinstance(old, DiscreteActions) and isinstance(actions, DiscreteActions):
         places = _places(old, actions, episodes.action)
-
-        def moved(mask: Column | None) -> Column | None:
-            if mask is None:
-                return None
-            wider = np.zeros((len(mask), actions.size), bool)
-            wider[:, places[places >= 0]] = mask[:, places >= 0]
-            return wider
-
+        masks = {"allowed": episodes.allowed, "after_allowed": episodes.after_allowed}
+        wider = {k: moved(v, places, actions.size) for k, v in masks.items() if v is not None}
         table = episodes.action_table
         return relabelled.replace(
             action_table=table.describing(actions.labels) if table else None,
             action=places[episodes.action],
-            allowed=moved(episodes.allowed),
-            after_allowed=moved(episodes.after_allowed),
+            **wider,
         )
     if isinstance(old, ContinuousActions) and isinstance(actions, DiscreteActions):
         values, codes = np.unique(episodes.action[:, 0], return_inverse=True)
@@ -78,7 +72,9 @@ def _places(old: DiscreteActions, new: DiscreteActions, taken: Column) -> Column
     place_of = {spell(label): place for place, label in enumerate(new.labels)}
     places = np.array([place_of.get(spell(label), -1) for label in old.labels], np.int32)
     if (lost := taken[places[taken] < 0]).size:
-        raise LogError(f"The action {old.labels[lost.flat[0]]!r} is not among {list(new.labels)}.")
+        raise LogError(
+            f"The action {old.labels[lost.flat[0]]!r} is not among {list(new.labels[:40])}."
+        )
     return places
 
 

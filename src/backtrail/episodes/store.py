@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backtrail.episodes.action_table import ActionTable
+from backtrail.episodes.allowed import Allowed, AllowedSets
 from backtrail.episodes.hashing import Hashes, unit_interval
 from backtrail.episodes.views import gather
 from backtrail.spec import LogSpec, OptionError, suggest
@@ -67,8 +68,8 @@ class Episodes:
     """Numbers, or `datetime64[us]` in UTC."""
     propensity: NDArray[np.float64] | None = None
     """The chance, or density, of the action taken. NaN on rows that have none."""
-    allowed: NDArray[np.bool_] | None = None
-    """Shape (rows, labels)."""
+    allowed: Allowed | None = None
+    """Shape (rows, labels). With many labels, index it by a block of rows to get a plain mask."""
     discount: Column | None = None
     """A logged factor on gamma, for the step that follows each row."""
     elapsed: Column | None = None
@@ -96,7 +97,7 @@ class Episodes:
     after_rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     """Ascending."""
     after: Columns = field(default_factory=dict)
-    after_allowed: NDArray[np.bool_] | None = None
+    after_allowed: Allowed | None = None
     """Where this is unknown, the mask of the row before stands in."""
 
     def __len__(self) -> int:
@@ -171,11 +172,14 @@ class Episodes:
             return dict(self.features)
         return {k: np.concatenate([v, self.after[k]]) for k, v in self.features.items()}
 
-    def observations_allowed(self) -> NDArray[np.bool_] | None:
+    def observations_allowed(self) -> Allowed | None:
         """The mask for each entry of `observations`."""
         if self.allowed is None:
             return None
-        after = self.allowed[self.after_rows] if self.after_allowed is None else self.after_allowed
+        if not len(self.after_rows):
+            return self.allowed
+        after = self.after_allowed
+        after = _pick(self.allowed, self.after_rows) if after is None else after
         return np.concatenate([self.allowed, after])
 
     def returns(self) -> NDArray[np.float64]:
@@ -261,6 +265,8 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
 def _pick(value: Any, index: Column) -> Any:
     if isinstance(value, Mapping):
         return {name: column[index] for name, column in value.items()}
+    if isinstance(value, AllowedSets):
+        return value.take(index)
     return None if value is None else value[index]
 
 

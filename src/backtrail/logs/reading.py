@@ -50,18 +50,24 @@ def read_for(
     given: ReadOptions | None = None,
     memory: Memory = None,
     filesystem: Any = None,
+    **actions: Any,
+) -> Logs:
+    """Read logs as a policy's own were read, as far as they fit. See `request_for`."""
+    return read_request(source, request_for(remembered, spec, given, filesystem, **actions), memory)
+
+
+def request_for(
+    remembered: ReadOptions,
+    spec: LogSpec,
+    given: ReadOptions | None = None,
+    filesystem: Any = None,
     known_actions: ActionTable | None = None,
     action_table: Any = None,
-) -> Logs:
-    """Read logs as a policy's own were read, as far as they fit. `given` options come first.
-
-    `known_actions` is the policy's table, and `action_table` a newer one, at a path or in memory.
-    """
-    newer = {} if action_table is None else {"action_table": action_table}
-    request = make_request(spec=spec, filesystem=filesystem, **newer)
+) -> Request:
+    """`given` options come first. `action_table` is newer than the policy's `known_actions`."""
+    request = make_request(spec=spec, filesystem=filesystem, action_table=action_table)
     options = (given or request.options).replace(**request.options.given())
-    request = replace(request, options=options, remembered=remembered, known_actions=known_actions)
-    return read_request(source, request, memory)
+    return replace(request, options=options, remembered=remembered, known_actions=known_actions)
 
 
 def make_request(now: datetime | np.datetime64 | None = None, **arguments: Any) -> Request:
@@ -96,8 +102,7 @@ def read_request(source: Any, request: Request, memory: Memory = None) -> Logs:
     if {input.format for input in listing.inputs} != {"store"}:
         return _announced(_read_rows(listing, request, budget))
     store = Store([input.file for input in listing.inputs if input.file])
-    changes = changes_asked(request, store.header.options, store.header.stated)
-    changes = changes or _for_policy(request, store.action_table)
+    changes = changes_asked(request, store.header.options, store.header.stated, store.action_table)
     if store.is_one and changes is None:
         return _announced(open_store(store, budget, listing.warnings))
     return _read_again(listing, changes, store.header, budget)
@@ -115,8 +120,7 @@ def _as_logs(source: Any) -> Logs:
 
 
 def _read_logs(every: list[Logs], request: Request, budget: int) -> Logs:
-    changes = changes_asked(request, every[0].options, every[0].stated)
-    changes = changes or _for_policy(request, every[0].action_table)
+    changes = changes_asked(request, every[0].options, every[0].stated, every[0].action_table)
     if len(every) == 1 and changes is None:
         return every[0]
     inputs = []
@@ -143,7 +147,10 @@ def _announced(logs: Logs) -> Logs:
 
 
 def changes_asked(
-    request: Request, applied: ReadOptions, stated: Mapping[str, Any]
+    request: Request,
+    applied: ReadOptions,
+    stated: Mapping[str, Any],
+    table: ActionTable | None = None,
 ) -> Request | None:
     """What is asked of logs that have been read before, beyond what was applied to them then."""
     asked = _still_applies(request.remembered, applied) | request.options.given()
@@ -156,17 +163,16 @@ def changes_asked(
     new = {
         k: v for k, v in asked.items() if k not in _SAME_FOR_ANY_STORE and v != getattr(applied, k)
     }
-    if not new and request.observation_space is None and request.action_space is None:
+    known = request.known_actions
+    is_described = known is None or (table is not None and table.features == known.features)
+    if (
+        not new
+        and is_described
+        and request.observation_space is None
+        and request.action_space is None
+    ):
         return None
     return replace(request, options=ReadOptions.parse(new), remembered=None)
-
-
-def _for_policy(request: Request, own: ActionTable | None) -> Request | None:
-    """Episodes are read again unless their actions are described as the policy's are."""
-    known = request.known_actions
-    if known is None or (own and own.features == known.features):
-        return None
-    return replace(request, options=ReadOptions.parse({}), remembered=None)
 
 
 def _still_applies(remembered: ReadOptions | None, applied: ReadOptions) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Rows as they stand in a table, not as episodes: to act on them, or to file them away by time."""
 
-import json
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.episodes import Column
+from backtrail.episodes import Allowed, Column
 from backtrail.logs import ingest
 from backtrail.logs.ingest import InputBatch, Plan, Profile, Request, typed
-from backtrail.logs.ingest.actions import action_values, allowed_mask
+from backtrail.logs.ingest.actions import action_values
+from backtrail.logs.ingest.allowed import allowed_at, allowed_column
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.cutting import mark_rows
 from backtrail.logs.ingest.inputs import joined_batches, with_partitions
@@ -34,9 +34,9 @@ from backtrail.tables.arrays import (
     untyped_field,
     whole,
 )
+from backtrail.tables.details import with_details
 from backtrail.tables.format import Content
 from backtrail.tables.numbers import quick_cast
-from backtrail.tables.parquet import DETAILS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class Rows:
     """The roles that it has, under its own spellings."""
     columns: dict[str, Column] = field(default_factory=dict)
     features: tuple[Feature, ...] = ()
-    allowed: Column | None = None
+    allowed: Allowed | None = None
     """A mask over the policy's labels."""
     agent: Column | None = None
     action: Column | None = None
@@ -113,7 +113,7 @@ def read_rows(
     action = allowed = None
     if any(name.startswith(typed.ACTION) for name in names):
         action = action_values(table, spec.actions)
-    if "allowed" in names and isinstance(spec.actions, DiscreteActions):
+    if {"allowed", "offer"}.intersection(names) and isinstance(spec.actions, DiscreteActions):
         allowed = _allowed(table, plan, spec.actions)
     order, offsets = _episode_order(table, plan) if not plan.is_bandit else (None, None)
     return Rows(
@@ -142,7 +142,7 @@ def raw_rows(
     request = Request(options=options, filesystem=filesystem)
     profile, batches = _scan(source, request, [])
     plan = ingest.make_plan(request, profile, only_features=True)
-    tables, times = [batch.table for batch in batches], None
+    tables, times = [plan.catalogue.applied(x.table, x.source, plan.options) for x in batches], None
     if name := plan.column("time"):
         every = [Cells(batch, profile, plan.settings) for batch in batches]
         columns = [time_column(cells, name, plan.has_clock) for cells in every]
@@ -159,8 +159,9 @@ def raw_rows(
     roles = {k: v for k, v in profile.roles.items() if k != BY_POLICY}
     if profile.by_policy >= profile.sources.keys():
         roles[BY_POLICY] = True
-    details = {"roles": roles, "shapes": profile.shapes, "once_per": profile.once_per}
-    return _joined(tables).replace_schema_metadata({DETAILS: json.dumps(details)}), times
+    rows = plan.catalogue.marked(_joined(tables).replace_schema_metadata())
+    kept = {name: getattr(profile, name) for name in ("shapes", "once_per", "is_sparse")}
+    return with_details(rows, roles=roles, **kept), times
 
 
 def _scan(
@@ -209,7 +210,9 @@ def _typed(cells: Cells, plan: Plan) -> pa.Table:
     if name := plan.column("reward"):
         columns["reward"] = cells.numbers(name)
     if plan.columns("allowed"):
-        columns["allowed"] = typed.allowed_column(cells, plan, "allowed")
+        columns["allowed"] = allowed_column(cells, plan, "allowed")
+    if len(plan.catalogue.offers):
+        columns["offer"] = plan.catalogue.offer_column(cells.batch.table, cells.batch.source)
     return pa.table(columns)
 
 
@@ -220,11 +223,11 @@ def _with_categories(feature: Feature, table: pa.Table) -> Feature:
     return feature.model_copy(update={"categories": tuple(met.to_pylist())})
 
 
-def _allowed(table: pa.Table, plan: Plan, actions: DiscreteActions) -> Column:
-    lists, column = whole(table["allowed"]), plan.options.allowed or ""
+def _allowed(table: pa.Table, plan: Plan, actions: DiscreteActions) -> Allowed:
+    column = plan.options.allowed or ""
     origins = to_numpy(table["origin"])
     if plan.is_mask("allowed"):
-        lengths = to_numpy(pc.list_value_length(lists), actions.size)
+        lengths = to_numpy(pc.list_value_length(table["allowed"]), actions.size)
         wrong = lengths > actions.size if plan.column("agent") else lengths != actions.size
         if wrong.any():
             plan.refuse(
@@ -232,7 +235,8 @@ def _allowed(table: pa.Table, plan: Plan, actions: DiscreteActions) -> Column:
                 column,
                 f"a mask needs one flag for each of the policy's {actions.size} actions",
             )
-    mask = allowed_mask(lists, actions.labels)
+    mask = allowed_at(table, np.arange(table.num_rows), actions.labels, plan)
+    assert mask is not None
     if (empty := ~mask.any(axis=1)).any():
         plan.refuse(
             origins[empty],

@@ -17,6 +17,9 @@ OBSERVATION_ONLY = "__observation_only"
 """An optional boolean column. True marks a row that is no decision: it holds the observation that
 followed the row before it, and closes that episode. Its end flags, if set, count for the episode."""
 
+OFFER = "__offer"
+"""An optional column of positions in `Content.offers`, for rows with no list of allowed actions."""
+
 KEY_HASH, IDENTITY = "__key_hash", "__identity"
 """Optional columns, set on each episode's first row, that keep the hashes of an earlier reading."""
 
@@ -40,6 +43,11 @@ class Content:
     """A Gymnasium space that the observations must fit."""
     action_table: "ActionTable | None" = None
     """What describes the actions, by the labels that these rows use."""
+    offers: list[pa.Array] = field(default_factory=list)
+    """Sets of allowed labels, as text, that many rows share. The column `OFFER` refers to them."""
+    is_sparse: bool = False
+    """Whether a file mentions only what is there: a number that it lacks is 0, and an action that
+    it lacks may still exist."""
     once_per: tuple[str, ...] = ()
     """Columns that identify a step, for recorders that write steps again: the first one counts."""
     repeats_episodes: bool = False

@@ -1,6 +1,5 @@
 """Parquet tables, Spark's among them."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,14 +8,13 @@ import pyarrow as pa
 from backtrail.spec import LogError, ReadOptions, suggest
 from backtrail.spec.limits import MAX_CELL_BYTES
 from backtrail.storage import LogFile
+from backtrail.tables.details import DETAILS as DETAILS
+from backtrail.tables.details import content_of
 from backtrail.tables.format import Content, Format
 from backtrail.tables.options import TableOptions
 
 if TYPE_CHECKING:
     import pyarrow.parquet as pq
-
-DETAILS = b"backtrail.details"
-"""Schema metadata in which `raw_rows` keeps what a format knew of its rows."""
 
 _VALUES_PER_BATCH = 2**22
 
@@ -51,13 +49,7 @@ def _read(file: LogFile, options: ReadOptions) -> Content:
         if name not in schema.names:
             hint = suggest(name, schema.names, "columns")
             raise LogError(f"{file.name} has no column {name!r}. {hint}")
-    details = json.loads((schema.metadata or {}).get(DETAILS, "{}"))
-    return Content(
-        batches=_batches(file.name, parquet, settings),
-        roles=details.get("roles", {}),
-        shapes={name: tuple(shape) for name, shape in details.get("shapes", {}).items()},
-        once_per=tuple(details.get("once_per", ())),
-    )
+    return content_of(_batches(file.name, parquet, settings), schema)
 
 
 def _batches(

@@ -11,12 +11,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import fs
 from pydantic_core import from_json
 
+from backtrail.logs.formats.decision_offers import Offers, logged_feature
 from backtrail.logs.formats.decision_tables import (
     APPLICATION_ID,
     BUSY_SECONDS,
@@ -26,11 +26,13 @@ from backtrail.logs.formats.decision_tables import (
     database_errors,
     description,
 )
+from backtrail.logs.ingest import Profile, Request
+from backtrail.logs.ingest.catalogue import plan_catalogue
 from backtrail.spec import (
     Actions,
+    BacktrailError,
     CompositeActions,
     DiscreteActions,
-    Feature,
     LogError,
     ReadOptions,
     spell,
@@ -38,7 +40,7 @@ from backtrail.spec import (
 )
 from backtrail.storage import LogFile, find_files
 from backtrail.tables.arrays import spelled
-from backtrail.tables.format import Content, Format
+from backtrail.tables.format import OFFER, Content, Format
 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
 _BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 24
@@ -71,16 +73,24 @@ def read_decisions(
     sources: Any, since: datetime | None = None, until: datetime | None = None
 ) -> tuple[pa.Table, dict[str, Any]]:
     """The decisions made from `since` up to `until`, with every reward so far, and their roles."""
-    tables: list[pa.Table] = []
+    parts: list[tuple[int, pa.Table]] = []
     roles: dict[str, Any] = {}
-    for file in _choose(find_files(sources)):
+    profile = Profile()
+    for number, file in enumerate(_choose(find_files(sources))):
         content = _content(file, _microseconds(since, 0), _microseconds(until, _NEVER))
-        tables += [pa.table(batch) for batch in content.batches]
+        parts += [(number, pa.table(batch)) for batch in content.batches]
         roles |= content.roles
-    if not tables:
+        profile.sources[number] = file.name
+        profile.take_content(number, content)
+    if not parts:
         return pa.table({}), roles
+    options = ReadOptions.parse(
+        {role: roles[role] for role in ("action", "allowed") if role in roles}
+    )
+    catalogue = plan_catalogue(Request(options=options), options.action[0], profile, None, [])
+    tables = [catalogue.applied(table, number, options) for number, table in parts]
     try:
-        return pa.concat_tables(tables, promote_options="permissive"), roles
+        return catalogue.marked(pa.concat_tables(tables, promote_options="permissive")), roles
     except pa.ArrowException as error:
         raise LogError(f"The policies in this decision log disagree on a column: {error}") from None
 
@@ -196,8 +206,11 @@ def _tables(
 ) -> Iterator[pa.Table]:
     latest, total, unrewarded = list(used.values())[-1], 0, 0
     names = latest.names
-    with _snapshot(file) as database:
+    with _snapshot(file) as database, _damage(file.name):
         given = {role: _was_given(database, role, since, until) for role in ("agent", "allowed")}
+        offers = Offers(database, since, until)
+        content.action_table, content.offers = offers.table, offers.shared
+        given["allowed"] |= offers.table is not None
         roles = {role: getattr(names, role) for role, found in given.items() if found}
         content.roles = {**content.roles, **roles}
         for rows in _runs(row for row in database.execute(_ROWS, (since, until)) if row[2] in used):
@@ -205,7 +218,7 @@ def _tables(
                 *rows, strict=True
             )
             own = used[numbers[0]]
-            parsed = _parse(texts, own, file.name)
+            parsed = _parse(texts, own, as_text=offers.table is not None)
             keyed, id_column = parsed["episode"].is_valid(), pa.array(ids, pa.string())
             columns = {names.decision_id: id_column}
             for place, name in enumerate(names.episode):
@@ -219,8 +232,10 @@ def _tables(
                 is_text = feature.name in content.roles.get("categories", ()) and not feature.shape
                 columns[feature.name] = spelled(column) if is_text else column
             if given["allowed"]:
-                labels = [spell(label) for label in getattr(own.spec.actions, "labels", ())]
-                columns[names.allowed] = parsed["allowed"].fill_null(labels)
+                labels = getattr(own.spec.actions, "labels", ())
+                parsed["action"], columns[names.allowed], columns[OFFER] = offers.resolve(
+                    parsed["offer"], parsed["action"], parsed["allowed"], numbers[0], labels
+                )
             for name, part in zip(names.action, own.spec.actions.parts or [None], strict=True):
                 action = parsed["action"]
                 columns[name] = action if part is None else pc.struct_field(action, [part])
@@ -260,29 +275,28 @@ def _runs(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
         yield held
 
 
-def _parse(texts: Sequence[str], policy: Description, name: str) -> dict[str, pa.Array]:
-    """Arrow's JSON reader is no quicker, and refuses a row of more than a megabyte."""
-    spec, words = policy.spec, pa.list_(pa.string())
-    types = {"action": _action_type(spec.actions), "agent": pa.string()}
+@contextmanager
+def _damage(name: str) -> Iterator[None]:
     try:
-        rows = from_json(f"[{','.join(texts)}]")
-        columns = {
-            field: pa.array([row.get(field) for row in rows], kind)
-            for field, kind in (types | {"episode": words, "allowed": words}).items()
-        }
-        features = [_feature_column(feature, rows) for feature in spec.features]
+        yield
+    except BacktrailError:
+        raise
     except (pa.ArrowException, ValueError, TypeError, LookupError, AttributeError) as error:
         raise LogError(f"{name} is damaged: a decision cannot be read ({error}).") from None
-    return columns | {"features": features}
 
 
-def _feature_column(feature: Feature, rows: Sequence[dict[str, Any]]) -> pa.Array:
-    values = [row["features"].get(feature.name) for row in rows]
-    if feature.kind == "number":  # Arrow refuses whole numbers that a float would round.
-        return pa.array(np.array(values, float), from_pandas=True)
-    scalars = {"boolean": pa.bool_(), "category": pa.string()}
-    entry = pa.uint8() if feature.kind == "image" else pa.float64()
-    return pa.array(values, scalars.get(feature.kind, pa.list_(entry)))
+def _parse(texts: Sequence[str], policy: Description, as_text: bool) -> dict[str, pa.Array]:
+    """Arrow's JSON reader is no quicker, and refuses a row of more than a megabyte."""
+    rows, words = from_json(f"[{','.join(texts)}]"), pa.list_(pa.string())
+    types = {"agent": pa.string(), "offer": pa.int64(), "episode": words, "allowed": words}
+    columns = {field: pa.array([row.get(field) for row in rows], types[field]) for field in types}
+    if as_text:
+        columns["action"] = pa.array([spell(row["action"]) for row in rows], pa.string())
+    else:
+        columns["action"] = pa.array(
+            [row["action"] for row in rows], _action_type(policy.spec.actions)
+        )
+    return columns | {"features": [logged_feature(x, rows) for x in policy.spec.features]}
 
 
 def _action_type(actions: Actions) -> pa.DataType:

@@ -1,14 +1,25 @@
 """How a server's decision log is laid out in SQLite, for its writer and its reader."""
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
+from pydantic_core import to_json
+
+from backtrail.episodes import ActionTable, Column
+from backtrail.episodes.hashing import mix
+from backtrail.episodes.history import digests
 from backtrail.spec import Frozen, LogError, LogSpec, check_version
+from backtrail.tables.arrays import feature_array
 
 FILE = "decisions.sqlite"
 VERSION = 1
+WITH_OFFERS = 2
+"""The version of a log once it holds action tables."""
 APPLICATION_ID = int.from_bytes(b"btdl")
 BUSY_SECONDS = 5.0
 
@@ -23,6 +34,13 @@ TABLES = (
         decision INTEGER NOT NULL REFERENCES decisions, time INTEGER NOT NULL, reward REAL NOT NULL,
         terminated INTEGER NOT NULL, truncated INTEGER NOT NULL, idempotency_key TEXT,
         UNIQUE (decision, idempotency_key))""",
+)
+# An offer's `actions` are their digests, as little-endian 64-bit integers.
+_OFFER_TABLES = (
+    "CREATE TABLE IF NOT EXISTS actions (digest INTEGER PRIMARY KEY, content TEXT NOT NULL)",
+    """CREATE TABLE IF NOT EXISTS offers (
+        number INTEGER PRIMARY KEY, served INTEGER NOT NULL, features TEXT NOT NULL,
+        actions BLOB NOT NULL)""",
 )
 
 
@@ -46,7 +64,8 @@ class Description(Frozen):
     """All that is needed to read one policy's decisions.
 
     A decision's `content` is a JSON object with `features` by name, `action`, and where they
-    apply `episode` (its parts, as text), `agent` and `allowed` (labels, as text).
+    apply `episode` (its parts, as text), `agent`, `allowed` (labels, as text) and `offer` (the
+    action table that it chose from, as `OfferRecorder` numbers it).
     """
 
     version: str
@@ -62,7 +81,9 @@ class Description(Frozen):
 def check_format(database: sqlite3.Connection, name: str) -> None:
     if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise LogError(f"{name} is not a decision log.")
-    check_version(database.execute("PRAGMA user_version").fetchone()[0], VERSION, name, LogError)
+    check_version(
+        database.execute("PRAGMA user_version").fetchone()[0], WITH_OFFERS, name, LogError
+    )
 
 
 def description(database: sqlite3.Connection, number: int, name: str) -> Description:
@@ -79,3 +100,46 @@ def database_errors(name: str) -> Iterator[None]:
         yield
     except sqlite3.Error as error:
         raise LogError(f"{name} cannot be opened as a decision log: {error}.") from None
+
+
+class OfferRecorder:
+    """Keeps the action tables that decisions chose from: each table once, and each row once."""
+
+    def __init__(self) -> None:
+        self._digests: WeakKeyDictionary[ActionTable, tuple[int, Column]] = WeakKeyDictionary()
+
+    def record(self, database: sqlite3.Connection, table: ActionTable, served: bool = True) -> int:
+        """The table's number, within the caller's transaction. A request's own is not `served`."""
+        if table not in self._digests:
+            rows = digests(table)
+            self._digests[table] = int(mix(rows.sum(), served) >> np.uint64(1)), rows.view("<i8")
+        number, rows = self._digests[table]
+        if database.execute("PRAGMA user_version").fetchone()[0] < WITH_OFFERS:
+            for statement in (*_OFFER_TABLES, f"PRAGMA user_version = {WITH_OFFERS}"):
+                database.execute(statement)
+        if database.execute("SELECT 1 FROM offers WHERE number = ?", [number]).fetchone():
+            return number
+        unknown = "SELECT key FROM json_each(?) WHERE value NOT IN (SELECT digest FROM actions)"
+        new = np.array(
+            [row for (row,) in database.execute(unknown, [to_json(rows.tolist()).decode()])],
+            np.intp,
+        )
+        columns = {
+            x.name: feature_array(x, table.columns[x.name][new]) for x in table.features if len(new)
+        }
+        values = {name: column.to_pylist() for name, column in columns.items()}
+        contents = (
+            (
+                int(rows[row]),
+                json.dumps(
+                    {"id": table.ids[row], "features": {k: v[i] for k, v in values.items()}}
+                ),
+            )
+            for i, row in enumerate(new)
+        )
+        database.executemany("INSERT OR IGNORE INTO actions VALUES (?, ?)", contents)
+        kinds = json.dumps([x.model_dump(exclude={"categories"}) for x in table.features])
+        database.execute(
+            "INSERT INTO offers VALUES (?, ?, ?, ?)", [number, served, kinds, rows.tobytes()]
+        )
+        return number

@@ -11,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.episodes import ActionTable
+from backtrail.episodes import ActionTable, AllowedSets, Column
+from backtrail.logs.store.allowed import set_slots, stored_allowed
 from backtrail.logs.store.layout import ACTION, EXTRA, FEATURE, NEXT, OUTCOME, SOURCE, Header
 from backtrail.logs.store.reader import stored_action_table, stored_header
-from backtrail.spec import LogError, ReadOptions
+from backtrail.spec import LogError, ReadOptions, spell
 from backtrail.storage import LogFile
-from backtrail.tables.format import IDENTITY, KEY_HASH, Content, Format
+from backtrail.tables.arrays import to_numpy, whole, with_lengths
+from backtrail.tables.format import IDENTITY, KEY_HASH, OFFER, Content, Format
 from backtrail.tables.parquet import open_parquet
 
+_MANY_ROWS = 16
 _ROLES = (
     "time",
     "agent",
@@ -59,6 +62,8 @@ def as_content(
         return tuple(name for slot, name in names.items() if slot.startswith(start))
 
     roles: dict[str, Any] = {role: names[role] for role in _ROLES if role in names}
+    sparse = [role for role in ("allowed", "next_allowed") if set_slots(role)[0] in columns]
+    roles |= {role: role + "_" * (role in taken) for role in sparse}
     roles |= {
         "episode": names.get("key", "none"),
         "action": having("action"),
@@ -91,11 +96,15 @@ def as_content(
         shapes[names["action"]] = getattr(spec.actions, "shape", ())
     is_declared = spec.actions.kind == "composite" or spec.actions.declared
 
+    offers: list[pa.Array] = []
+
     def rows(stored: pa.Table) -> pa.Table:
         found = {title: stored[columns[slot]] for slot, title in names.items()}
         if cost:
             before_cost = pc.subtract if header.minimise else pc.add
             found[names["reward"]] = before_cost(found[names["reward"]], found[cost])
+        if sparse:
+            found |= _allowed_columns(stored, header, [roles[role] for role in sparse], offers)
         sources = stored[SOURCE] if SOURCE in columns else np.zeros(stored.num_rows, np.int32)
         return pa.table(found | {SOURCE: pa.array(header.source_names or [name]).take(sources)})
 
@@ -105,7 +114,40 @@ def as_content(
         shapes=shapes,
         action_space=spec.actions if is_declared else None,
         action_table=action_table,
+        offers=offers,
     )
+
+
+def _allowed_columns(
+    stored: pa.Table, header: Header, titles: list[str], offers: list[pa.Array]
+) -> dict[str, pa.Array]:
+    """Lists of labels, but for the sets that many rows share, which join `offers`."""
+    labels = getattr(header.spec.actions, "labels", ())
+    names = pa.array(map(spell, labels), pa.string())
+
+    def read(role: str, rows: Column | None = None) -> tuple[AllowedSets, pa.Array]:
+        columns = {slot: whole(stored[header.columns[slot]]) for slot in set_slots(role)}
+        sets = stored_allowed(role, columns, labels, rows)
+        assert isinstance(sets, AllowedSets)
+        return sets, with_lengths(names.take(sets.places), np.diff(sets.offsets))
+
+    own, lists = read("allowed")
+    is_shared = np.bincount(own.of_row) >= _MANY_ROWS
+    numbers = len(offers) + np.cumsum(is_shared) - 1
+    offers += [shared.values for shared in lists.filter(is_shared)]
+    columns = {
+        titles[0]: lists.take(pa.array(own.of_row, mask=is_shared[own.of_row])),
+        OFFER: pa.array(numbers[own.of_row], mask=~is_shared[own.of_row]),
+    }
+    if titles[1:]:
+        rows = np.flatnonzero(to_numpy(stored[header.columns["__has_next"]]))
+        after, lists = read("next_allowed", rows)
+        # Where nothing is listed, what the row itself allows stands in.
+        differs = own.hashes[own.of_row[rows]] != after.hashes[after.of_row]
+        places = np.full(stored.num_rows, -1)
+        places[rows[differs]] = after.of_row[differs]
+        columns[titles[1]] = lists.take(pa.array(places, mask=places < 0))
+    return columns
 
 
 def _read(file: LogFile, options: ReadOptions) -> Content:

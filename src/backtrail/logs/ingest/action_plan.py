@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from backtrail.logs.ingest.column_profile import ColumnProfile
+from backtrail.logs.ingest.catalogue import Catalogue
 from backtrail.logs.ingest.inputs import Request
-from backtrail.logs.ingest.names import fold
+from backtrail.logs.ingest.labels import label_type, typed_label
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.spaces import Declared, entries_of, match_leaves
 from backtrail.spec import DiscreteActions, Frozen, LogError, OptionError, ReadOptions, spell
@@ -43,9 +43,9 @@ class ActionPlan:
 
 
 def plan_actions(
-    request: Request, options: ReadOptions, profile: Profile, listed: tuple[Any, ...] = ()
+    request: Request, options: ReadOptions, profile: Profile, catalogue: Catalogue
 ) -> ActionPlan:
-    """`listed` holds the labels of the action table, if there is one."""
+    listed = catalogue.table.labels if catalogue.table else ()
     columns = profile.names.leaves(*options.action)
     shapes = [_shape(column, profile) for column in columns]
     size = sum(map(math.prod, shapes))
@@ -69,7 +69,9 @@ def plan_actions(
                 "--action-table describes labels, so the action must be one discrete column."
             )
         kind = "discrete"
-    if options.actions:
+    if catalogue.renames:
+        labels, entries = (), [Declared(discrete=True)]
+    elif options.actions:
         if request.options.action_kind == "continuous" or options.action_bounds:
             raise OptionError("--actions lists labels, which continuous actions do not have.")
         labels, kind = _split_labels(options.actions, size), "discrete"
@@ -88,9 +90,8 @@ def plan_actions(
     parts, start = [], 0
     for column, shape in zip(columns, shapes, strict=True):
         spelled = entries[start].labels + expected[start].labels + listed
-        parts.append(
-            Part(column, shape, label_type(profile.columns[column], entries[start], spelled))
-        )
+        own_type = label_type(profile.columns[column], entries[start], spelled)
+        parts.append(Part(column, shape, pa.string() if catalogue.renames else own_type))
         start += parts[-1].size
     return _with_typed_labels(ActionPlan(tuple(parts), tuple(entries), labels, outside))
 
@@ -137,47 +138,6 @@ def _pairs(bounds: tuple[float, ...], size: int) -> list[tuple[float, float]]:
             + (f", or as one such pair for each of its {size} values." if size > 1 else ".")
         )
     return pairs * (size // len(pairs))
-
-
-def label_type(found: ColumnProfile, entry: Declared, labels: tuple[Any, ...]) -> pa.DataType:
-    floats = pa.float32() if found.types == {"float32"} else pa.float64()
-    if entry.discrete is False:
-        return floats
-    seen = found.seen
-    if any(isinstance(label, str) and _parsed(label) is None for label in labels):
-        return pa.string()
-    if found.kind == "list":
-        kinds = {"text": pa.string(), "boolean": pa.bool_()}
-        return next((kinds[name] for name in kinds if name in found.types), floats)
-    if found.is_integer:
-        return pa.int64()
-    if found.kind == "boolean" and not seen["marker"] and not seen["yes_no"]:
-        return pa.bool_()
-    is_number = found.kind in ("number", "empty") and not (seen["marker"] or seen["decorated"])
-    return floats if is_number else pa.string()
-
-
-def _parsed(label: str) -> Any:
-    """The number or boolean that a label spells, unless that would lose its spelling."""
-    if fold(label) in ("true", "false"):
-        return fold(label) == "true"
-    try:
-        number = int(label) if label.lstrip("-").isdigit() else float(label)
-    except ValueError:
-        return None
-    is_plain = label in (spell(number), repr(number)) or ("." in label and label[-1] == "0")
-    return number if is_plain and math.isfinite(number) else None
-
-
-def typed_label(label: Any, kind: pa.DataType) -> Any:
-    """A label from a flag or a list of allowed actions, in the type of the logged ones."""
-    if kind == pa.string():
-        return spell(label)
-    if isinstance(label, str) and (parsed := _parsed(label)) is not None:
-        label = parsed
-    if kind == pa.bool_():
-        return bool(label) if label in (0, 1) else label
-    return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
 def _with_typed_labels(plan: ActionPlan) -> ActionPlan:

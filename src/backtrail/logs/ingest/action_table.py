@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import ActionTable
-from backtrail.logs.ingest.action_plan import label_type, typed_label
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.feature_plan import (
     FeaturePlan,
@@ -20,6 +19,7 @@ from backtrail.logs.ingest.feature_plan import (
     unusable,
 )
 from backtrail.logs.ingest.inputs import Request, is_location, list_inputs
+from backtrail.logs.ingest.labels import label_type, typed_label
 from backtrail.logs.ingest.names import match
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.spaces import Declared
@@ -60,7 +60,7 @@ def read_action_table(
 class ActionRows:
     """A table of actions whose columns are known, but have no kinds yet."""
 
-    def __init__(self, source: Any, request: Request) -> None:
+    def __init__(self, source: Any, request: Request, name: str = "the action table") -> None:
         self.options = request.options
         habits = {
             name: value
@@ -72,7 +72,7 @@ class ActionRows:
         source = columns_of(source.current()) if isinstance(source, ActionTable) else source
         listing = list_inputs(source, own)
         if not is_location(source):
-            listing.inputs = [replace(listing.inputs[0], name="the action table")]
+            listing.inputs = [replace(listing.inputs[0], name=name)]
         self.profile = profile = Profile()
         batches = list(profile.scan(listing.inputs, own))
         if not batches:
@@ -213,6 +213,15 @@ class ActionRows:
                 f"{_KINDS[feature.kind]} when the policy was trained. Write it as before, or train "
                 "again with this table."
             )
+
+
+def conformed(table: ActionTable, like: ActionTable, name: str, warnings: list[str]) -> ActionTable:
+    """A table that came with some logs, with the features of a policy's."""
+    rows = ActionRows(
+        columns_of(table), Request(options=ReadOptions.parse({})), f"the actions in {name}"
+    )
+    read = rows.table(table.key, like, warnings)
+    return replace(table, features=read.features, columns=read.columns)
 
 
 def columns_of(table: ActionTable) -> pa.Table:

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from backtrail.episodes import Column, extend_actions
-from backtrail.logs.ingest.action_plan import typed_label
+from backtrail.logs.ingest.labels import joined_parts, label_places, typed_label
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.spaces import Declared
 from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS, EntrySurvey, Survey
@@ -27,7 +26,7 @@ from backtrail.spec import (
     suggest,
 )
 from backtrail.spec.spaces import MAX_COMBINATIONS
-from backtrail.tables.arrays import is_number, list_lengths, spelled, to_numpy, whole
+from backtrail.tables.arrays import is_number, to_numpy, whole
 
 Origins = Callable[[Any], Column]
 """From a mask over the decisions to where they stand in their files."""
@@ -57,7 +56,7 @@ def action_space(plan: Plan, survey: Survey, warnings: list[str]) -> Actions:
             names.append(f"{part.column}.{place}" if part.size > 1 else part.column)
     parts = tuple(names) if len(wanted.parts) > 1 else ()
     if len(spaces) == 1:
-        return _with_allowed(_with_listed(spaces[0], plan), plan, survey)
+        return _with_listed(_with_allowed(spaces[0], plan, survey), plan)
     discrete = [space for space in spaces if isinstance(space, DiscreteActions)]
     if len(discrete) == len(spaces) and (labels := _combinations(discrete, plan, survey)):
         declared = bool(wanted.labels) or len(labels) > len(survey.combinations or ())
@@ -141,18 +140,23 @@ def _combinations(spaces: list[DiscreteActions], plan: Plan, survey: Survey) -> 
 
 def _with_listed(space: Actions, plan: Plan) -> Actions:
     """An action of the table exists, even if it was never taken."""
-    if not plan.action_table or not isinstance(space, DiscreteActions):
+    if not (listed := _listed(plan)) or not isinstance(space, DiscreteActions):
         return space
-    kind = plan.actions.parts[0].type
-    listed = DiscreteActions(labels=tuple(typed_label(x, kind) for x in plan.action_table.labels))
-    if space.declared:
-        return extend_actions(space, listed)
-    return space.model_copy(update={"labels": _ordered(space.labels + listed.labels)})
+    if space.declared or plan.is_mask("allowed"):
+        return extend_actions(space, DiscreteActions(labels=listed))
+    every = {spell(label): label for label in space.labels + listed}
+    return space.model_copy(update={"labels": _ordered(every.values())})
+
+
+def _listed(plan: Plan) -> tuple[Any, ...]:
+    """Tables that came with the logs keep their labels' types, which renaming has turned to text."""
+    labels, kind = getattr(plan.catalogue.table, "labels", ()), plan.actions.parts[0].type
+    return labels if plan.profile.action_tables else tuple(typed_label(x, kind) for x in labels)
 
 
 def _with_allowed(space: Actions, plan: Plan, survey: Survey) -> Actions:
     """An action that was on offer exists, even if it was never taken."""
-    if not plan.columns("allowed"):
+    if not (plan.columns("allowed") or survey.allowed):
         return space
     where = f"{plan.profile.where}: column {plan.options.allowed!r}"
     if not isinstance(space, DiscreteActions):
@@ -164,6 +168,8 @@ def _with_allowed(space: Actions, plan: Plan, survey: Survey) -> Actions:
     if not space.declared and len(types) == 1:
         labels = _ordered([*labels, *(typed_label(text, types[0]) for text in survey.allowed)])
         width = max(survey.mask_widths, default=0)
+        if width > len(labels) and not plan.expected_labels:
+            labels = _ordered(labels + _listed(plan))
         if is_number(types[0]) and set(labels) <= set(range(width)):
             labels = tuple(range(width))
         elif width and plan.expected_labels:
@@ -206,28 +212,13 @@ def _as_logged(label: Any, plan: Plan) -> str:
     return spell(label if others else typed_label(label, first.type))
 
 
-def label_places(entries: Sequence[pa.Array], labels: Sequence[Any]) -> Column:
-    """Each action's position among the labels, or -1."""
-    encoded = (entries[0] if len(entries) == 1 else _joined(entries)).dictionary_encode()
-    place_of = {spell(label): place for place, label in enumerate(labels)}
-    values = encoded.dictionary.to_pylist()
-    if not any(isinstance(label, str | tuple) for label in labels):
-        values = [typed_label(value, pa.float64()) for value in values]  # As in "True|False".
-    places = [place_of.get(spell(value), -1) for value in values]
-    return np.asarray(np.array([*places, -1], np.int32)[to_numpy(encoded.indices, -1)])
-
-
-def _joined(entries: Sequence[pa.Array]) -> pa.Array:
-    return pc.binary_join_element_wise(*map(spelled, entries), "|")
-
-
 def _entries(table: pa.Table) -> list[pa.Array]:
     return [whole(table[name]) for name in table.column_names if name.startswith(ACTION)]
 
 
 def spelled_actions(table: pa.Table) -> Column:
     """Every row's action as text, be it among the labels or not. None where it is missing."""
-    return to_numpy(_joined(_entries(table)))
+    return to_numpy(joined_parts(_entries(table)))
 
 
 def action_values(table: pa.Table, space: Actions) -> Column:
@@ -283,16 +274,3 @@ def checked_actions(
         )
         plan.refuse(origins(outside), column, problem, "To clip it, give action_bounds instead.")
     return action
-
-
-def allowed_mask(lists: pa.Array, labels: Sequence[Any]) -> Column:
-    """Shape (rows, labels). A missing list allows everything, and unknown labels are passed over."""
-    lengths, entries = list_lengths(lists), lists.flatten()
-    mask = np.zeros((len(lists), len(labels)), bool)
-    if entries.type == pa.bool_():
-        mask[np.arange(len(labels)) < lengths[:, None]] = to_numpy(entries)
-    else:
-        places = label_places([entries], labels)
-        mask[np.repeat(np.arange(len(lists)), lengths)[places >= 0], places[places >= 0]] = True
-    mask[to_numpy(lists.is_null())] = True
-    return mask

@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.episodes import Column, Episodes
+from backtrail.episodes import Allowed, Column, Episodes
 from backtrail.episodes.hashing import mix
 from backtrail.episodes.windows import NEXT_STEP, STEP_TYPE
 from backtrail.logs.ingest.actions import (
     Origins,
     action_values,
-    allowed_mask,
     checked_actions,
     spelled_actions,
 )
+from backtrail.logs.ingest.allowed import allowed_after, allowed_at
 from backtrail.logs.ingest.cutting import Cut, cut_episodes, mark_rows
 from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.ordering import in_file_order, order_rows
@@ -82,7 +82,7 @@ def _without_features(
     results = {x: column(x, paid) for x in names if x in _RESULTS or x.startswith(OUTCOME)}
     results |= {name: values[rows] for name, values in credited.items()}
     cost = column("cost") if facts.action_costs is None else facts.action_costs[action]
-    allowed = _allowed(table, rows, action, origins, facts) if "allowed" in names else None
+    allowed = _allowed(table, rows, action, origins, facts)
     propensity = None
     if facts.has_propensity:
         logged = column("propensity")
@@ -186,9 +186,9 @@ def _labels(facts: Facts) -> tuple[Any, ...]:
 
 def _allowed(
     table: pa.Table, rows: Column, action: Column, origins: Origins, facts: Facts
-) -> Column:
-    mask = allowed_mask(whole(table["allowed"]).take(rows), _labels(facts))
-    if (bad := ~mask[np.arange(len(rows)), action]).any():
+) -> Allowed | None:
+    mask = allowed_at(table, rows, _labels(facts), facts.plan)
+    if mask is not None and (bad := ~mask[np.arange(len(rows)), action]).any():
         found = origins(bad)
         taken = spell(_labels(facts)[action[bad][found.argmin()]])
         fix = "A mask must follow the order of --actions." if facts.plan.is_mask("allowed") else ""
@@ -237,15 +237,7 @@ def _after(
         f.name: feature_values(values(FEATURE + f.name, NEXT + f.name), f)
         for f in facts.spec.features
     }
-    masks = None
-    if "allowed" in table.column_names:
-        masks = allowed_mask(whole(table["allowed"]).take(rows[after_rows]), _labels(facts))
-        for name, chosen in (("allowed", is_row), ("next_allowed", ~is_row)):
-            if name in table.column_names:
-                lists = whole(table[name]).take(sources)
-                stated = allowed_mask(lists, _labels(facts))
-                known = chosen & to_numpy(lists.is_valid()) & stated.any(axis=1)
-                masks[known] = stated[known]
+    masks = allowed_after(table, rows[after_rows], sources, is_row, _labels(facts), facts.plan)
     return {"after_rows": after_rows, "after": after, "after_allowed": masks}
 
 

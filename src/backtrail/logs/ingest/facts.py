@@ -144,9 +144,9 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
 
 
 def _described(plan: Plan, spec: LogSpec, warnings: list[str]) -> ActionTable | None:
-    if not plan.action_table or not isinstance(spec.actions, DiscreteActions):
+    if not plan.catalogue.table or not isinstance(spec.actions, DiscreteActions):
         return None
-    table, labels = plan.action_table, spec.actions.labels
+    table, labels = plan.catalogue.table, spec.actions.labels
     lacking = [labels[place] for place in np.flatnonzero(table.places(labels) < 0)]
     where = f"{plan.profile.where}: column {plan.options.action[0]!r}"
     if lacking:

@@ -16,6 +16,7 @@ from backtrail.logs.ingest.frames import frame_batches
 from backtrail.spec import BacktrailError, LogError, LogSpec, OptionError, ReadOptions
 from backtrail.storage import Location, LogFile, distinct, list_files, natural_order
 from backtrail.tables.arrays import untyped_field
+from backtrail.tables.details import content_of
 from backtrail.tables.format import Content, Format, format_named, known_formats
 from backtrail.tables.options import TableOptions
 
@@ -108,8 +109,9 @@ def list_inputs(source: Any, request: Request, memory: int | None = None) -> Lis
         return Listing(inputs)
     if is_location(source):
         return _list_files(source, request)
+    schema = source.schema if isinstance(source, pa.Table) else pa.schema([])
     return Listing(
-        [Input(0, "the table", "table", lambda _: Content(batches=frame_batches(source)))]
+        [Input(0, "the table", "table", lambda _: content_of(frame_batches(source), schema))]
     )
 
 

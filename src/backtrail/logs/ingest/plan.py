@@ -1,13 +1,13 @@
 """Every decision about how to read a log, made once from its profile."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
-from backtrail.episodes import ActionTable, Column
+from backtrail.episodes import Column
 from backtrail.logs.ingest.action_plan import ActionPlan, plan_actions
-from backtrail.logs.ingest.action_table import ActionRows
+from backtrail.logs.ingest.catalogue import Catalogue, plan_catalogue, scan_action_table
 from backtrail.logs.ingest.episode_rows import STEP
 from backtrail.logs.ingest.feature_plan import FeaturePlan, plan_features
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
@@ -15,7 +15,6 @@ from backtrail.logs.ingest.names import fold
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import (
     COST,
-    KINDS,
     NONE,
     ROLES,
     flag,
@@ -44,7 +43,7 @@ class Plan:
     profile: Profile
     features: tuple[FeaturePlan, ...]
     actions: ActionPlan
-    action_table: ActionTable | None
+    catalogue: Catalogue
     expected_labels: tuple[Label, ...]
     """A policy's, in the order in which its masks list them."""
     now: int | None
@@ -154,11 +153,10 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
     if profile.empty:
         more = f" and {len(profile.empty) - 5:,} more" if profile.empty[5:] else ""
         warnings.append(f"Skipped as empty: {', '.join(profile.empty[:5])}{more}.")
-    described = None
-    if request.options.action_table and not only_features:
-        request, described = _scan_actions(request, profile)
+    request, given = (request, None) if only_features else scan_action_table(request, profile)
     options = resolve_roles(request, profile, warnings, only_features)
-    table = None if only_features else _action_table(request, options, profile, described, warnings)
+    key = request.action_name or next(iter(options.action), "action")
+    catalogue = plan_catalogue(request, key, profile, given, warnings)
     features = plan_features(request, options, profile, warnings)
     settings = TableOptions.of(options, strict=False)
     if only_features:
@@ -176,10 +174,10 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
         settings=settings,
         profile=profile,
         features=features,
-        actions=plan_actions(request, options, profile, table.labels if table else ())
+        actions=plan_actions(request, options, profile, catalogue)
         if has_action
         else ActionPlan((), ()),
-        action_table=table,
+        catalogue=catalogue,
         expected_labels=getattr(request.spec.actions, "labels", ()) if request.spec else (),
         now=request.now,
         warnings=tuple(warnings),
@@ -187,33 +185,6 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
     if not only_features:
         _check_needs(plan)
     return plan
-
-
-def _scan_actions(request: Request, profile: Profile) -> tuple[Request, ActionRows]:
-    """Options may name the action table's columns. Those that the log lacks are left to that table."""
-    given = request.options
-    for_table = given.replace(ignore=[x for x in given.ignore if not profile.names.find(x)])
-    source = given.action_table if request.action_table is None else request.action_table
-    rows = ActionRows(source, replace(request, options=for_table))
-    for_log = {
-        option: [x for x in names if profile.names.find(x) or not rows.profile.names.find(x)]
-        for option in ("ignore", *KINDS)
-        if (names := getattr(given, option))
-    }
-    return replace(request, options=given.replace(**for_log)), rows
-
-
-def _action_table(
-    request: Request,
-    options: ReadOptions,
-    profile: Profile,
-    given: ActionRows | None,
-    warnings: list[str],
-) -> ActionTable | None:
-    key, known = request.action_name or options.action[0], request.known_actions
-    if given:
-        return given.table(key, known, warnings)
-    return next(reversed(profile.action_tables.values()), known)
 
 
 def _with_habits(

@@ -8,6 +8,8 @@ from functools import cached_property
 from os.path import dirname
 from typing import Any
 
+import pyarrow as pa
+
 from backtrail.episodes import ActionTable
 from backtrail.logs.ingest.column_profile import ColumnProfile
 from backtrail.logs.ingest.episode_rows import StepLists
@@ -48,6 +50,8 @@ class Profile:
     observation_space: Any = None
     action_tables: dict[int, ActionTable] = field(default_factory=dict)
     """Of the inputs that bring their own."""
+    offers: dict[int, list[pa.Array]] = field(default_factory=dict)
+    is_sparse: bool = False
     once_per: tuple[str, ...] = ()
     repeats_episodes: bool = False
     by_policy: set[int] = field(default_factory=set)
@@ -93,6 +97,7 @@ class Profile:
         total.partitions |= other.partitions
         total.by_policy |= other.by_policy
         total.action_tables |= other.action_tables
+        total.offers |= other.offers
         total.empty += other.empty
         for ours, theirs in zip(total._columns(other.columns), other.columns.values(), strict=True):
             ours.merge(theirs)
@@ -115,11 +120,17 @@ class Profile:
                 self.partitions |= set(input.file.partitions if input.file else ())
             else:
                 self.empty.append(input.name)
-            if content.roles.get(BY_POLICY):
-                self.by_policy.add(input.number)
-            if content.action_table:
-                self.action_tables[input.number] = content.action_table
-            self._take_details(content)
+            self.take_content(input.number, content)
+
+    def take_content(self, source: int, content: Content) -> None:
+        """What a format says of one input, once its batches are used up."""
+        if content.roles.get(BY_POLICY):
+            self.by_policy.add(source)
+        if content.action_table:
+            self.action_tables[source] = content.action_table
+        if content.offers:
+            self.offers[source] = content.offers
+        self._take_details(content)
 
     def _columns(self, names: Collection[str]) -> list[ColumnProfile]:
         """One file's columns. `Age` is another file's `age`, unless its own file has both."""
@@ -151,6 +162,7 @@ class Profile:
         self.shapes.update(other.shapes)
         self.once_per = self.once_per or other.once_per
         self.repeats_episodes |= other.repeats_episodes
+        self.is_sparse |= other.is_sparse
         self.warnings += other.warnings
         for space in ("action_space", "observation_space"):
             if getattr(self, space) is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.episodes import Column
+from backtrail.episodes import Allowed, Column
 from backtrail.logs.ingest.actions import Origins, by_label, label_place
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.roles import UNIFORM
@@ -19,7 +19,7 @@ _ROUNDING = 0.021
 def propensities(
     logged: Column | None,
     action: Column,
-    allowed: Column | None,
+    allowed: Allowed | None,
     origins: Origins,
     actions: Actions,
     plan: Plan,
@@ -52,7 +52,7 @@ def _place_of_label(label: Any, actions: Actions, plan: Plan) -> int:
 
 
 def _stated(
-    text: str, action: Column, allowed: Column | None, actions: Actions, plan: Plan
+    text: str, action: Column, allowed: Allowed | None, actions: Actions, plan: Plan
 ) -> Column:
     """Where only some actions were allowed, those share the whole chance."""
     if not isinstance(actions, DiscreteActions):

@@ -42,7 +42,7 @@ class Survey:
     categories: dict[str, set[str]] = field(default_factory=dict)
     entries: dict[int, EntrySurvey] = field(default_factory=dict)
     combinations: set[tuple[Any, ...]] | None = field(default_factory=set)
-    allowed: set[str] = field(default_factory=set)
+    allowed: set[Any] = field(default_factory=set)
     mask_widths: set[int] = field(default_factory=set)
     sources: set[str] = field(default_factory=set)
     """The files that a store's rows first came from."""
@@ -73,6 +73,9 @@ class Survey:
                 survey.mask_widths |= set(np.unique(list_lengths(lists)).tolist()) - {0}
             else:
                 survey.allowed |= _distinct(lists.flatten()) - {""}
+        if "offer" in names:
+            offers = plan.catalogue.offers.take(pc.unique(table["offer"]))
+            survey.allowed |= _distinct(offers.flatten())
         marks = [name for name in ("has_next", "only") if name in names]
         survey.has_next = "step_type" in names or any(pc.any(table[x]).as_py() for x in marks)
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from backtrail.episodes import Column
 from backtrail.episodes.hashing import Hashes, mix
 from backtrail.logs.ingest.action_plan import Part
+from backtrail.logs.ingest.allowed import allowed_column
 from backtrail.logs.ingest.cells import Cells
 from backtrail.logs.ingest.episode_rows import STEP
 from backtrail.logs.ingest.feature_plan import feature_column
@@ -28,7 +29,6 @@ from backtrail.tables.arrays import (
     spelled,
     to_lists,
     to_numpy,
-    with_lengths,
 )
 from backtrail.tables.format import IDENTITY, KEY_HASH, OBSERVATION_ONLY
 
@@ -96,6 +96,8 @@ def typed_columns(cells: Cells, plan: Plan) -> dict[str, pa.Array]:
     for role in ("allowed", "next_allowed"):
         if plan.columns(role):
             columns[role] = allowed_column(cells, plan, role)
+    if len(plan.catalogue.offers):
+        columns["offer"] = plan.catalogue.offer_column(cells.batch.table, cells.batch.source)
     columns |= {EXTRA + name: _extra(cells, name, plan) for name in plan.columns("extras")}
     columns |= {UNUSED + name: _unused(cells, name) for name in plan.audited}
     if SOURCE in plan.profile.columns:
@@ -122,7 +124,7 @@ def action_columns(cells: Cells, plan: Plan, needed: Column) -> dict[str, pa.Arr
         # Agents may differ in their actions, and so leave all but one entry empty.
         for entry in [] if plan.column("agent") else found:
             cells.require(part.column, entry, "action", needed)
-        entries += found
+        entries += [plan.catalogue.renamed(entry, cells.batch.source) for entry in found]
     if plan.column("agent") and entries:
         cells.require(plan.actions.parts[0].column, entries[0], "action", needed)
     return {f"{ACTION}{place}": entry for place, entry in enumerate(entries)}
@@ -200,26 +202,6 @@ def _is_present(raw: pa.Array) -> pa.Array:
     if is_list(raw.type):
         return pa.array(list_lengths(raw) > 0)
     return pc.invert(raw.is_null(nan_is_null=True))
-
-
-def allowed_column(cells: Cells, plan: Plan, role: str) -> pa.Array:
-    """Lists of flags or of labels as text. A missing list allows every action."""
-    names = plan.columns(role)
-    if names != [getattr(plan.options, role)]:
-        # A dict from label to flag.
-        mask = np.stack([to_numpy(cells.flags(name), False) for name in names], axis=1)
-        labels = pa.array([name.removeprefix(f"{getattr(plan.options, role)}.") for name in names])
-        return with_lengths(labels.take(np.nonzero(mask)[1]), mask.sum(axis=1))
-    lists = cells.raw(names[0])
-    if not is_list(lists.type):
-        text = cells.text(names[0])
-        # A set, as PostgreSQL and Python print one: {a,"b c"}.
-        inner = pc.replace_substring_regex(text, r"""^\{["']?|["']?\}$|["']?(,)\s*["']?""", r"\1")
-        text = pc.if_else(pc.starts_with(text, "{"), inner, text)
-        lists = pc.split_pattern_regex(text, r"\s*[,;|]\s*")
-    entries = lists.flatten()
-    entries = entries.cast(pa.bool_()).fill_null(False) if plan.is_mask(role) else spelled(entries)
-    return with_lengths(entries, list_lengths(lists), lists.is_null())
 
 
 def _extra(cells: Cells, name: str, plan: Plan) -> pa.Array:

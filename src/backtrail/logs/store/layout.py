@@ -4,19 +4,17 @@ Columns are named by role, or as the log names them, and hold labels rather than
 Those that start with two underscores are for us alone.
 """
 
-import base64
-import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
-from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import ValidationError
 
-from backtrail.episodes import ActionTable, Column, End, Episodes
+from backtrail.episodes import Column, End, Episodes
+from backtrail.logs.store.allowed import allowed_slots, stored_allowed
 from backtrail.spec import (
     DiscreteActions,
     Feature,
@@ -25,7 +23,6 @@ from backtrail.spec import (
     LogSpec,
     ReadOptions,
     check_version,
-    spell,
 )
 from backtrail.spec.spaces import Scalar
 from backtrail.tables.arrays import (
@@ -33,12 +30,10 @@ from backtrail.tables.arrays import (
     from_ndarray,
     is_list,
     label_array,
-    list_lengths,
     text_array,
     to_lists,
     to_numpy,
     whole,
-    with_lengths,
 )
 from backtrail.tables.format import IDENTITY, KEY_HASH
 
@@ -90,23 +85,6 @@ class Header(Frozen):
             raise
         except (ValidationError, ValueError, AttributeError, RecursionError):
             raise LogError(f"{name}: the store's description is damaged.") from None
-
-
-def pack_action_table(table: ActionTable) -> str:
-    """As text, for a file's footer."""
-    about, arrays = table.to_arrays()
-    packed = io.BytesIO()
-    np.savez(packed, allow_pickle=False, **arrays)
-    return json.dumps(about | {"arrays": base64.b64encode(packed.getvalue()).decode()})
-
-
-def unpack_action_table(text: bytes, name: str) -> ActionTable:
-    try:
-        about = json.loads(text)
-        with np.load(io.BytesIO(base64.b64decode(about["arrays"]))) as arrays:
-            return ActionTable.from_arrays(about, arrays)
-    except (ValueError, LookupError, TypeError, EOFError, BadZipFile):
-        raise LogError(f"{name}: the store's action table is damaged.") from None
 
 
 def to_table(episodes: Episodes, header: Header, first_row: int = 0) -> tuple[pa.Table, Header]:
@@ -176,7 +154,7 @@ def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str
             yield role, pa.array(values)
     labels = spec.actions.labels if isinstance(spec.actions, DiscreteActions) else ()
     if episodes.allowed is not None:
-        yield "allowed", _allowed(labels, episodes.allowed)
+        yield from allowed_slots("allowed", episodes.allowed, labels)
     for name, values in episodes.extras.items():
         yield EXTRA + name, _lists(values) if values.ndim > 1 else from_ndarray(values)
     yield from ((UNUSED + name, pa.array(values)) for name, values in episodes.unused.items())
@@ -188,13 +166,12 @@ def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str
         for feature in spec.features:
             values = episodes.after.get(feature.name, episodes.features[feature.name][:0])
             yield NEXT + feature.name, feature_array(feature, values).take(after)
-        if episodes.allowed is not None:
-            masks = (
-                episodes.allowed[episodes.after_rows]
-                if episodes.after_allowed is None
-                else episodes.after_allowed
+        if (masks := episodes.after_allowed) is None and episodes.allowed is not None:
+            masks = episodes.allowed.take(episodes.after_rows, axis=0)
+        if masks is not None:
+            yield from (
+                (slot, x.take(after)) for slot, x in allowed_slots("next_allowed", masks, labels)
             )
-            yield "next_allowed", _allowed(labels, masks).take(after)
     elif len(episodes.after_rows):
         raise LogError(
             "These episodes have final observations, but the first ones of the log had none."
@@ -242,13 +219,6 @@ def _actions(episodes: Episodes) -> Iterator[tuple[str, pa.Array]]:
         yield "action", _lists(action) if space.shape or space.size > 1 else pa.array(action[:, 0])
 
 
-def _allowed(labels: Sequence[Any], masks: Column) -> pa.Array:
-    names = pa.array([spell(label) for label in labels], pa.string())
-    return with_lengths(names.take(np.nonzero(masks)[1]), masks.sum(axis=1)).cast(
-        pa.list_(pa.string())
-    )
-
-
 def needed_columns(header: Header) -> list[str]:
     """Those that `from_table` reads."""
     skipped = ("episode", "step", "action")
@@ -274,16 +244,14 @@ def from_table(table: pa.Table, header: Header, features: Sequence[Feature]) -> 
     for slot, convert in (("key", to_numpy), ("agent", text_array), ("__is_start", to_numpy)):
         if slot in columns:
             optional[slot.removeprefix("__")] = convert(columns[slot].take(firsts))
-    labels = pa.array([*map(spell, getattr(header.spec.actions, "labels", ()))], pa.string())
-    if "allowed" in columns:
-        optional["allowed"] = _masks(columns["allowed"], labels)
+    labels = getattr(header.spec.actions, "labels", ())
+    optional["allowed"] = stored_allowed("allowed", columns, labels)
     if header.has_next and len(after := np.flatnonzero(to_numpy(columns["__has_next"]))):
         optional["after_rows"] = after
         optional["after"] = {
             f.name: _values(columns[NEXT + f.name].take(after), f) for f in features
         }
-        if "allowed" in columns:
-            optional["after_allowed"] = _masks(columns["next_allowed"].take(after), labels)
+        optional["after_allowed"] = stored_allowed("next_allowed", columns, labels, after)
 
     def having(start: str) -> dict[str, Any]:
         return {x.removeprefix(start): columns[x] for x in columns if x.startswith(start)}
@@ -321,10 +289,3 @@ def _values(column: pa.Array, feature: Feature) -> Column:
     if feature.kind == "category":
         return to_numpy(pc.index_in(column, pa.array(feature.categories, pa.string())), -1)
     return _array(column.cast(pa.float32()) if feature.kind == "boolean" else column, feature.shape)
-
-
-def _masks(lists: pa.Array, labels: pa.Array) -> Column:
-    masks = np.zeros((len(lists), len(labels)), bool)
-    rows = np.repeat(np.arange(len(lists)), list_lengths(lists))
-    masks[rows, to_numpy(pc.index_in(lists.flatten(), labels))] = True
-    return masks

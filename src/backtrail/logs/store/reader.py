@@ -17,13 +17,20 @@ from backtrail.logs.store.layout import (
     Header,
     from_table,
     needed_columns,
-    unpack_action_table,
 )
 from backtrail.spec import Actions, BacktrailError, ContinuousActions, LogError, LogSpec
 from backtrail.storage import LogFile
+from backtrail.tables.details import unpack_action_table
 from backtrail.tables.parquet import is_parquet, open_parquet
 
-_ALWAYS_OPTIONAL = ("next/", "next_allowed", "__has_next", "trainable", "__is_start")
+_ALWAYS_OPTIONAL = (
+    "next/",
+    "next_allowed",
+    "__next_allowed",
+    "__has_next",
+    "trainable",
+    "__is_start",
+)
 
 
 @dataclass
@@ -104,7 +111,10 @@ def stored_header(file: LogFile) -> bytes | None:
 def stored_action_table(file: LogFile) -> ActionTable | None:
     with open_parquet(file) as parquet:
         packed = (parquet.metadata.metadata or {}).get(ACTION_TABLE)
-    return unpack_action_table(packed, file.name) if packed else None
+    try:
+        return unpack_action_table(packed) if packed else None
+    except pa.ArrowInvalid as error:
+        raise LogError(f"{file.name} is damaged: {error}.") from None
 
 
 def _open(file: LogFile, headers: dict[bytes, Header]) -> _Part:

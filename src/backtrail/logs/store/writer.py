@@ -22,12 +22,12 @@ from backtrail.logs.store.layout import (
     HEADER,
     TOTALS,
     Header,
-    pack_action_table,
     to_table,
 )
 from backtrail.logs.store.reader import Store, stored_header
 from backtrail.spec import BacktrailError, LogError, OptionError, ReadOptions, suggest
 from backtrail.storage import AnyPath, Location, StorageOptions, find_files
+from backtrail.tables.details import pack_action_table
 
 _PART = re.compile(r"part-(\d+)(-\w+)?\.parquet")
 _BLOCKS_PER_PART = 16

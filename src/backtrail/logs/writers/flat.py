@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from backtrail.episodes import Column, Episodes
+from backtrail.episodes import Allowed, AllowedSets, Column, Episodes
 from backtrail.interop.writing import (
     Tally,
     WritableLogs,
@@ -198,9 +198,10 @@ def _actions(episodes: Episodes, name: str) -> Iterator[tuple[str, pa.Array]]:
     yield from columns
 
 
-def _allowed(actions: DiscreteActions, masks: Column) -> pa.Array:
+def _allowed(actions: DiscreteActions, masks: Allowed) -> pa.Array:
     labels = actions.labels
     named = label_array(
         [spell(label) for label in labels] if isinstance(labels[0], tuple) else labels
     )
-    return with_lengths(named.take(np.nonzero(masks)[1]), masks.sum(axis=1))
+    places, lengths = AllowedSets.of_mask(masks).entries()
+    return with_lengths(named.take(places), lengths)

@@ -1,0 +1,147 @@
+"""A log's actions as a whole: one table from all that describe them, and the sets that rows share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from backtrail.episodes import ActionTable, Column
+from backtrail.episodes.history import merge_tables
+from backtrail.logs.ingest.action_table import ActionRows, conformed
+from backtrail.logs.ingest.inputs import Request
+from backtrail.logs.ingest.profile import Profile
+from backtrail.logs.ingest.roles import KINDS
+from backtrail.spec import LogError, ReadOptions, spell
+from backtrail.spec.limits import MAX_LABELS
+from backtrail.tables.arrays import is_list, list_lengths, spelled, whole, with_lengths
+from backtrail.tables.details import with_details
+from backtrail.tables.format import OFFER
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalogue:
+    table: ActionTable | None = None
+    renames: Mapping[int, tuple[pa.Array, pa.Array]] = field(default_factory=dict)
+    """For each input that calls some actions otherwise: its labels, and those of `table`."""
+    offers: pa.Array = field(default_factory=lambda: pa.array([], pa.large_list(pa.string())))
+    """Lists of labels that many rows allow."""
+    first_offers: Mapping[int, int] = field(default_factory=dict)
+    """Where each input's own offers start."""
+    whole_offers: Mapping[int, int] = field(default_factory=dict)
+    """For each input that knows only some of the actions, the offer of all those."""
+
+    def renamed(self, labels: pa.Array, source: int) -> pa.Array:
+        if source not in self.renames:
+            return labels
+        own, common = self.renames[source]
+        return pc.coalesce(common.take(pc.index_in(labels, own)), labels)
+
+    def offer_column(self, rows: pa.Table, source: int) -> pa.Array:
+        own = whole(rows[OFFER]) if OFFER in rows.column_names else pa.nulls(rows.num_rows)
+        offers = pc.add(own.cast(pa.int64()), self.first_offers.get(source, 0))
+        return offers.fill_null(pa.scalar(self.whole_offers.get(source), pa.int64()))
+
+    def applied(self, rows: pa.Table, source: int, options: ReadOptions) -> pa.Table:
+        """One input's raw rows, with the labels and offers of the whole log."""
+        names = rows.column_names
+        for name in {*options.action, options.allowed}.intersection(names) if self.renames else ():
+            column = whole(rows[name])
+            if is_list(column.type):
+                labels = self.renamed(spelled(column.flatten()), source)
+                column = with_lengths(labels, list_lengths(column), column.is_null())
+            else:
+                column = self.renamed(spelled(column), source)
+            rows = rows.set_column(names.index(name), name, column)
+        if not len(self.offers):
+            return rows
+        offers = self.offer_column(rows, source)
+        return rows.drop_columns([OFFER] if OFFER in names else []).append_column(OFFER, offers)
+
+    def marked(self, rows: pa.Table) -> pa.Table:
+        """Raw rows that carry this catalogue, also once they are written to Parquet."""
+        return with_details(rows, action_table=self.table, offers=[x.values for x in self.offers])
+
+
+def scan_action_table(request: Request, profile: Profile) -> tuple[Request, ActionRows | None]:
+    """Options may name the action table's columns. Those that the log lacks are left to that table."""
+    given = request.options
+    if not given.action_table:
+        return request, None
+    for_table = given.replace(ignore=[x for x in given.ignore if not profile.names.find(x)])
+    source = given.action_table if request.action_table is None else request.action_table
+    rows = ActionRows(source, replace(request, options=for_table))
+    for_log = {
+        option: [x for x in names if profile.names.find(x) or not rows.profile.names.find(x)]
+        for option in ("ignore", *KINDS)
+        if (names := getattr(given, option))
+    }
+    return replace(request, options=given.replace(**for_log)), rows
+
+
+def plan_catalogue(
+    request: Request, key: str, profile: Profile, given: ActionRows | None, warnings: list[str]
+) -> Catalogue:
+    """Rows keep the descriptions that their input brings. A table that is given is the newest."""
+    known, brought = request.known_actions, profile.action_tables
+    newest = given.table(key, known, warnings) if given else None
+    if not brought:
+        return _catalogue(newest or known, {}, profile)
+    tables = list(dict.fromkeys(brought.values()))
+    table, rows = merge_tables(tables, lists_all=not profile.is_sparse)
+    is_one = all(len(found) == len(table) for found in rows) and table.ids == table.labels
+    if newest and is_one and set(profile.formats) == {"store"}:
+        # A store of one period is only a quicker copy of its logs, so its table can be replaced.
+        gone = [table.labels[at] for at in np.flatnonzero(newest.places(table.labels) < 0)]
+        table = merge_tables([table.describing(gone), newest])[0] if gone else newest
+        return _catalogue(table, {}, profile)
+    if newest:
+        table, (moved, _) = merge_tables([table, newest])
+        rows = [moved[found] for found in rows]
+    elif known:
+        table = conformed(table, known, profile.where, warnings)
+    _check_size(table, profile)
+    return _catalogue(replace(table, key=key), dict(zip(tables, rows, strict=True)), profile)
+
+
+def _catalogue(
+    table: ActionTable | None, places: Mapping[ActionTable, Column], profile: Profile
+) -> Catalogue:
+    """`places` says where in `table` the rows are of those that the inputs brought."""
+    common = _texts(table) if table and places else pa.array([], pa.string())
+    offers: list[pa.Array] = []
+    renames, whole_offers, first_offers = {}, {}, {}
+    for own, found in places.items():
+        if not (labels := _texts(own)).equals(common.take(found)):
+            renames[own] = labels, common.take(found)
+        if len(np.unique(found)) < len(common):
+            whole_offers[own] = len(offers)
+            offers.append(common.take(found))
+
+    def by_input(values: Mapping[ActionTable, Any]) -> dict[int, Any]:
+        return {at: values[own] for at, own in profile.action_tables.items() if own in values}
+
+    catalogue = Catalogue(
+        table=table, renames=by_input(renames), whole_offers=by_input(whole_offers)
+    )
+    for source, own_offers in profile.offers.items():
+        first_offers[source] = len(offers)
+        offers += [catalogue.renamed(offer, source) for offer in own_offers]
+    if not offers:
+        return catalogue
+    lists = with_lengths(pa.concat_arrays(offers), np.array([len(offer) for offer in offers]))
+    return replace(catalogue, offers=lists, first_offers=first_offers)
+
+
+def _texts(table: ActionTable) -> pa.Array:
+    return pa.array(map(spell, table.labels), pa.string())
+
+
+def _check_size(table: ActionTable, profile: Profile) -> None:
+    if len(table) > MAX_LABELS:
+        raise LogError(
+            f"{profile.where}: the actions have {len(table):,} different descriptions, and the limit "
+            f"is {MAX_LABELS:,}. Read a shorter period, or round the features that change most often."
+        )
