@@ -1,5 +1,9 @@
 """Tables that describe the actions, and logs that allow a few of very many."""
 
+import json
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,7 +12,10 @@ import pytest
 import backtrail as bt
 from backtrail.episodes import AllowedSets
 from backtrail.logs import raw_rows, read_action_table, read_for
+from backtrail.logs.formats.decision_log import read_decisions
+from backtrail.logs.formats.decision_tables import Description, Names, OfferRecorder
 from backtrail.logs.ingest.action_table import columns_of
+from backtrail.serving.decision_log import DecisionLog
 from backtrail.spec import BacktrailWarning, LogError, OptionError, ReadOptions
 from backtrail.tables.details import with_action_table
 from tests.logs.tables.helpers import taken, warned, write
@@ -71,7 +78,10 @@ def test_a_logged_action_that_the_table_lacks_is_named_and_not_listed():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("item,price\n7,1\n8,2\n7.0,3\n", r"items.csv: column 'item', row 3: .* key of row 1\. Keep one"),
+        (
+            "item,price\n7,1\n8,2\n7.0,3\n",
+            r"items.csv: column 'item', row 3: .* key of row 1\. Keep one",
+        ),
         ("item,price\n7,1\n,2\n", "items.csv: column 'item', row 2: an empty cell is no action"),
         ("items,price\n7,1\n", "items.csv: no column 'item'.*Did you mean 'items'"),
         ("item,price\n", "no actions in .*items.csv"),
@@ -153,6 +163,39 @@ def test_each_day_keeps_the_actions_and_descriptions_that_it_had(tmp_path):
         assert table.ids == (7, 8, 9, 10, 8)
         assert table.columns["price"].tolist() == [1.5, 2.5, 3.0, 4.0, 2.0]
         assert described(table.current()) == TOMORROW
+    # A policy knows the rows that it learned from, however their actions are now labelled.
+    assert np.array_equal(logs.load().identity[:3], read().load().identity)
+
+
+def test_served_decisions_keep_the_descriptions_that_they_chose_among(tmp_path):
+    today, tomorrow = (read_action_table(items, "item") for items in (ITEMS, TOMORROW))
+    own = read_action_table({"item": [9, 11], "price": [3, None], "brand": ["b", "d"]}, like=today)
+    names = {name: name for name in Names.model_fields} | {"episode": ["id"], "action": ["item"]}
+    about = Description(version="1", spec=read().spec, names=names, options={}, has_end_flags=False)
+    log, recorder = DecisionLog(tmp_path, False, print), OfferRecorder()
+    policy = log.register(about)
+    with closing(sqlite3.connect(log.path, isolation_level=None)) as database:
+        for table, content in [
+            (None, {"action": 7}),
+            (today, {"action": 8}),
+            (today, {"action": 7, "allowed": ["7", "8"]}),
+            (own, {"action": 11}),
+            (tomorrow, {"action": 8}),
+        ]:
+            offer = table and recorder.record(database, table, served=table is not own)
+            content |= {"features": {"age": 30}, "offer": offer}
+            log.write(policy, [0.5], [json.dumps(content).encode()])
+        assert database.execute("SELECT count(*) FROM actions").fetchone() == (6,)
+    log.close()
+    rows, roles = read_decisions(tmp_path)
+    for logs in (bt.read(tmp_path), bt.read(rows, action=roles["action"], time="time")):
+        assert taken(logs) == [7, "8@1", 7, 11, 8]
+        assert allowed(logs) == [[7, 8, 9], [7, 9, "8@1"], [7, "8@1"], [9, 11], [8, 9, 10]]
+        assert described(logs.action_table.current()) == {
+            "item": [8, 9, 10, 11],
+            "price": [2.5, 3.0, 4.0, None],
+            "brand": ["a", "b", "c", "d"],
+        }
 
 
 def test_the_table_of_a_store_can_be_replaced():
@@ -169,7 +212,9 @@ def test_sets_among_many_labels_stay_sparse_through_a_store(tmp_path, memory):
     log = {"user": np.arange(81) // 3, "item": [x[0] if x else 5 for x in lists], "allowed": lists}
     log |= {"x": range(81), "next_x": range(1, 82), "next_allowed": [[1, 2]] * 81}
     items = {"item": range(1000), "price": np.arange(1000.0)}
-    logs = read(log | {"reward": [0] * 81}, items, episode="user", propensity="uniform", memory=memory)
+    logs = read(
+        log | {"reward": [0] * 81}, items, episode="user", propensity="uniform", memory=memory
+    )
     logs.write(tmp_path / "store")
     for same in (logs, bt.read(tmp_path / "store"), bt.read(tmp_path / "store", minimise=True)):
         episodes = same.load()

@@ -16,7 +16,7 @@ from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import KINDS
 from backtrail.spec import LogError, ReadOptions, spell
 from backtrail.spec.limits import MAX_LABELS
-from backtrail.tables.arrays import is_list, list_lengths, spelled, whole, with_lengths
+from backtrail.tables.arrays import is_list, label_array, list_lengths, spelled, whole, with_lengths
 from backtrail.tables.details import with_details
 from backtrail.tables.format import OFFER
 
@@ -38,6 +38,12 @@ class Catalogue:
             return labels
         own, common = self.renames[source]
         return pc.coalesce(common.take(pc.index_in(labels, own)), labels)
+
+    def ids_of(self, labels: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Labels depend on which periods are read together, so rows are known by ids instead."""
+        if not self.table or labels.type != pa.string():
+            return labels
+        return label_array(self.table.ids).take(pc.index_in(labels, _texts(self.table)))
 
     def offer_column(self, rows: pa.Table, source: int) -> pa.Array:
         own = whole(rows[OFFER]) if OFFER in rows.column_names else pa.nulls(rows.num_rows)

@@ -67,6 +67,10 @@ def content_hashes(table: pa.Table, plan: Plan) -> Hashes:
     """Rows with a clock time are told apart without their reward, which may still be arriving."""
     names = [name for name in table.column_names if name.startswith((FEATURE, ACTION))]
     others = {"agent", "time"} | (set() if plan.has_clock else {"reward"})
+    if plan.profile.action_tables and (first := f"{ACTION}0") in names:
+        table = table.set_column(
+            table.column_names.index(first), first, plan.catalogue.ids_of(table[first])
+        )
     return hash_rows(table, names + sorted(others.intersection(table.column_names)))
 
 
