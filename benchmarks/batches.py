@@ -15,7 +15,6 @@ from benchmarks.harness import Results, hardware, print_table, run_peer
 from benchmarks.rllib_log import write_log
 
 BATCH = 1024
-TARGET = 20
 
 
 def ours(log: Path, seconds: float, hold: str) -> dict[str, float]:
@@ -52,7 +51,7 @@ def main() -> None:
             table.append(
                 [f"{rows:,}", name, f"{one['set_up']:.1f}", f"{rate:,.0f}", f"{rate / peer:.1f}"]
             )
-    print(f"{hardware()}. Target: {TARGET} times RLlib.\n")
+    print(f"{hardware()}.\n")
     print_table(["Rows", "Pipeline", "Set-up (s)", "Rows per second", "Times RLlib"], table)
 
 

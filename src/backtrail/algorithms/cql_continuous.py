@@ -18,6 +18,7 @@ from backtrail.models import Actor
 from backtrail.models.heads import GaussianHead
 from backtrail.models.model import subkey
 from backtrail.replay.batch import Batch, PerRow
+from backtrail.replay.chance import as_normal, uniform
 from backtrail.replay.devices import own_rows
 
 PerDraw = Float[Array, "rows draws"]
@@ -76,15 +77,13 @@ class ContinuousCQL(Algorithm):
         self, state: CQLState, batch: Batch, step: Step, key: PRNGKeyArray
     ) -> tuple[CQLState, Report]:
         old, (rows, size) = state.critic.network, batch.action.shape
-        spread = own_rows(
-            lambda n: jax.random.uniform(key, (n, 4, self.draws, size), minval=-1 + 1e-6), rows
-        ).swapaxes(0, 1)
-        noise = math.sqrt(2) * jax.lax.erf_inv(spread[1:])
+        spread = own_rows(lambda n: uniform(key, (n, 4, self.draws, size)), rows).swapaxes(0, 1)
+        noise = as_normal(spread[1:])
         acting = state.actor.network
         here = acting.latent(batch, old)
         there = acting.next_latent(batch, old) if batch.bootstraps else here
         proposals = [
-            (spread[0], jnp.full((rows, self.draws), -size * math.log(2))),
+            (2 * spread[0] - 1, jnp.full((rows, self.draws), -size * math.log(2))),
             _draw(acting, here, noise[0]),
             _draw(acting, there, noise[1]),
         ]

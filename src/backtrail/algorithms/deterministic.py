@@ -16,6 +16,7 @@ from backtrail.algorithms.optimising import Trained, move_towards, warmed_rate, 
 from backtrail.models import Actor
 from backtrail.models.model import subkey
 from backtrail.replay.batch import Batch, PerRow
+from backtrail.replay.chance import as_normal, uniform
 from backtrail.replay.devices import across_devices, own_rows
 
 ActorLoss = Callable[[Critic, Array, Array], Array]
@@ -82,7 +83,7 @@ def td3_step(
         actor, critic = state.target_actor, state.target_critic
         action = actor.head(actor.next_latent(batch, critic))["mean"]
         rows, size = action.shape
-        noise = settings.target_noise * own_rows(lambda n: jax.random.normal(key, (n, size)), rows)
+        noise = settings.target_noise * as_normal(own_rows(lambda n: uniform(key, (n, size)), rows))
         action = jnp.clip(
             action + jnp.clip(noise, -settings.noise_clip, settings.noise_clip), -1, 1
         )
@@ -95,24 +96,27 @@ def td3_step(
         values = critic.q(
             batch.encode(critic.encoder, subkey(key, 0)), batch.action, subkey(key, 1)
         )
-        errors = jnp.stack([td_error(q, target, batch) for q in values])
-        loss = batch.mean((errors**2).sum(0), batch.has_target)
+        errors = [td_error(q, target, batch) for q in values]
+        loss = batch.mean(sum((error**2 for error in errors), jnp.zeros(())), batch.has_target)
         return loss, Report({"loss": loss, "q": batch.mean(values[0])}, jnp.abs(errors[0]))
 
-    def improve_actor(state: TD3State) -> TD3State:
+    def improve_actor(trained: Trained[ActorNetwork]) -> Trained[ActorNetwork]:
+        # Against the critic from before this step, so that the two can learn side by side.
         critic = state.critic.network
 
         def loss(actor: ActorNetwork) -> tuple[Array, None]:
             action = actor.head(actor.latent(batch, critic, subkey(key, 2)), key=subkey(key, 3))
             return actor_loss(critic, batch.encode(critic.encoder), action["mean"]), None
 
-        actor, _ = state.actor.descend(loss, settings.learning_rate)
-        rate = warmed_rate(settings.target_rate, step)
-        slow_actor = move_towards(state.target_actor, actor.network, rate)
-        return TD3State(
-            actor, state.critic, slow_actor, move_towards(state.target_critic, critic, rate)
-        )
+        return trained.descend(loss, settings.learning_rate)[0]
 
+    is_actors_turn = (step + 1) % settings.delay == 0
     critic, report = state.critic.descend(critic_loss, settings.learning_rate)
-    stepped = TD3State(state.actor, critic, state.target_actor, state.target_critic)
-    return when((step + 1) % settings.delay == 0, improve_actor, stepped), report
+    actor = when(is_actors_turn, improve_actor, state.actor)
+    rate = warmed_rate(settings.target_rate, step)
+    targets = when(
+        is_actors_turn,
+        lambda slow: move_towards(slow, (actor.network, critic.network), rate),
+        (state.target_actor, state.target_critic),
+    )
+    return TD3State(actor, critic, *targets), report

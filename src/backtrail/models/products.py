@@ -1,4 +1,4 @@
-"""A layer's matrix product, with a gradient that is quick when one side of the matrix is narrow."""
+"""A layer's matrix product, with a gradient that is quick on processors."""
 
 import math
 from collections.abc import Callable
@@ -7,18 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_WIDE = 32
 _MOST_UNROLLED = 8
 
 
+@jax.custom_vjp
 def product(
     x: Float[Array, "... inputs"], weight: Float[Array, "inputs outputs"]
 ) -> Float[Array, "... outputs"]:
-    return jnp.matmul(x, weight) if min(weight.shape) >= _WIDE else _narrow_product(x, weight)
-
-
-@jax.custom_vjp
-def _narrow_product(x: Array, weight: Array) -> Array:
     return jnp.matmul(x, weight)
 
 
@@ -37,10 +32,13 @@ def _backward(kept: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
         by_x = jnp.matmul(slope, weight.T)
     rows = math.prod(x.shape[:-1])
     x, slope = x.reshape(rows, inputs), slope.reshape(rows, outputs)
-    # On processors, XLA is slow when it folds a narrow transpose into a product. Barriers stop it.
+    return by_x, _flipped(x) @ slope if inputs <= outputs else _flipped(_flipped(slope) @ x)
+
+
+def _flipped(matrix: Array) -> Array:
+    """Its transpose, between barriers: XLA would fold it into a slower product or loop."""
     apart: Callable[[Array], Array] = jax.lax.optimization_barrier
-    by_weight = apart(x.T) @ slope if inputs <= outputs else apart(apart(slope.T) @ x).T
-    return by_x, by_weight
+    return apart(apart(matrix).T)
 
 
-_narrow_product.defvjp(_forward, _backward)
+product.defvjp(_forward, _backward)

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from backtrail.coding import ACTION, CATEGORIES, IMAGE, NUMBERS, REWARD, Coding
-from backtrail.coding.coding import FIRST_CATEGORY
+from backtrail.coding import ACTION, CATEGORIES, FIRST_CATEGORY, IMAGE, NUMBERS, REWARD, Coding
 from backtrail.episodes import View
 from backtrail.spec import BacktrailError, DiscreteActions, Frozen
 

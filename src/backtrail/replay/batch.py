@@ -99,7 +99,7 @@ def gather_batch(table: Table, layout: BatchLayout, items: Array, weights: Array
         rows = table.items[items]
         inputs = _inputs(table, layout, rows)
         if layout.bootstraps:
-            next_inputs = _inputs(table, layout, table.window_last[rows], ahead=1)
+            next_inputs = _inputs(table, layout, table.at(rows).window_last, ahead=1)
     else:
         start, begin, stop = table.items[items].T[..., None]
         slots = start + jnp.arange(layout.sequence + 1)
@@ -107,20 +107,23 @@ def gather_batch(table: Table, layout: BatchLayout, items: Array, weights: Array
         within, after = _inputs(table, layout, held), _inputs(table, layout, stop - 1, ahead=1)
         inputs = {name: _choose(slots < stop, within[name], after[name]) for name in within}
         rows = held[:, :-1]
-        next_slot = table.window_last[rows] + 1 - start
-        real = _as_rows((slots[:, :-1] >= begin) & (slots[:, :-1] < stop) & table.trainable[rows])
+        next_slot = table.at(rows).window_last + 1 - start
+        real = _as_rows(
+            (slots[:, :-1] >= begin) & (slots[:, :-1] < stop) & table.at(rows).trainable
+        )
         rows, weights = _as_rows(rows), jnp.repeat(weights, layout.sequence)
 
-    end, has_target = table.window_last[rows], table.has_target[rows]
-    following, last = table.following[end], table.last[rows]
+    record = table.at(rows)
+    end, last, has_target = record.window_last, record.last, record.has_target
+    following = table.at(end).following
     if layout.sequence is not None:
         # Past a gap, the next slot is not the state that followed.
         has_target &= (end == last) | (following == end + 1)
     return Batch(
         inputs=inputs,
         action=table.action[rows],
-        reward=table.reward[rows],
-        discount=table.discount[rows],
+        reward=record.reward,
+        discount=record.discount,
         has_target=has_target,
         weight=weights if table.weight is None else weights * table.weight[rows],
         real=real,
@@ -137,13 +140,23 @@ def gather_batch(table: Table, layout: BatchLayout, items: Array, weights: Array
     )
 
 
+class _Following:
+    """The table's `following`, indexed as a column of its own would be."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __getitem__(self, rows: Array) -> Any:
+        return self._table.at(rows).following
+
+
 def _inputs(table: Table, layout: BatchLayout, rows: Array, ahead: int = 0) -> dict[str, Array]:
     """The model's inputs at these rows, or with `ahead=1` at the states after them."""
-    inputs, first, last = {}, table.first[rows], table.last[rows]
+    inputs, first, last = {}, table.at(rows).first, table.at(rows).last
     for name, view in layout.views:
         shifts = tuple(shift + ahead for shift in view.shifts)
         shift = shifts[0] if isinstance(view.shift, int) else shifts
-        following = None if view.column in (ACTION, REWARD) else table.following
+        following = None if view.column in (ACTION, REWARD) else _Following(table)
         inputs[name] = gather(table.columns[view.column], shift, rows, first, last, following)
     return inputs
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.coding import CATEGORIES, IMAGE, NUMBERS, Coding
-from backtrail.coding.coding import FIRST_CATEGORY
+from backtrail.coding import CATEGORIES, FIRST_CATEGORY, IMAGE, NUMBERS, Coding
 from backtrail.episodes import Column, Episodes
 from backtrail.spec import Feature, LogError, warn
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import Field, PositiveInt
 
+from backtrail.replay.chance import random_bits, uniform
 from backtrail.spec import Frozen, OptionError
 
 Items = Int[Array, " size"]
@@ -59,22 +60,13 @@ def check_pure(sampler: Sampler) -> None:
         )
 
 
-def _random_bits(key: PRNGKeyArray, size: int) -> Array:
-    """MurmurHash3's finaliser over a counter. `jax.random` costs a tenth of a small update."""
-    first, second = jax.random.key_data(key)[:2]
-    x = jnp.arange(size, dtype=jnp.uint32) * np.uint32(0x9E3779B9) + first
-    x = ((x ^ (x >> 16)) * np.uint32(0x85EBCA6B)) ^ second
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return jnp.asarray(x ^ (x >> 16))
-
-
 class Uniform(Sampler):
     """Every item is as likely as any other, and drawn with replacement."""
 
     def sample(
         self, state: Any, count: Int[Array, ""], size: int, step: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[Any, Items, Weights]:
-        items = _random_bits(key, size) % jnp.asarray(count, jnp.uint32)
+        items = random_bits(key, size) % jnp.asarray(count, jnp.uint32)
         return state, items.astype(jnp.int32), jnp.ones(size)
 
 
@@ -108,7 +100,7 @@ class Prioritised(Sampler):
         self, state: Any, count: Int[Array, ""], size: int, step: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[Any, Items, Weights]:
         # A fresh draw at each level keeps float32 exact enough for any number of items.
-        draws = (_random_bits(key, size * len(state.levels)) >> 8).reshape(-1, size) / 2.0**24
+        draws = uniform(key, (len(state.levels), size))
         items = jnp.zeros(size, jnp.int32)
         for level, draw in zip(state.levels, draws, strict=True):
             children = jnp.asarray(level)[items]

@@ -25,23 +25,38 @@ class BatchLayout:
     extras: tuple[str, ...] = ()
 
 
+class RowRecord(NamedTuple):
+    """A row's narrow values. A table keeps them side by side, so a row costs one cache miss."""
+
+    first: Any
+    last: Any
+    """The first and the last row of its episode."""
+    following: Any
+    """The place of the next observation, or -1."""
+    window_last: Any
+    """The last row whose reward is part of its target."""
+    has_target: Any
+    trainable: Any
+    reward: Any
+    discount: Any
+
+    def packed(self) -> Column:
+        """One row of 32-bit integers for each; the floats keep their bits."""
+        floats = [column.astype(np.float32).view(np.int32) for column in self[-2:]]
+        return np.stack([*self[:-2], *floats], axis=1, dtype=np.int32)
+
+
 class Table(NamedTuple):
     """Arrays longer than their content, so that logs of about one size share a compilation."""
 
     columns: dict[str, Any]
     extras: dict[str, Any]
-    first: Any
-    last: Any
-    following: Any
+    records: Any
+    """Each row's `RowRecord`, packed."""
     action: Any
     allowed: Any
-    reward: Any
-    discount: Any
-    has_target: Any
-    trainable: Any
     weight: Any
     """Sampling weights over their mean, if the log has any."""
-    window_last: Any
     value_range: Any
     """The least and the greatest value that the rewards can add up to."""
     value_offset: Any
@@ -50,6 +65,14 @@ class Table(NamedTuple):
     """Rows to sample; or for each sequence its first row, its first row with a loss, and its end."""
     valid: Any
     """How many of the items are real."""
+
+    def at(self, rows: Any) -> RowRecord:
+        records = self.records[rows]
+        *places, has_target, trainable, reward, discount = (
+            records[..., field] for field in range(len(RowRecord._fields))
+        )
+        flags, floats = (has_target > 0, trainable > 0), (reward, discount)
+        return RowRecord(*places, *flags, *(bits.view(np.float32) for bits in floats))
 
 
 def build_table(
@@ -89,6 +112,16 @@ def build_table(
     slots = max(slots, episodes.rows + len(episodes.after_rows))
     slots = padded_size(slots) if round_up else slots
     weight = episodes.weight
+    records = RowRecord(
+        first=np.repeat(episodes.first_rows, episodes.lengths),
+        last=np.repeat(episodes.last_rows, episodes.lengths),
+        following=episodes.following,
+        window_last=windows.last_row,
+        has_target=windows.has_target,
+        trainable=trainable,
+        reward=reward,
+        discount=windows.discount,
+    )
 
     def padded(column: Column, dtype: Any = None) -> Column:
         result = np.zeros((slots, *column.shape[1:]), dtype or column.dtype)
@@ -98,17 +131,10 @@ def build_table(
     return Table(
         columns={view.column: padded(coded[view.column]) for _, view in layout.views},
         extras={name: padded(episodes.extras[name], np.float32) for name in layout.extras},
-        first=padded(np.repeat(episodes.first_rows, episodes.lengths), np.int32),
-        last=padded(np.repeat(episodes.last_rows, episodes.lengths), np.int32),
-        following=padded(episodes.following, np.int32),
+        records=padded(records.packed()),
         action=padded(_actions(episodes, coding)),
         allowed=None if allowed is None else padded(allowed),
-        reward=padded(reward, np.float32),
-        discount=padded(windows.discount, np.float32),
-        has_target=padded(windows.has_target),
-        trainable=padded(trainable),
         weight=None if weight is None else padded(weight / weight.mean(), np.float32),
-        window_last=padded(windows.last_row, np.int32),
         value_range=((bounds - coding.value_offset) / coding.reward_scale).astype(np.float32),
         value_offset=np.float32(coding.value_offset / coding.reward_scale),
         items=padded(items, np.int32),

@@ -52,7 +52,9 @@ class Driver:
         try:
             with closing(self._blocks()) as blocks:
                 self._next_block(blocks)
-                self._updates(0)  # Compiles, so that this is not timed.
+                # Both compile here, so that this is not timed.
+                self._updates(0)
+                self._validation.held_out_losses()
                 self._monitor.advance(run.step)
                 if run.step == run.first_step and run.step in self._validation.checks:
                     self._record(self._validation.check()[0])
