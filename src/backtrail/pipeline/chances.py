@@ -1,6 +1,5 @@
 """Rows whose propensities a policy wrote. What the config states of chances never applies to them."""
 
-import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from backtrail.logs.ingest.profile import BY_POLICY
 from backtrail.logs.ingest.roles import UNIFORM
 from backtrail.policy import Policy
 from backtrail.spec import Actions, ReadOptions, spell
-from backtrail.tables.parquet import DETAILS
+from backtrail.tables.details import content_of, with_details
 
 _ROUNDING = 1e-3
 
@@ -22,9 +21,7 @@ def states_chances(options: ReadOptions) -> bool:
 
 
 def marked_by_policy(table: pa.Table) -> pa.Table:
-    details = json.loads((table.schema.metadata or {}).get(DETAILS, "{}"))
-    details["roles"] = details.get("roles", {}) | {BY_POLICY: True}
-    return table.replace_schema_metadata({DETAILS: json.dumps(details)})
+    return with_details(table, roles={**content_of((), table.schema).roles, BY_POLICY: True})
 
 
 def written_by_any(policies: Sequence[Policy], table: pa.Table, roles: ReadOptions) -> bool:

@@ -46,7 +46,8 @@ def profiles(blocks: Iterable[Episodes], period_column: str) -> dict[int, Profil
 
 def _statistics(block: Episodes, rows: Column) -> Iterator[tuple[tuple[str, str], Any]]:
     yield ("reward", ""), Moments.of(block.as_logged(block.reward[rows, None]))
-    if isinstance(actions := block.spec.actions, DiscreteActions):
+    # In a catalogue, new actions are no news.
+    if isinstance(actions := block.spec.actions, DiscreteActions) and not block.action_table:
         yield ("actions", ""), _count(block.action[rows], map(spell, actions.labels))
     for feature in block.spec.features:
         if feature.kind == "category":

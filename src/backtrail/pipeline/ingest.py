@@ -23,6 +23,7 @@ from backtrail.pipeline.steps import StepContext
 from backtrail.pipeline.window import silenced
 from backtrail.spec import LogError, OptionError, ReadOptions
 from backtrail.storage import LogFile
+from backtrail.tables.details import content_of, with_details
 from backtrail.tables.format import known_formats
 
 _SERVED = "the decision log"
@@ -112,7 +113,7 @@ class Ingest:
                 table, times = rows
                 periods = self._periods(name, times)
                 try:
-                    roles = self._checked(file, table)
+                    table, roles = self._checked(file, table)
                 except LogError as error:
                     if periods.min() <= run:
                         raise _with_config_hint(error) from None
@@ -151,11 +152,10 @@ class Ingest:
             try:
                 if given is None or not (rows := self._raw(given)):
                     continue
-                roles = self._checked(rows[0], rows[0])
+                table, roles = self._checked(rows[0], rows[0])
             except LogError as error:
                 raise LogError(f"From the {kind}, {name}: {error}") from None
-            table, times = rows
-            if times is None:
+            if (times := rows[1]) is None:
                 times = np.full(table.num_rows, start.replace(tzinfo=None), "M8[us]")
             inside = self.schedule.periods_of(times) == period
             if not inside.all():
@@ -233,14 +233,20 @@ class Ingest:
             )
         return self.schedule.periods_of(times)
 
-    def _checked(self, source: Any, table: pa.Table) -> ReadOptions:
-        """Read a delivery by itself before it is stored, so that an error names its own row."""
+    def _checked(self, source: Any, table: pa.Table) -> tuple[pa.Table, ReadOptions]:
+        """Read a delivery by itself before it is stored, so that an error names its own row.
+
+        Its rows keep today's action table, since a later one may drop or change their actions.
+        """
         options = sources.fitting(self.options, table.column_names, sources.COLUMN_LISTS)
         with silenced():
-            roles = read(source, **sources.without_outcomes(options).given()).options
+            logs = read(source, **sources.without_outcomes(options).given())
+        roles = logs.options
         sources.check_ends(roles, table.column_names, self.project)
         self.store.roles = {"format": roles.format, "episode": [*roles.episode]}
-        return roles
+        if logs.action_table and not content_of((), table.schema).action_table:
+            table = with_details(table, action_table=logs.action_table)
+        return table, roles
 
 
 def _with_config_hint(error: LogError) -> LogError:

@@ -21,7 +21,9 @@ from backtrail.training.monitor import EVENTS
 
 _MOST_REMEMBERED_EPISODES = 2_000_000
 _MODEL_OPTIONS = {
-    "logs": ("features", "ignore", "categories", "action", "action_kind", "minimise"),
+    "logs": (
+        "features", "ignore", "categories", "action", "action_kind", "action_table", "minimise",
+    ),
     "training": (
         "algorithm", "hidden", "encoder", "frames", "previous_action", "previous_reward", "policy_of",
     ),

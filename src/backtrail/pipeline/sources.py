@@ -35,7 +35,8 @@ def list_sources(project: Path, config: Config) -> tuple[list[LogFile], list[Log
     if config.source.served and is_decision_log(decision_log(project)):
         paths.append(str(decision_log(project)))
     found = {file.path: file for path in paths for file in _files(path, storage)}
-    for path in config.reading(project).rewards:
+    reading = config.reading(project)
+    for path in filter(None, [*reading.rewards, reading.action_table]):
         for file in _files(path, storage):
             found.pop(file.path, None)
     own = (f"{project / RUNS}/", f"{project / 'current'}/", str(project / CONFIG))

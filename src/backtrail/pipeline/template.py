@@ -79,6 +79,9 @@ def config_text(project: Path, logs: Any, given: ReadOptions) -> str:
         )
     if given.rewards:
         values["rewards"] = [_as_seen_from(project, outcomes) for outcomes in given.rewards]
+    if given.action_table:
+        values["action_table"] = _as_seen_from(project, given.action_table)
+    values |= {role: values[role][0] for role in ("episode", "action") if _is_one(values.get(role))}
     lines = [_line("path", path, "a folder, file, glob or URL")]
     for role, (example, comment) in _ROLES.items():
         name = role if role in values else f"# {role}"
@@ -115,6 +118,10 @@ def _guess(logs: Any, given: ReadOptions, today: Any) -> tuple[dict[str, Any], A
     if problem:
         warn(f"The roles under [logs] need your attention: {problem}")
     return roles, today if times is None else times.min().astype("M8[D]")
+
+
+def _is_one(names: Any) -> bool:
+    return isinstance(names, list) and len(names) == 1
 
 
 def _names_in(value: Any) -> list[Any]:
