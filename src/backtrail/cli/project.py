@@ -84,7 +84,10 @@ def promote(
     project: ProjectFolder,
     number: Annotated[
         int | None,
-        typer.Argument(metavar="[RUN]", help="Default: the latest trained. 0: the logger's clone."),
+        typer.Argument(
+            metavar="[RUN]",
+            help="Default: the latest trained. 0: a model of the original logging policy.",
+        ),
     ] = None,
     number_flag: Annotated[int | None, typer.Option("--run", help="The same, as a flag.")] = None,
     as_json: JsonFlag = False,
@@ -117,6 +120,8 @@ def _plan(planned: Mapping[str, Any]) -> list[object]:
 def _show_status(result: Mapping[str, Any], latest: int, with_warnings: bool = False) -> None:
     from backtrail.pipeline.wording import with_range
 
+    has_updates = any(one["global_step"] for one in result["runs"])
+
     def row(one: Mapping[str, Any]) -> list[object]:
         gain = one.get("difference")
         return [
@@ -124,14 +129,15 @@ def _show_status(result: Mapping[str, Any], latest: int, with_warnings: bool = F
             one["period"][0][:16].replace("T", " "),
             one["state"],
             f"{one['rows']:,}",
-            f"{one['global_step']:,}",
+            *([f"{one['global_step']:,}"] if has_updates else []),
             one["verdict"] or "",
-            with_range(gain) if gain else "",
+            with_range(gain) if gain and gain["estimate"] else "",
             "rolled back" if one["rolled_back"] else "yes" if one["promoted"] else "no",
         ]
 
     if runs := result["runs"]:
-        header = ["run", "from (UTC)", "state", "rows", "step", "verdict", "gain", "promoted"]
+        updates = ["updates"] if has_updates else []
+        header = ["run", "from (UTC)", "state", "rows", *updates, "verdict", "gain", "promoted"]
         show_table(header, map(row, runs[-latest:]))
         show(f"\nRun {runs[-1]['id']}: {runs[-1]['reason'] or 'It has not finished.'}")
         for finding in runs[-1]["warnings"] if with_warnings else ():

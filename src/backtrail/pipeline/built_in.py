@@ -78,7 +78,7 @@ class BuiltInSteps:
             with window.silenced():
                 clone = learning.clone(logs, self.config.training, workspace, self.objects)
         except BacktrailError as error:
-            return [f"The logging policy could not be cloned, for the watch to go by: {error}"]
+            return [f"No model of the logging policy could be fitted to compare with: {error}"]
         if (folder := policy_folder(self.project, CLONE)).exists():
             discard(folder)
         clone.replace(read_options=policy.read_options).save(folder)

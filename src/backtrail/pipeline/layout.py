@@ -26,7 +26,9 @@ class ProjectError(BacktrailError):
 def name_of_run(run: int | None) -> str:
     if run is None:
         return "the logging policy"
-    return "the clone of the first logging policy" if run == CLONE else f"the policy of run {run}"
+    return (
+        "the model of the original logging policy" if run == CLONE else f"the policy of run {run}"
+    )
 
 
 def run_folder(project: Path, run: int) -> Path:

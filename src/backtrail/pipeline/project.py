@@ -191,7 +191,8 @@ class Project:
         """Make a run's policy live, whatever the evidence.
 
         Args:
-            run: Its number. 0 is the clone of the logging policy. Default: the latest trained.
+            run: Its number. 0 is a model of the original logging policy.
+                Default: the latest trained.
         """
         self._standing()  # If the answer cannot be given, nothing is switched.
         import_for_loading(self.path)

@@ -94,11 +94,12 @@ def of_outlook(outlook: Mapping[str, Any]) -> str:
     if not more:
         return text
     saved = outlook["days"] - (more["days"] or outlook["days"])
-    saving = f"would save about {_days(saved, '')}" if saved > 0 else "would save no time"
+    if saved <= 0:
+        return f"{text} More exploration would not shorten that."
     cost = f"about {number(more['cost'])}, in the gain's unit" if more["cost"] > 0 else "nothing"
     return (
         f"{text} More exploration, with a further {percent(more['share'])} of decisions made at "
-        f"random, {saving} and cost {cost}."
+        f"random, would save about {_days(saved, '')} and cost {cost}."
     )
 
 
