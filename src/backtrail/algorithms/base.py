@@ -22,9 +22,11 @@ class Task:
     """What the networks must fit: the encoder over this log's inputs, and its actions."""
 
     encoder: EncoderConfig
+    """The config of the encoder, already sized for the log's columns."""
     layers: Layers
     """The hidden layers of each head."""
     actions: Actions
+    """The log's action space."""
     shared: bool = False
     """Whether actor and critic use one encoder."""
     value_spread: float = 1.0
@@ -32,6 +34,8 @@ class Task:
 
 
 class Report(NamedTuple):
+    """What one update says about itself."""
+
     metrics: Mapping[str, Float[Array, ""]]
     """`loss` and any others."""
     errors: Float[Array, " rows"]
@@ -55,15 +59,32 @@ class Algorithm(Frozen):
     """The fewest updates after which its held-out `loss` may end a run. None for never."""
 
     learning_rate: float = Field(1e-3, gt=0)
+    """The size of the optimiser's steps."""
 
     def init(self, task: Task, seed: int) -> Any:
-        """Networks, targets and optimiser state, as one tree. That tree is the checkpoint."""
+        """Networks, targets and optimiser state, as one tree. That tree is the checkpoint.
+
+        Args:
+            task: The encoder, hidden layers and actions to build for.
+            seed: Fixes the first weights.
+        """
         raise NotImplementedError
 
     def update(self, state: Any, batch: Batch, step: Step, key: PRNGKeyArray) -> tuple[Any, Report]:
+        """Learn from one batch, and give the new state and a report.
+
+        It is compiled, so it must be a pure function of its arguments.
+
+        Args:
+            state: What `init` or the last update gave.
+            batch: The sampled rows.
+            step: The number of updates that this state has had.
+            key: This update's own JAX random key.
+        """
         raise NotImplementedError
 
     def actor(self, state: Any) -> Actor:
+        """The network within `state` that acts. A moving average of it becomes the policy."""
         raise NotImplementedError
 
     def split_traced(self) -> tuple[Self, dict[str, float]]:

@@ -21,6 +21,7 @@ class BCQ(QLearning):
     threshold: float = Field(0.3, ge=0, le=1)
     """The least chance of an action, relative to the clone's favourite. 0 is DQN, and 1 is cloning."""
     logit_penalty: float = Field(0.01, ge=0)
+    """The weight of a penalty on the clone's squared logits, which keeps it from certainty."""
 
     def init(self, task: Task, seed: int) -> QState:
         return q_state(self, task, seed, threshold=self.threshold)

@@ -61,6 +61,7 @@ class ContinuousCQL(Algorithm):
     traced: ClassVar = ("learning_rate", "target_rate", "conservatism")
 
     target_rate: float = Field(0.01, gt=0, le=1)
+    """The share of the way that the target network moves at each update."""
     conservatism: float = Field(0.3, ge=0)
     """Per unit of the values' spread, since the errors that it guards against grow with that."""
     cloning_updates: NonNegativeInt = 2000

@@ -38,12 +38,15 @@ class Deterministic(Algorithm):
     traced: ClassVar[tuple[str, ...]] = ("learning_rate", "target_rate", "target_noise")
 
     target_rate: float = Field(0.02, gt=0, le=1)
-    """Targets move only when the actor does."""
+    """The share of the way that the target networks move at each update of the actor."""
     target_noise: float = Field(0.2, ge=0)
+    """The deviation of the noise added to the next action, on a scale of -1..1."""
     noise_clip: float = Field(0.5, ge=0)
+    """The largest size of that noise."""
     delay: PositiveInt = 2
     """Updates of the critics for each of the actor."""
     critics: int = Field(2, ge=1, le=10)
+    """The number of critics. Targets take the lowest of their values."""
     critic_layer_norm: bool = False
     """Layer norm in the critics alone, which bounds their values of unlogged actions."""
 

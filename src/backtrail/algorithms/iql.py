@@ -42,11 +42,15 @@ class IQL(Algorithm):
     traced: ClassVar = ("learning_rate", "target_rate", "expectile", "temperature")
 
     target_rate: float = Field(0.01, gt=0, le=1)
+    """The share of the way that the target network moves at each update."""
     expectile: float = Field(0.7, gt=0, lt=1)
+    """0.5 values a state as the logger plays it; nearer 1, by its best logged actions."""
     temperature: float = Field(2.0, ge=0)
     """Multiplies the advantage, which is in units of the reward's spread. 0 is cloning."""
     smallest_weight: float = Field(0.1, ge=0, le=1)
+    """The least weight that a logged action gets in cloning."""
     largest_weight: float = Field(20.0, ge=1)
+    """The greatest weight that a logged action gets in cloning."""
 
     def init(self, task: Task, seed: int) -> IQLState:
         actor, critic = actor_and_critic(task, seed, q_heads=2, v_head=True)

@@ -33,9 +33,11 @@ class MARWIL(Algorithm):
     traced: ClassVar = ("learning_rate", "beta")
 
     beta: float = Field(2.0, ge=0)
-    """0 is cloning."""
+    """How strongly actions that turned out well are preferred. 0 is cloning."""
     smallest_weight: float = Field(0.1, ge=0, le=1)
+    """The least weight that a logged action gets in cloning."""
     largest_weight: float = Field(100.0, ge=1)
+    """The greatest weight that a logged action gets in cloning."""
 
     def init(self, task: Task, seed: int) -> MARWILState:
         actor, critic = actor_and_critic(task, seed, q_heads=0, v_head=True)

@@ -27,7 +27,12 @@ from backtrail.spec import CompositeActions, DiscreteActions
 
 
 def acting_head(task: Task, **settings: Any) -> ScoreHeadConfig | GaussianHeadConfig:
-    """The head that fits the task's actions."""
+    """The config of the head that fits a task's actions: scores for labels, or else a Gaussian.
+
+    Args:
+        task: Gives the actions, the latent's size and the hidden layers.
+        **settings: Further fields of that config.
+    """
     actions, shape = task.actions, {"latent": task.encoder.latent, "layers": task.layers}
     if isinstance(actions, DiscreteActions):
         return ScoreHeadConfig.parse(shape | {"size": actions.size} | settings)

@@ -32,11 +32,13 @@ class Optimiser(Frozen):
     """The keys of `--set` that say how gradients become steps, for any algorithm."""
 
     optimiser: Literal["adam", "adamw", "lion", "rmsprop", "sgd"] = "adam"
+    """The rule that turns gradients into steps. `sgd` has a momentum of 0.9."""
     weight_decay: float | None = Field(None, ge=0)
     """Decoupled from the gradient. By default 0.01 for `adamw`, and otherwise none."""
     clip_norm: float | None = Field(None, gt=0)
     """The greatest length of one network's gradient."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """How the learning rate falls to 0 over the run, if it does."""
     warm_up: NonNegativeInt = 0
     """Updates over which the learning rate first rises from 0."""
 
@@ -76,11 +78,19 @@ class Trained(eqx.Module, Generic[Network]):
     """A network with the state of its optimiser. Training swaps in the one that the user set."""
 
     network: Network
+    """The weights as they are now."""
     moments: Any
+    """The optimiser's state."""
     optimiser: Optimiser = eqx.field(static=True, default=_ADAM)
 
     @classmethod
     def of(cls, network: Network, optimiser: Optimiser = _ADAM) -> "Trained[Network]":
+        """A network that has not been trained yet.
+
+        Args:
+            network: Any tree of arrays, such as a built model.
+            optimiser: Leave it out: training puts in the user's.
+        """
         # Making the zeros in NumPy compiles nothing.
         weights = eqx.filter(network, eqx.is_inexact_array)
         shapes = jax.eval_shape(_DIRECTIONS[optimiser.optimiser].init, weights)
@@ -90,7 +100,12 @@ class Trained(eqx.Module, Generic[Network]):
     def descend(
         self, loss: Callable[[Network], tuple[Array, Extra]], learning_rate: Any
     ) -> tuple["Trained[Network]", Extra]:
-        """One step down a loss, which returns its value and anything else worth keeping."""
+        """Take one gradient step. Gives the new `Trained`, and the loss's second result.
+
+        Args:
+            loss: A function from the network to a pair: the loss, and anything worth keeping.
+            learning_rate: The size of the step.
+        """
         gradients, extra = eqx.filter_grad(loss, has_aux=True)(self.network)
         directions, moments = self.optimiser.directions(
             across_devices(gradients), self.moments, self.network

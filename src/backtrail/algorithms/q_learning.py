@@ -33,10 +33,13 @@ class QLearning(Algorithm):
     traced: ClassVar[tuple[str, ...]] = ("learning_rate", "target_rate")
 
     target_rate: float = Field(0.01, gt=0, le=1)
+    """The share of the way that the target network moves at each update."""
     target_every: PositiveInt | None = None
     """Copy the target network this often, instead of moving it a little at every update."""
     double: bool = True
+    """Choose the next action with one network and value it with the other (Double DQN)."""
     duelling: bool = False
+    """Learn a state's value and each action's advantage apart (a duelling network)."""
 
     def actor(self, state: QState) -> Actor:
         return state.q.network

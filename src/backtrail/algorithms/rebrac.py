@@ -31,11 +31,14 @@ class ReBRAC(Deterministic):
     traced: ClassVar = (*Deterministic.traced, "actor_penalty", "critic_penalty")
 
     actor_penalty: float = Field(0.1, ge=0)
+    """The weight of the actor's squared distance from the logged action."""
     critic_penalty: float = Field(0.01, ge=0)
+    """The weight of the next action's squared distance from the logged one, in the target."""
     critic_layer_norm: bool = True
     centred: bool = True
+    """Scale values by their size around the log's usual value. The paper's way is `false`."""
     temperature: float = Field(0.0, ge=0)
-    """Multiplies the logged action's advantage, which is in units of the batch's spread."""
+    """Clone better logged actions more, by exp(temperature * standardised advantage)."""
 
     def init(self, task: Task, seed: int) -> TD3State:
         return td3_state(self, task, seed)

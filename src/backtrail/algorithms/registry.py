@@ -31,13 +31,21 @@ _DESCRIPTIONS = {
 
 
 def register_algorithm(algorithm: _Class) -> _Class:
-    """Make a class known by its `name`, wherever an algorithm is named."""
+    """Make a class known by its `name`, wherever an algorithm is named.
+
+    Args:
+        algorithm: A subclass of `Algorithm`. It is returned, so this works as a decorator.
+    """
     _ALGORITHMS.append(algorithm)
     return algorithm
 
 
 def suitable(actions: Actions) -> list[str]:
-    """The names of the algorithms that can learn these actions."""
+    """The names of the algorithms that can learn these actions.
+
+    Args:
+        actions: An action space, such as `logs.spec.actions`.
+    """
     return list(dict.fromkeys(a.name for a in _ALGORITHMS if actions.kind in a.action_kinds))
 
 

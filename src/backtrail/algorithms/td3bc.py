@@ -24,7 +24,9 @@ class TD3BC(Deterministic):
     alpha: float = Field(2.5, ge=0)
     """The weight of the value. 0 is cloning."""
     cloning: float = Field(1.0, ge=0)
+    """The weight of the squared distance from the logged action."""
     centred: bool = True
+    """Scale values by their size around the log's usual value. The paper's way is `false`."""
 
     def init(self, task: Task, seed: int) -> TD3State:
         return td3_state(self, task, seed)

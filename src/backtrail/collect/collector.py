@@ -30,16 +30,33 @@ _VACANT = np.iinfo(np.int64).min
 
 
 class Collector:
-    """Takes steps in; gives out inputs for acting, trajectories and training batches.
+    """Gathers the live steps of many agents, for acting, postprocessing and training.
 
-    `start` returns a handle for each agent, which the other calls take. With one handle, values
-    are one step's; with an array of handles, values have one row per handle. An observation is
-    an array (the column `obs`) or a dict of columns.
+    `start` returns a handle for each agent, which the other calls take. With one handle, values are
+    one step's; with an array of handles, values have one row per handle. An observation is an array
+    (the column `obs`) or a dict of columns.
 
-    `views` name further columns, such as `{"frames": View("obs", (-3, -2, -1, 0))}`. `spec`
-    gives the shape of columns that a view reads before they are written: a `LogSpec`, or a dict
-    from column to a Gymnasium space or `(shape, dtype)`. `initial_state` is one agent's recurrent
-    state at its start. With `keep=False`, steps are forgotten once no view needs them.
+    Args:
+        views: Further columns from other steps, such as `{"frames": View("obs", (-2, -1, 0))}`.
+        spec: The shapes of columns that a view reads before they are written: a `LogSpec`, or a
+            dict from column to a Gymnasium space or `(shape, dtype)`.
+        initial_state: One agent's recurrent state at its start, by name.
+        chunk_length: The most steps in one sequence of a training batch.
+        slots: The number of sequences that there is room for at first. It grows as needed.
+        time_major: Put time before sequences in a training batch's axes.
+        keep: If false, steps are forgotten once no view needs them, as when only acting.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        collector = bt.Collector()
+        agent = collector.start([0.0, 1.0], episode="first")
+        collector.step(
+            agent, action=1, reward=0.5, observation=[1.0, 1.0], terminated=True, truncated=False
+        )
+        print(collector.batch().logs())
+        ```
     """
 
     def __init__(
@@ -82,7 +99,15 @@ class Collector:
         return self._chunks.buffers.nbytes
 
     def start(self, observation: Any, *, episode: Any, agent: Any = 0, environment: Any = 0) -> Any:
-        """Begin with first observations. If any id is a list or array, it begins that many agents."""
+        """Begin an agent's episode, and give its handle. Lists or arrays of ids begin many at
+        once.
+
+        Args:
+            observation: What the agent sees first.
+            episode: The episode's id.
+            agent: The agent's id within the episode.
+            environment: The number of the environment, where several run side by side.
+        """
         ids, single = as_ids(environment, episode, agent)
         keys = list(zip(*(column.tolist() for column in ids), strict=True))
         columns = self._observation(observation, None if single else len(keys))
@@ -107,7 +132,13 @@ class Collector:
         return int(handles[0]) if single else handles
 
     def handle(self, *, episode: Hashable, agent: Hashable = 0, environment: int = 0) -> int:
-        """The handle of a running agent."""
+        """The handle of a running agent.
+
+        Args:
+            episode: The episode's id, as given to `start`.
+            agent: The agent's id.
+            environment: The number of the environment.
+        """
         if (environment, episode, agent) not in self._handles:
             raise LogError(f"Agent {agent!r} of episode {episode!r} is not running.")
         return self._handles[environment, episode, agent]
@@ -124,7 +155,18 @@ class Collector:
         state: Mapping[str, ArrayLike] | None = None,
         **extras: ArrayLike,
     ) -> None:
-        """Add a whole step: `act`, `reward` and `observe` at once. Each extra becomes a column."""
+        """Add a whole step: `act`, `reward` and `observe` at once.
+
+        Args:
+            handles: The agents, from `start`.
+            action: What each agent did.
+            reward: What it earned.
+            observation: What it saw next.
+            terminated: Whether its episode reached a true end.
+            truncated: Whether its episode was cut off, as by a time limit.
+            state: Its recurrent state after acting, with the entries of `initial_state`.
+            **extras: Further columns, such as `propensity`.
+        """
         slots, count = self._running(handles, acted=False)
         outputs = self._outputs(action, state, extras, count)
         rewards = per_agent("reward", reward, len(slots), np.float64)
@@ -141,13 +183,25 @@ class Collector:
         state: Mapping[str, ArrayLike] | None = None,
         **extras: ArrayLike,
     ) -> None:
-        """Begin a step whose outcome comes later, as when agents take turns."""
+        """Begin a step whose outcome comes later, as when agents take turns.
+
+        Args:
+            handles: The agents, from `start`.
+            action: What each agent did.
+            state: Its recurrent state after acting, with the entries of `initial_state`.
+            **extras: Further columns, such as `propensity`.
+        """
         slots, count = self._running(handles, acted=False)
         self._act(slots, self._outputs(action, state, extras, count))
         self._chunks.acted[slots] = True
 
     def reward(self, handles: ArrayLike, reward: ArrayLike) -> None:
-        """Add to the reward of each agent's last action, or of its first if it has yet to act."""
+        """Add to the reward of each agent's last action, or of its first if it has yet to act.
+
+        Args:
+            handles: The agents, from `start`.
+            reward: One number for each, or one for all.
+        """
         chunks, (slots, _) = self._chunks, self._running(handles)
         rewards = per_agent("reward", reward, len(slots), np.float64)
         completed = ~chunks.acted[slots] & (chunks.first_step[slots] + chunks.filled[slots] > 0)
@@ -162,19 +216,34 @@ class Collector:
     def observe(
         self, handles: ArrayLike, observation: Any, *, terminated: Any = None, truncated: Any = None
     ) -> None:
-        """Complete the step that `act` began."""
+        """Complete the step that `act` began.
+
+        Args:
+            handles: The agents, from `start`.
+            observation: What each agent saw next.
+            terminated: Whether its episode reached a true end.
+            truncated: Whether its episode was cut off, as by a time limit.
+        """
         slots, count = self._running(handles, acted=True)
         outcome = self._outcome(observation, terminated, truncated, count)
         self._chunks.acted[slots] = False
         self._observe(slots, self._chunks.current(slots), *outcome)
 
     def leave(self, handles: ArrayLike) -> None:
-        """Take agents out in mid-episode. Their episodes stay open."""
+        """Take agents out in mid-episode. Their episodes stay open.
+
+        Args:
+            handles: The agents, from `start`.
+        """
         slots, _ = self._running(handles, acted=False if self._keep else None)
         self._finish(slots, np.full(len(slots), End.OPEN))
 
     def inputs(self, handles: ArrayLike | None = None) -> Inputs:
-        """The next forward pass, for these agents or for all that are waiting to act."""
+        """The observations, views and states that a policy needs for its next decisions.
+
+        Args:
+            handles: The agents. By default, all that are waiting to act.
+        """
         if handles is None:
             slots = self._slot_of[self._seats.taken]
             slots = slots[~self._chunks.acted[slots]]
@@ -183,7 +252,11 @@ class Collector:
         return inputs_of(self._chunks, slots, self._input_views, self._initial)
 
     def trajectories(self, episode: Hashable | None = None) -> list[Trajectory]:
-        """Each agent's steps that have not been handed out yet, of one episode or of all."""
+        """Each agent's steps that have not been handed out yet, for postprocessing.
+
+        Args:
+            episode: The id of one episode. By default, all.
+        """
         chunks = self._chunks
         slots = chunks.in_use()
         if episode is not None:

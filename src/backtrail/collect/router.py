@@ -17,8 +17,11 @@ from backtrail.spec import OptionError, suggest
 class Router:
     """Takes steps as a `Collector` does, and gives out one result per policy.
 
-    `policy_of` maps an agent to the name of its collector, as a dict or a function. The agents of
-    one call may belong to different policies.
+    The agents of one call may belong to different policies.
+
+    Args:
+        collectors: One for each policy, by its name.
+        policy_of: A dict or a function from an agent's id to its policy's name.
     """
 
     def __init__(
@@ -39,6 +42,14 @@ class Router:
         return sum(collector.steps for collector in self.collectors.values())
 
     def start(self, observation: Any, *, episode: Any, agent: Any = 0, environment: Any = 0) -> Any:
+        """Begin agents' episodes in their policies' collectors, and give their handles.
+
+        Args:
+            observation: What each agent sees first.
+            episode: The episode's id, or one for each agent.
+            agent: The agent's id, or several.
+            environment: The number of the environment.
+        """
         (environments, episodes, agents), single = as_ids(environment, episode, agent)
         numbers = np.array([self._number(one) for one in agents.tolist()], np.int64)
         if single:
@@ -60,28 +71,66 @@ class Router:
         return handles
 
     def handle(self, *, episode: Hashable, agent: Hashable = 0, environment: int = 0) -> int:
+        """The handle of a running agent.
+
+        Args:
+            episode: The episode's id, as given to `start`.
+            agent: The agent's id.
+            environment: The number of the environment.
+        """
         number = self._number(agent)
         collector = self.collectors[self._names[number]]
         own = collector.handle(episode=episode, agent=agent, environment=environment)
         return int(self._shared(own, number))
 
     def step(self, handles: ArrayLike, **values: Any) -> None:
+        """Add a whole step.
+
+        Args:
+            handles: The agents, from `start`.
+            **values: Those of `Collector.step`.
+        """
         for collector, own, part in self._split(handles, values):
             collector.step(own, **part)
 
     def act(self, handles: ArrayLike, action: Any, **values: Any) -> None:
+        """Begin a step whose outcome comes later.
+
+        Args:
+            handles: The agents, from `start`.
+            action: What each agent did.
+            **values: The others of `Collector.act`.
+        """
         for collector, own, part in self._split(handles, {"action": action, **values}):
             collector.act(own, **part)
 
     def reward(self, handles: ArrayLike, reward: ArrayLike) -> None:
+        """Add to the reward of each agent's last action.
+
+        Args:
+            handles: The agents, from `start`.
+            reward: One number for each, or one for all.
+        """
         for collector, own, part in self._split(handles, {"reward": reward}):
             collector.reward(own, **part)
 
     def observe(self, handles: ArrayLike, observation: Any, **flags: Any) -> None:
+        """Complete the step that `act` began.
+
+        Args:
+            handles: The agents, from `start`.
+            observation: What each agent saw next.
+            **flags: `terminated` and `truncated`.
+        """
         for collector, own, part in self._split(handles, {"observation": observation, **flags}):
             collector.observe(own, **part)
 
     def leave(self, handles: ArrayLike) -> None:
+        """Take agents out in mid-episode. Their episodes stay open.
+
+        Args:
+            handles: The agents, from `start`.
+        """
         for collector, own, _ in self._split(handles, {}):
             collector.leave(own)
 
@@ -94,7 +143,11 @@ class Router:
         return found
 
     def trajectories(self, episode: Hashable | None = None) -> dict[str, list[Trajectory]]:
-        """By policy. Each trajectory's `others` include the agents of other policies."""
+        """By policy. Each trajectory's `others` include the agents of other policies.
+
+        Args:
+            episode: The id of one episode. By default, all.
+        """
         found = {name: own.trajectories(episode) for name, own in self.collectors.items()}
         introduce(trajectory for own in found.values() for trajectory in own)
         return found

@@ -30,6 +30,7 @@ class EncoderConfig(ModelConfig):
     """
 
     kind: str
+    """The name that `--encoder` and saved policies know this class by."""
     inputs: ModelSpec = ModelSpec()
     """Training fills in the sizes, and keeps the views that are asked for here."""
 
@@ -48,13 +49,23 @@ class EncoderConfig(ModelConfig):
 
     @property
     def views(self) -> Mapping[str, View]:
+        """The column and the steps that each input is taken from."""
         return self.inputs.views
 
     def reading(self, inputs: ModelSpec) -> Self:
-        """This encoder over other inputs."""
+        """This encoder over other inputs.
+
+        Args:
+            inputs: Their sizes and views.
+        """
         return self.model_copy(update={"inputs": inputs})
 
     def build_jax(self, key: Any) -> Any:
+        """Make the `Encoder`. A config of your own defines this.
+
+        Args:
+            key: A JAX random key for the first weights.
+        """
         raise OptionError(f"The encoder {self.kind!r} has no build for JAX; define build_jax.")
 
 
@@ -63,7 +74,11 @@ _Config = TypeVar("_Config", bound=EncoderConfig)
 
 
 def register_encoder(config: type[_Config]) -> type[_Config]:
-    """Make a class known by its `kind`, to `--encoder` and to policies that are loaded."""
+    """Make a class known by its `kind`, to `--encoder` and to policies that are loaded.
+
+    Args:
+        config: A subclass of `EncoderConfig`. It is returned, so this works as a decorator.
+    """
     kind = config.model_fields["kind"].default
     if not isinstance(kind, str):
         raise OptionError(f"{config.__name__} needs a name of its own: kind: str = 'NAME'.")
@@ -91,6 +106,7 @@ class EmbeddingConfig(EncoderConfig):
 
     kind: Literal["embedding"] = "embedding"
     size: PositiveInt = 8
+    """The length of each vector."""
 
     @property
     def latent(self) -> int:
@@ -119,6 +135,7 @@ class CNNConfig(EncoderConfig):
     )
     """Channels, kernel and stride. A kernel shrinks to fit a smaller image."""
     size: PositiveInt = 64
+    """The size of the output."""
     channels: Literal["auto", "first", "last"] = "auto"
     """With `auto`, two equal neighbouring axes are height and width; or else the shorter end is
     the channels."""
@@ -193,10 +210,12 @@ class CombinerConfig(EncoderConfig):
 
     kind: Literal["combiner"] = "combiner"
     embedding: PositiveInt = 8
+    """The length of each category's vector."""
     cnn: CNNConfig = CNNConfig()
 
     @property
     def parts(self) -> tuple[EncoderConfig, ...]:
+        """The configs of the encoders of the categories and of each image."""
         embedding = EmbeddingConfig(inputs=self.inputs, size=self.embedding)
         images = (
             self.cnn.replace(inputs=self.inputs, image=name) for name, _ in self.inputs.images
@@ -215,6 +234,7 @@ class _Wrapping(EncoderConfig):
     """An encoder that begins with a stateless one."""
 
     tokenizer: AnyEncoder
+    """The stateless encoder that each step's inputs pass through first."""
 
     @field_validator("tokenizer")
     @classmethod
@@ -236,6 +256,7 @@ class MLPConfig(_Wrapping):
     kind: Literal["mlp"] = "mlp"
     tokenizer: AnyEncoder = CombinerConfig()
     layers: Layers = Layers()
+    """The hidden layers. The last one is the output."""
 
     @property
     def latent(self) -> int:
@@ -247,6 +268,7 @@ class RecurrentConfig(_Wrapping):
 
     tokenizer: AnyEncoder = MLPConfig(layers=Layers(hidden=(64,)))
     size: PositiveInt = 64
+    """The size of the output, and of each part of the state."""
 
     @property
     def latent(self) -> int:
@@ -255,6 +277,8 @@ class RecurrentConfig(_Wrapping):
 
 @register_encoder
 class GRUConfig(RecurrentConfig):
+    """A gated recurrent unit over the episode so far."""
+
     kind: Literal["gru"] = "gru"
 
     @property
@@ -264,6 +288,8 @@ class GRUConfig(RecurrentConfig):
 
 @register_encoder
 class LSTMConfig(RecurrentConfig):
+    """A long short-term memory over the episode so far."""
+
     kind: Literal["lstm"] = "lstm"
 
     @property
@@ -281,7 +307,9 @@ class TransformerConfig(RecurrentConfig):
 
     kind: Literal["transformer"] = "transformer"
     blocks: PositiveInt = 2
+    """The number of attention blocks."""
     heads: PositiveInt = 4
+    """The attention heads of each block. They must divide `size`."""
     context: PositiveInt = 64
     """`--encoder transformer` makes it cover the longest episode, up to `--sequence-length`."""
 
@@ -315,12 +343,15 @@ class ActorCriticConfig(ModelConfig):
     """
 
     encoder: AnyEncoder
+    """The config of the encoder, or of both."""
     shared: bool = False
+    """Use one encoder for both."""
     inference_only: bool = False
     """Leave out the critic."""
 
     @property
     def roles(self) -> tuple[str, ...]:
+        """The names of the latents that it gives."""
         return ("actor",) if self.inference_only else ("actor", "critic")
 
     @property

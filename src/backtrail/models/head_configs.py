@@ -18,7 +18,9 @@ LOG_STD_RANGE = (-5.0, 1.0)
 
 class HeadConfig(ModelConfig):
     latent: int
+    """The size of the input."""
     layers: Layers = Layers()
+    """The hidden layers before the output."""
 
     @property
     def input_specs(self) -> Specs:
@@ -29,7 +31,9 @@ class ValueHeadConfig(HeadConfig):
     """Plain numbers: a state's value, or one per action."""
 
     kind: Literal["value"] = "value"
+    """The name of this class in saved policies."""
     size: int = 1
+    """The number of values."""
 
     @property
     def output_specs(self) -> Specs:
@@ -40,7 +44,9 @@ class ScoreHeadConfig(HeadConfig):
     """One score per label: logits or Q-values."""
 
     kind: Literal["scores"] = "scores"
+    """The name of this class in saved policies."""
     size: int
+    """The number of labels."""
     duelling: bool = False
     """Scores are a state's value plus each action's advantage less the largest."""
     threshold: float | None = None
@@ -55,7 +61,9 @@ class GaussianHeadConfig(HeadConfig):
     """A mean within -1..1 and a spread, and logits for any discrete parts beside them."""
 
     kind: Literal["gaussian"] = "gaussian"
+    """The name of this class in saved policies."""
     size: int
+    """The number of continuous entries in an action."""
     squashed: bool = False
     """Learn tanh of a Gaussian whose spread depends on the state. Its outputs are the nearest plain one."""
     labels: tuple[int, ...] = ()
@@ -72,10 +80,13 @@ class ActorConfig(ModelConfig):
     """All that a policy needs in order to act: the actor's encoder, without a critic, and a head."""
 
     encoder: AnyEncoder
+    """Maps the inputs to a latent."""
     head: Annotated[ScoreHeadConfig | GaussianHeadConfig, Field(discriminator="kind")]
+    """Maps the latent to scores, or to a mean and a spread."""
 
     @property
     def views(self) -> Mapping[str, View]:
+        """The column and the steps that each input is taken from."""
         return self.encoder.views
 
     @property

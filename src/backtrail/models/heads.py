@@ -108,11 +108,25 @@ class GaussianHead(Model):
 
 
 class Actor(Model):
+    """The network that acts. Call it with inputs and a state, for the head's outputs and a new
+    state.
+
+    Attributes:
+        encoder: Maps the inputs to a latent.
+        head: Maps the latent to scores, or to a mean and a spread.
+    """
+
     encoder: Encoder
     head: ScoreHead | GaussianHead
 
     @classmethod
     def of(cls, encoder: Encoder, head: ScoreHead | GaussianHead) -> "Actor":
+        """Join two built models.
+
+        Args:
+            encoder: Maps the inputs to a latent.
+            head: Takes a latent of that size.
+        """
         return cls(configs.ActorConfig(encoder=encoder.config, head=head.config), encoder, head)
 
     def __call__(

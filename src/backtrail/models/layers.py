@@ -28,9 +28,11 @@ class Fixed(eqx.Module):
     """Wraps weights that training must leave alone, such as a pretrained network's."""
 
     held: object
+    """The weights: any tree of arrays."""
 
     @property
     def value(self) -> object:
+        """The weights for use in a model, with no gradient passing to them."""
         arrays, rest = eqx.partition(self.held, eqx.is_array)
         return eqx.combine(jax.lax.stop_gradient(arrays), rest)
 

@@ -34,6 +34,7 @@ def count_parameters(tree: Any) -> ParameterCounts:
 
 class Model(eqx.Module):
     config: Any = eqx.field(static=True)
+    """The config that this model was built from."""
 
     @property
     def input_specs(self) -> Specs:
@@ -61,7 +62,14 @@ class Encoder(Model):
     def encode(
         self, inputs: Tensors, state: State, key: PRNGKeyArray | None
     ) -> tuple[Array, State]:
-        """Inputs are (batch, time, ...) if the encoder has a state, and else (batch, ...)."""
+        """Give the latent and the new state.
+
+        Args:
+            inputs: Arrays by name. Their axes are (batch, time, ...) if the encoder has a state,
+                and else (batch, ...).
+            state: Arrays by the names in the config's `state_specs`; empty if it has none.
+            key: A JAX random key for dropout in training, and otherwise None.
+        """
 
     def __call__(
         self, inputs: Tensors, state: State | None = None, *, key: PRNGKeyArray | None = None

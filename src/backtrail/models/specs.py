@@ -23,6 +23,7 @@ class TensorSpec:
     """The shape of one tensor after its batch and time axes."""
 
     shape: tuple[int, ...]
+    """The length of each axis."""
     dtype: str = "float32"
 
 
@@ -33,15 +34,21 @@ class ModelSpec(Frozen):
     """The sizes of the coded columns, and the views of them that a model asks for."""
 
     numbers: int = 0
+    """The number of numeric inputs, with the flags that mark missing ones."""
     categories: tuple[int, ...] = ()
     """The number of codes of each category feature."""
     images: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The name and shape of each image."""
     action_size: int = 0
     discrete: bool = True
+    """Whether an action is one label."""
 
     frames: PositiveInt = 1
+    """How many of the latest observations are stacked."""
     previous_action: bool = False
+    """Whether the last action is an input."""
     previous_reward: bool = False
+    """Whether the last reward is an input."""
 
     @classmethod
     def of(
@@ -51,6 +58,14 @@ class ModelSpec(Frozen):
         previous_action: bool = False,
         previous_reward: bool = False,
     ) -> "ModelSpec":
+        """The sizes of a log's coded columns.
+
+        Args:
+            coding: How the log's values become inputs, as `fit_coding` gives it.
+            frames: How many of the latest observations are stacked.
+            previous_action: Whether the last action is an input.
+            previous_reward: Whether the last reward is an input.
+        """
         return cls(
             numbers=len(coding.centre) + len(coding.flagged),
             categories=tuple(FIRST_CATEGORY + len(known) for known in coding.vocabularies.values()),
@@ -64,6 +79,7 @@ class ModelSpec(Frozen):
 
     @property
     def tensors(self) -> Specs:
+        """The shape and type of each input, by name."""
         stack = (self.frames,) if self.frames > 1 else ()
         tensors = {NUMBERS: TensorSpec((*stack, self.numbers))}
         if self.categories:

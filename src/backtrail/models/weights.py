@@ -24,13 +24,22 @@ def _name(path: Any) -> str:
 
 
 def weights_of(tree: Any) -> dict[str, Column]:
-    """Every array in the tree by its path, such as `head.mlp.linears.0.weight`."""
+    """Every array in the tree by its path, such as `head.mlp.linears.0.weight`.
+
+    Args:
+        tree: A JAX model, or any tree of arrays.
+    """
     leaves = jax.tree.leaves_with_path(tree)
     return {_name(path): np.asarray(leaf) for path, leaf in leaves if eqx.is_array(leaf)}
 
 
 def with_weights(tree: Tree, weights: Mapping[str, Column]) -> Tree:
-    """The tree with each array replaced by the one of its name, which must have its shape."""
+    """The tree with each array replaced by the one of its name, which must have its shape.
+
+    Args:
+        tree: A JAX model, or any tree of arrays. It is not changed.
+        weights: Arrays by name, as `weights_of` gives them.
+    """
 
     def pick(path: Any, leaf: Any) -> Any:
         if not eqx.is_array(leaf):

@@ -23,10 +23,15 @@ class Batch(eqx.Module):
     """
 
     inputs: dict[str, Array]
+    """The coded columns that `encode` gives to an encoder."""
     action: Array
+    """The position of each logged label, or the action's entries in -1..1."""
     reward: PerRow
+    """The scaled, discounted sum of up to `n_step` rewards."""
     discount: PerRow
+    """What the next state's value is multiplied by."""
     has_target: Bool[Array, " rows"]
+    """False where the reward or the next state is unknown."""
     weight: PerRow
     """The sampler's weight for each row, times the log's."""
     real: Bool[Array, " rows"] | None = None
@@ -35,17 +40,25 @@ class Batch(eqx.Module):
     next_slot: Int[Array, "sequences time"] | None = None
     """Sequences have one more slot of inputs than rows; this is the slot of each row's next state."""
     allowed: Bool[Array, "rows actions"] | None = None
+    """A mask over the labels, or None if all are allowed."""
     next_allowed: Bool[Array, "rows actions"] | None = None
+    """The same for the next state."""
     next_action: Array | None = None
     has_next_action: Bool[Array, " rows"] | None = None
     value_range: Float[Array, " 2"] | None = None
     value_offset: Float[Array, ""] | float = 0.0
     """What has been taken from every value."""
     extras: dict[str, Array] = eqx.field(default_factory=dict)
+    """The columns that the algorithm's `extras` names."""
     bootstraps: bool = eqx.field(static=True, default=True)
 
     def encode(self, encoder: Any, key: PRNGKeyArray | None = None) -> Float[Array, "rows latent"]:
-        """The latent of each row's state. A key turns dropout on."""
+        """The latent of each row's state.
+
+        Args:
+            encoder: A built encoder, with or without memory.
+            key: A JAX random key, which turns dropout on.
+        """
         latent: Array = encoder(self.inputs, key=key)[0]
         return latent if self.next_slot is None else _as_rows(latent[:, :-1])
 
@@ -61,6 +74,9 @@ class Batch(eqx.Module):
 
         The next value is held to what the logged rewards could add up to. Offline, nothing else
         stops an error on an unlogged action from feeding on itself.
+
+        Args:
+            next_value: A function that gives the value of each row's next state.
         """
         if not self.bootstraps:
             return self.reward
@@ -70,7 +86,12 @@ class Batch(eqx.Module):
         return self.reward + self.discount * value
 
     def mean(self, values: PerRow, where: Bool[Array, " rows"] | None = None) -> Float[Array, ""]:
-        """The weighted mean over real rows, or over those of them that `where` marks."""
+        """The weighted mean over rows, without padding and burn-in.
+
+        Args:
+            values: One for each row.
+            where: Marks the rows that count. By default, all.
+        """
         if self.real is not None:
             where = self.real if where is None else where & self.real
         if where is None:

@@ -47,14 +47,49 @@ def batches(
     prefetch: int = 1,
     hold: Literal["auto", "nothing", "raw", "transformed"] = "auto",
 ) -> "Batches":
-    """Shuffled batches of exactly `size` rows, for ever unless `epochs` is given.
+    """Shuffled NumPy batches for a learner of your own, for ever unless `epochs` is given.
 
     Each is a dict with `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `n_step`
     and `discount`, so that a target is `reward + discount * V(next_obs)`. Masks, propensities,
     extra columns and `views` follow where there are any.
 
-    With `sequence_length`, a batch is `size` zero-padded sequences, with their `lengths`, `mask`
-    and `first_step`. docs/batches.md explains each option.
+    Args:
+        logs: What `read` returns, a rollout, or a collector's batch.
+        size: The rows, or sequences, in every batch.
+        sequence_length: Give zero-padded sequences of this length, with their `lengths`, `mask` and
+            `first_step`.
+        n_step: The most rewards that are summed into `reward`.
+        gamma: The discount for each step.
+        seed: Fixes the order.
+        epochs: End after every row has come this many times.
+        drop_last: Leave out a last batch that is short, instead of filling it from the next epoch.
+        shard: `(i, n)` gives part i of n. The parts share no row, and have equally many batches.
+        rows: "transitions" leaves out rows whose reward or next state is unknown. "all" keeps them,
+            and adds the mask `has_target`.
+        observations: "joined" is one array in the log's units, "named" a dict by feature, and
+            "scaled" one array as backtrail's own models see it.
+        missing: What stands in for a missing number. By default 0, with a warning.
+        views: Further columns from other rows of the episode, by name.
+        transforms: Functions that filter or change each block of episodes.
+        policy: What a transform's `policy` parameter gets, or a function that gives it.
+        refresh_every: The batches between calls of that function.
+        sampler: "prioritised" or a `Sampler`. It draws with replacement, and adds `weight` and
+            `index`.
+        policy_of: From agent to policy name. Each result is then a dict of batches by policy.
+        block_rows: The rows that are read and shuffled together. By default all, if they are in
+            memory, and else about 128 MB.
+        prefetch: The blocks that a thread prepares ahead; 0 for no thread.
+        hold: What stays in memory: "nothing", "raw" or "transformed" episodes.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        logs = bt.read("decisions.csv", episode="user", time="sent_at", action="offer",
+        reward="spend")
+        for batch in bt.batches(logs, size=256, epochs=1):
+            print(batch["obs"].shape, batch["reward"].mean())
+        ```
     """
     options = BatchOptions.parse(
         {"size": size, "n_step": n_step, "gamma": gamma, "seed": seed, "epochs": epochs}

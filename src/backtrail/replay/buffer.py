@@ -17,10 +17,31 @@ _OPTIONAL = {"propensity": np.nan, "weight": 1}
 
 
 class ReplayBuffer:
-    """Holds up to `capacity` rows, and evicts the oldest first. Batches are those of `batches`.
+    """Holds the newest rows of added episodes, and draws batches like those of `batches`.
 
-    Each row is stored with its next observation and views, so it outlives its neighbours. The
-    first episodes fix the features and action labels, unless `spec` does.
+    Each row is stored with its next observation and views, so it outlives its neighbours.
+
+    Args:
+        capacity: The most rows that it holds. The oldest go first.
+        sampler: "prioritised" or a `Sampler`. By default all rows are equally likely.
+        n_step: The most rewards that are summed into `reward`.
+        gamma: The discount for each step.
+        seed: Fixes the draws.
+        rows: "transitions" leaves out rows whose reward or next state is unknown; "all" keeps them.
+        missing: What stands in for a missing number. By default 0, with a warning.
+        views: Further columns from other rows of the episode, by name.
+        spec: The features and action labels. By default, those of the first episodes.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        logs = bt.read("decisions.csv", episode="user", time="sent_at", action="offer",
+        reward="spend")
+        buffer = bt.ReplayBuffer(1000)
+        buffer.add(logs)
+        print(buffer.sample(32)["obs"].shape)
+        ```
     """
 
     def __init__(
@@ -56,7 +77,11 @@ class ReplayBuffer:
         return min(self._added, self.capacity)
 
     def add(self, episodes: Episodes | EpisodeSource | HasLogs) -> None:
-        """Add episodes or logs, a rollout, or a collector's batch."""
+        """Store more rows.
+
+        Args:
+            episodes: Episodes or logs, a rollout, or a collector's batch.
+        """
         if not isinstance(episodes, Episodes):
             source = as_source(episodes)
             for block in map(source.block, range(len(source.block_rows))):
@@ -114,7 +139,11 @@ class ReplayBuffer:
             self._columns[name][slots] = values
 
     def sample(self, size: int = 256) -> NumpyBatch:
-        """`size` rows drawn with replacement, with their `weight` and `index`."""
+        """A batch drawn with replacement, with each row's `weight` and `index`.
+
+        Args:
+            size: The number of rows.
+        """
         if not len(self):
             raise OptionError("The buffer is empty. Add episodes before sampling.")
         if size < 1:
@@ -127,7 +156,12 @@ class ReplayBuffer:
         return reweighted(batch, weights)
 
     def report(self, batch: Mapping[str, Any], losses: Any) -> None:
-        """Tell the sampler each row's loss. Rows evicted since the batch was drawn are ignored."""
+        """Tell the sampler each row's loss. Rows evicted since the batch was drawn are ignored.
+
+        Args:
+            batch: What `sample` gave.
+            losses: One number for each of its rows.
+        """
         if self._sampler is None:
             raise OptionError("Only a sampler takes losses. Pass sampler='prioritised'.")
         index = np.asarray(batch["index"])

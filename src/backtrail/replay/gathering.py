@@ -119,9 +119,9 @@ class Gatherer:
         batch["obs"] = self._observations.take(rows)
         batch["next_obs"] = self._observations.take(following)
         if self._allowed is not None:
-            batch["allowed"] = self._allowed.take(rows, axis=0)
+            batch["allowed"] = self._allowed[rows]
             # With no next state everything is allowed, so that a masked maximum stays finite.
-            batch["next_allowed"] = self._allowed.take(following, axis=0) | (following < 0)[:, None]
+            batch["next_allowed"] = self._allowed[following] | (following < 0)[:, None]
         for name, column in self._extras.items():
             batch[name] = column.take(rows, axis=0)
         for name, view in self._views.items():

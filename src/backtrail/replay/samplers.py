@@ -26,17 +26,38 @@ class Sampler(Frozen):
     """Use only this many of the newest items."""
 
     def init(self, slots: int, count: int) -> Any:
-        """The first state, as arrays whose shapes depend on `slots` alone. Each block starts anew."""
+        """The first state. Each block of a stream starts anew.
+
+        Args:
+            slots: The most items that there can be. The state's shapes may depend on this alone.
+            count: The items that there are.
+        """
         return ()
 
     def sample(
         self, state: Any, count: Int[Array, ""], size: int, step: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[Any, Items, Weights]:
-        """Before an update: the new state, `size` items below `count`, and their weights in the loss."""
+        """Before an update: the new state, the items drawn, and their weights in the loss.
+
+        It is compiled, so any chance must come from `key`.
+
+        Args:
+            state: The sampler's state.
+            count: Items below this are valid.
+            size: How many to draw.
+            step: The number of updates so far.
+            key: This update's own JAX random key.
+        """
         raise NotImplementedError
 
     def observe(self, state: Any, items: Items, losses: Float[Array, " size"]) -> Any:
-        """After the update: the new state, given each item's error."""
+        """After the update: the new state.
+
+        Args:
+            state: The sampler's state.
+            items: Those that `sample` drew.
+            losses: How wrong each of them was.
+        """
         return state
 
 
@@ -83,7 +104,9 @@ class Prioritised(Sampler):
     """
 
     alpha: float = Field(0.6, ge=0)
+    """How much errors count. 0 draws uniformly."""
     beta: float = Field(0.4, ge=0, le=1)
+    """How far the weights undo the uneven draws at first. 1 undoes them fully."""
     anneal: PositiveInt = 20_000
     """The step at which beta reaches 1."""
     epsilon: float = Field(1e-3, gt=0)

@@ -22,7 +22,9 @@ class Decision(NamedTuple):
     """What a function may return in place of a bare action, to have its propensity recorded."""
 
     action: Any
+    """As the environment takes it."""
     propensity: float
+    """The probability with which it was chosen, or its density if it is continuous."""
 
 
 @dataclass(frozen=True, slots=True)

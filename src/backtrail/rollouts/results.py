@@ -26,6 +26,7 @@ class Rollout:
     steps: int
     """Steps of the environment."""
     record: str | None = None
+    """The folder that the steps were written to, if any."""
     _blocks: Sequence[Episodes] = ()
 
     @cached_property
@@ -40,6 +41,7 @@ class Rollout:
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(self.returns.mean())
 
     @property
@@ -72,6 +74,7 @@ class Rollout:
         return Logs.from_episodes(join_blocks(self._blocks), roles_of(bool(self.agents)))
 
     def to_dict(self) -> dict[str, Any]:
+        """The figures that `backtrail rollout --json` prints."""
         finished = [outcome.total for outcome in self._outcomes if outcome.finished]
         return {
             "episodes": self.episodes,

@@ -49,16 +49,41 @@ def rollout(
     workers: int = 1,
     progress: bool = False,
 ) -> Rollout:
-    """Play whole `episodes` (10 by default), or exactly `steps` steps of the environment.
+    """Play a policy in a Gymnasium or PettingZoo environment, and report its returns.
 
-    `policy` is a `Policy` or its path, "uniform" (or "random"), "always:ACTION", a function from
-    an observation to an action, or a dict of those by agent. `env` is an id, `module:Id`, a function
-    that makes an environment, or a Gymnasium or PettingZoo environment itself. Episode i starts from
-    `reset(seed=seed + i)`, and is the same for any number of `copies` and `workers`.
+    Args:
+        policy: A `Policy` or its path, "uniform" (or "random"), "always:ACTION", a function from an
+            observation to an action, or a dict of those by agent.
+        env: An id, `module:Id`, a function that makes an environment, or an environment itself.
+        episodes: The whole episodes to play; 10 by default.
+        steps: Play exactly this many steps of the environment instead.
+        seed: Episode i starts from `reset(seed=seed + i)`, and is the same for any number of
+            `copies` and `workers`.
+        rescale: Map actions in -1..1 onto the environment's bounds.
+        sample: Draw actions from the policy's distribution, or take its best. By default, as it was
+            saved.
+        explore: How much to explore, in place of the policy's own setting.
+        noise_correlation: From 0 to below 1: how much each random choice resembles the agent's last
+            one.
+        env_options: Keywords for making the environment.
+        copies: The environments that run side by side, and share each forward pass.
+        record: A folder to write the steps to, as an episode store.
+        append: Add to a store that is already there.
+        compression: That of the store's Parquet files.
+        file_rows: The steps in each file of the store.
+        keep: Without `record`, hold the steps in memory for `Rollout.logs`.
+        video: A .gif file to show an episode in.
+        executor: A parallel map, `executor(function, tasks)`, that plays on other processes.
+        workers: The number of the executor's processes.
+        progress: Show progress on the terminal.
 
-    `noise_correlation` makes each random choice resemble the agent's last one. Steps are written
-    to the folder `record`, or else with `keep` held for `Rollout.logs`. `executor` is a parallel
-    map over `workers` processes.
+    Example:
+        ```python
+        import backtrail as bt
+
+        played = bt.rollout("random", "CartPole-v1", episodes=5)
+        print(played.mean_return, played.logs())
+        ```
     """
     _check(episodes, steps, seed, noise_correlation, copies, file_rows)
     if is_environment(env) and (env_options or executor):

@@ -18,10 +18,30 @@ from backtrail.spec import LogError, OptionError
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Writes every step to the episode store in the folder `path`. Close it to write the last ones.
+    """A Gymnasium wrapper that writes every step to an episode store. Close it to write the last
+    ones.
 
-    To record an action's probability, pass it to `step`, or set `propensity` just before. An
-    episode that is reset or closed before its end is recorded as open.
+    An episode that is reset or closed before its end is recorded as open.
+
+    Args:
+        env: The environment to wrap.
+        path: The store's folder.
+        append: Add to a store that is already there.
+        compression: That of the store's Parquet files.
+        file_rows: The steps in each file.
+
+    Example:
+        ```python
+        import gymnasium
+
+        import backtrail as bt
+
+        with bt.Record(gymnasium.make("CartPole-v1"), "recorded") as env:
+            env.reset(seed=0)
+            for _ in range(5):
+                env.step(env.action_space.sample(), propensity=0.5)
+        print(bt.read("recorded"))
+        ```
     """
 
     def __init__(
@@ -49,6 +69,12 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Begin an episode.
+
+        Args:
+            seed: Passed to the environment.
+            options: Passed to the environment.
+        """
         self._leave()
         observation, info = self.env.reset(seed=seed, options=options)
         self._see(Turn(SINGLE_AGENT, observation, mask_of(observation, info, self._masks)))
@@ -58,6 +84,13 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(
         self, action: Any, propensity: float | None = None
     ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Take a step, and record it.
+
+        Args:
+            action: Passed to the environment.
+            propensity: The probability with which it was chosen. Behind other wrappers, set the
+                attribute `propensity` just before instead.
+        """
         if self._handle == NEW:
             raise LogError("No episode is running. Call reset first.")
         chance = self.propensity if propensity is None else propensity
@@ -75,6 +108,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
     def close(self) -> None:
+        """Write the remaining steps, and close the environment."""
         self._leave()
         self._recorder.flush()
         super().close()

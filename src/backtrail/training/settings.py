@@ -23,21 +23,35 @@ class CommonSettings(Frozen):
     """The keys of `--set` that every algorithm takes."""
 
     activation: Literal["relu", "tanh", "silu", "elu"] = "relu"
+    """The function after each hidden layer."""
     layer_norm: bool = False
+    """Normalise each hidden layer's outputs."""
     dropout: float = Field(0.0, ge=0, lt=1)
+    """The share of hidden units that are zeroed at random in training."""
     embedding: PositiveInt = 8
+    """The length of each category's learned vector."""
     shared: bool = False
+    """Give actor and critic one encoder, which the critic's loss trains."""
     burn_in: NonNegativeInt | None = None
+    """Steps that only warm up the memory where a long episode is cut; by default a quarter."""
     averaging: PositiveInt = 200
+    """The saved weights are a moving average over about this many updates."""
     held_out: float = Field(0.05, ge=0, le=0.5)
+    """The share of episodes that are set aside to measure the loss on."""
     reward_scale: float | None = Field(None, gt=0)
+    """What rewards are divided by. By default, their spread."""
     block_rows: PositiveInt | None = None
+    """Stream the logs in shuffled blocks of this many rows."""
     refresh_every: PositiveInt = 1000
+    """The most updates between runs of a transform that needs the current policy."""
     early_stopping: bool = False
-    """On by default wherever the held-out loss is a fair measure of the policy."""
+    """Keep the weights with the lowest held-out loss. On by default over short horizons."""
     best_episodes: float = Field(1.0, gt=0, le=1)
+    """Learn only from the best episodes, which hold this share of the rows."""
     env_episodes: PositiveInt = 10
+    """The episodes that each check in `--env` plays."""
     env_rescale: bool = False
+    """In `--env`, map actions in -1..1 onto the environment's bounds."""
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,23 @@ _NEEDED = ("obs", "action", "reward", "next_obs", "discount")
 class Trainer:
     """A network learner that takes one gradient step for each batch that it is given.
 
-    `logs` fix the features, the actions and their scales. `start` is a policy to go on from, with
-    its algorithm, critics and optimiser. The options are those of `train`; `updates` is only the
-    length of a learning rate's schedule.
+    Args:
+        logs: They fix the features, the actions and their scales.
+        algorithm: A network algorithm, or its name. By default, that of `start`.
+        start: A policy or its path to go on from, with its critics and optimiser.
+        **options: Those of `train`. `updates` is only the length of a learning rate's schedule.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        logs = bt.read("decisions.csv", episode="user", time="sent_at", action="offer",
+        reward="spend")
+        trainer = bt.Trainer(logs, algorithm="bc", hidden=[16])
+        for batch in bt.batches(logs, epochs=1):
+            report = trainer.update(batch)
+        print(report.metrics, trainer.policy())
+        ```
     """
 
     def __init__(
@@ -73,9 +87,12 @@ class Trainer:
         self._spec = logs.spec
 
     def update(self, batch: Mapping[str, Any]) -> Report:
-        """Learn from a batch of `batches` or of a `ReplayBuffer`.
+        """Learn from one batch.
 
         Gives the `metrics`, and each row's `errors`, which a prioritised sampler wants reported.
+
+        Args:
+            batch: A batch of rows from `batches` or from a `ReplayBuffer`.
         """
         run, setup = self._run, self._setup
         episodes = _transitions(batch, self._spec)
