@@ -106,11 +106,14 @@ class Balance:
         if sample.arms == 2:
             taken = sample.arm[:, None] == self.arms
             return np.where(taken, sample.chance[:, None], 1 - sample.chance[:, None])
-        possible = np.ones((1, sample.arms), bool) if sample.allowed is None else sample.allowed
-        even = 1 / np.maximum(possible.sum(axis=1), 1)
-        if np.allclose(sample.chance, even, rtol=_SLACK - 1):
-            return np.asarray(np.ones((len(sample), 1)) * possible[:, self.arms] * even[:, None])
-        return None
+        allowed, rows = sample.allowed, np.arange(len(sample))
+        choices = np.full(len(rows), sample.arms) if allowed is None else allowed.sum(axis=1)
+        even = 1 / np.maximum(choices, 1)
+        if not np.allclose(sample.chance, even, rtol=_SLACK - 1):
+            return None
+        if allowed is None:
+            return np.broadcast_to(even[:, None], (len(rows), len(self.arms)))
+        return np.stack([even * allowed[rows, np.full(len(rows), k)] for k in self.arms], axis=1)
 
     @cached_property
     def _surprises(self) -> tuple[Column, Column] | None:

@@ -76,7 +76,8 @@ def _assignment(balance: Balance) -> str | None:
             and sorted(levels) == sorted(labels)
             and len(variable.distinct) == len(labels)
         ):
-            arm = np.array([labels.index(level) for level in levels])[variable.groups - 1]
+            place = {label: arm for arm, label in enumerate(labels)}
+            arm = np.array([place[level] for level in levels])[variable.groups - 1]
             if np.mean(arm == sample.arm) > 0.6 and Balance(replace(sample, arm=arm)).holds():
                 return variable.name
     return None

@@ -128,8 +128,9 @@ class AuditSample:
         if rows.dtype == bool and rows.all():
             return self
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         taken: dict[str, Any] = {
-            k: x[rows] for k, x in columns.items() if isinstance(x, np.ndarray)
+            k: x.take(rows, axis=0) for k, x in columns.items() if hasattr(x, "shape")
         }
         return replace(self, variables=tuple(each.take(rows) for each in self.variables), **taken)
 

@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
+from backtrail.evaluation.descriptions import Descriptions, has_many_labels
 from backtrail.policy.distribution import Layout
 from backtrail.spec import DiscreteActions
 
@@ -15,11 +16,15 @@ _ROWS = 100_000
 
 
 class ActionBasis:
-    """Indicators of labels. Of numbers: low powers, bumps, and steps where the reward jumps."""
+    """Indicators of a few labels, or descriptions of many.
+
+    Of numbers: low powers, bumps, and steps where the reward jumps.
+    """
 
     def __init__(self, episodes: Episodes) -> None:
         self.actions = episodes.spec.actions
         self.jumps: list[tuple[int, float]] = []
+        self.descriptions = Descriptions.of(episodes) if has_many_labels(episodes) else None
         if isinstance(self.actions, DiscreteActions):
             return
         self.layout = Layout.of(self.actions)
@@ -36,6 +41,8 @@ class ActionBasis:
 
     def __call__(self, action: Column) -> Column:
         """(rows, columns) for actions as an `Episodes` column holds them."""
+        if self.descriptions is not None:
+            return np.asarray(self.descriptions.values[action])
         if isinstance(self.actions, DiscreteActions):
             return np.asarray(action[:, None] == np.arange(self.actions.size), np.float32)
         scaled = (action[:, self.layout.numbers] - self.centre) / self.scale

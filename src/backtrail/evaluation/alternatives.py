@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from backtrail.episodes import Column
+from backtrail.evaluation.choices import Choices
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimating import Reweighting
+from backtrail.evaluation.picks import blocks_of_rows
 from backtrail.evaluation.study import Study
 from backtrail.spec import DiscreteActions, spell
 
@@ -27,40 +29,41 @@ def alternatives_to(study: Study, policy: Reweighting) -> Alternatives:
     actions, steps = study.steps.episodes.spec.actions, study.steps
     if not isinstance(actions, DiscreteActions) or policy.choices is None or not policy.possible:
         return Alternatives([])
-    logged = np.bincount(steps.episodes.action[steps.known], minlength=actions.size) > 0
-    labels, scores = np.flatnonzero(logged), study.scores()
-    if len(labels) > _MOST_CONSTANTS:
-        labels = np.sort(labels[np.argsort(-scores.means()[labels])[:_MOST_CONSTANTS]])
-    constants, same_as = [], None
+    labels, constants, same_as = _rivals(study, policy.choices), [], None
     for label in labels.tolist():
         name = f"always:{spell(actions.labels[label])}"
-        constant = _taking(study, policy, name, np.array([label]))
+        constant = replace(study.taking(name, np.array([label])), like=policy)
         assert constant.choices is not None
-        if np.allclose(constant.choices.expected, policy.choices.expected, atol=1e-6):
+        if abs(constant.choices.by_label - policy.choices.by_label).max() <= 1e-5:
             same_as = name
         if name != policy.name:
             constants.append(study.compare(policy, constant))
     if not steps.sequential or len(labels) < 2:
         return Alternatives(constants, None, same_as)
-    places = np.arange(len(steps.observation_rows))
-    possible = logged if (allowed := _allowed(study)) is None else logged & allowed
-    best = np.where(possible, scores.predicted(places), -np.inf).argmax(axis=1)
-    return Alternatives(
-        constants, study.compare(policy, _taking(study, policy, MYOPIC, best)), same_as
-    )
+    myopic = replace(study.taking(MYOPIC, _best_now(study)), like=policy)
+    return Alternatives(constants, study.compare(policy, myopic), same_as)
 
 
-def _allowed(study: Study) -> Column | None:
-    return study.steps.episodes.observations_allowed()
+def _rivals(study: Study, choices: Choices) -> Column:
+    """Every logged label, or the best few.
+
+    Among many, the best would be the luckiest. The commonest of the policy and of the log stand in.
+    """
+    logged = study.models.is_logged
+    if (descriptions := study.models.descriptions) is not None:
+        favourites = choices.by_label.sum(axis=0).argmax(), descriptions.counts.argmax()
+        return np.unique(favourites)
+    labels = np.flatnonzero(logged)
+    if len(labels) <= _MOST_CONSTANTS:
+        return labels
+    return np.sort(labels[np.argsort(-study.scores().means()[labels])[:_MOST_CONSTANTS]])
 
 
-def _taking(study: Study, like: Reweighting, name: str, labels: Column) -> Reweighting:
-    """One label, or one for each observation. Where it is not allowed, an even choice among the rest."""
-    steps = study.steps
-    shape = len(steps.observation_rows), steps.episodes.spec.actions.size
-    chances = labels[:, None] == np.arange(shape[1])
-    if (allowed := _allowed(study)) is not None:
-        is_open = (chances & allowed).any(axis=1) | ~allowed.any(axis=1)
-        chances = np.where(is_open[:, None], chances, allowed)
-    shares = chances / chances.sum(axis=1, keepdims=True, dtype=np.float32)
-    return replace(study.choosing(name, np.broadcast_to(shares, shape)), like=like)
+def _best_now(study: Study) -> Column:
+    """At each observation, the logged and allowed label with the best immediate reward."""
+    logged, allowed = study.models.is_logged, study.steps.episodes.observations_allowed()
+    scores, best = study.scores(), np.arange(len(study.steps.observation_rows))
+    for places in blocks_of_rows(len(best), len(logged)):
+        possible = logged if allowed is None else logged & allowed[places]
+        best[places] = np.where(possible, scores.predicted(best[places]), -np.inf).argmax(axis=1)
+    return best

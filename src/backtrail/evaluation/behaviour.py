@@ -8,6 +8,8 @@ from scipy.special import log_softmax
 from backtrail.episodes import Column
 from backtrail.evaluation.basis import Group, StateBasis
 from backtrail.evaluation.causes import clearest_predictor
+from backtrail.evaluation.descriptions import Descriptions
+from backtrail.evaluation.picks import blocks_of_rows
 from backtrail.evaluation.ridge import chosen_penalties
 from backtrail.evaluation.steps import FOLDS, Steps
 from backtrail.evaluation.trees import SETTINGS, boost, cross_fit, screen, tree_rows, with_products
@@ -50,7 +52,9 @@ _DETERMINISTIC = (
 )
 
 
-def behaviour_of(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
+def behaviour_of(
+    steps: Steps, basis: StateBasis, inputs: Column, descriptions: Descriptions | None
+) -> Behaviour:
     """Logged propensities are kept on every row that has one. `inputs` are what trees read."""
     episodes = steps.episodes
     logged, actions = episodes.propensity, episodes.spec.actions
@@ -61,7 +65,10 @@ def behaviour_of(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
             free = free & (episodes.allowed.sum(axis=1) > 1)
         certain = actions.kind == "discrete" and (logged[free] >= CERTAIN).all()
         return Behaviour(np.nan_to_num(logged, nan=1.0), flaw=_DETERMINISTIC if certain else None)
-    found = _estimated(steps, basis, inputs)
+    if descriptions is None:
+        found = _estimated(steps, basis, inputs)
+    else:
+        found = _estimated_by_group(steps, basis, inputs, descriptions)
     if logged is None:
         return replace(found, blank=blank, fitted=found.propensity)
     if found.propensity is None:
@@ -89,6 +96,36 @@ def _estimated(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
         return Behaviour(None, True, flaw)
     fit = _fit_labels if isinstance(actions, DiscreteActions) else _fit_numbers
     return fit(steps, basis, inputs, rows)
+
+
+def _estimated_by_group(
+    steps: Steps, basis: StateBasis, inputs: Column, descriptions: Descriptions
+) -> Behaviour:
+    """Each label's usual rate, times how much the row favours the label's group."""
+    episodes, group = steps.episodes, descriptions.groups(steps.seed)
+    action, allowed, members = episodes.action, episodes.allowed, np.eye(group.max() + 1)[group]
+    grouped = episodes.replace(
+        spec=episodes.spec.replace(actions=DiscreteActions(labels=tuple(range(group.max() + 1)))),
+        action=group[action].astype(np.int32),
+        allowed=None,
+        after_allowed=None,
+        action_table=None,
+    )
+    found = _estimated(replace(steps, episodes=grouped), basis, inputs)
+    if found.chances is None or found.fit is None:
+        return found
+    taken = np.bincount(action, steps.row_weight, len(group))
+    rate = taken / (len(steps) if allowed is None else np.maximum(allowed.sum(axis=0), 1))
+    usual, propensity = np.maximum(taken @ members, 1e-100), rate[action]
+    rates = (rate[:, None] * members).astype(np.float32)
+    for rows in blocks_of_rows(len(steps), members.shape[1] if allowed is None else len(group)):
+        favour = found.chances[rows] / usual
+        offered = rates.sum(axis=0) if allowed is None else allowed[rows] @ rates
+        own = np.take_along_axis(favour, grouped.action[rows, None], axis=1)[:, 0]
+        propensity[rows] *= own / np.maximum((favour * offered).sum(axis=1), 1e-300)
+    propensity = np.minimum(propensity, 1.0)
+    fit = found.fit | {"log_loss": float(-np.log(propensity).mean())}
+    return replace(found, propensity=propensity, chances=None, fit=fit)
 
 
 def _predictable(steps: Steps) -> Behaviour:

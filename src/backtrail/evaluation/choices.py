@@ -1,11 +1,13 @@
 """What a target policy would do in the logged states, in the terms that estimators need."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
 from backtrail.evaluation.action_basis import ActionBasis
+from backtrail.evaluation.picks import Picks
 from backtrail.evaluation.steps import Steps
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.policy import Distribution
@@ -28,29 +30,39 @@ class Choices:
     """Of continuous actions: (a few, observations, the action's entries)."""
     sharper: Column | None = None
     """`chance` at a narrower bandwidth."""
+    by_label: Any = None
+    """(observations, labels): the chances. Over many labels they are sparse, as `Picks` keeps them.
+
+    What a row is short of 1 went to labels that the log lacks.
+    """
+    target: TargetPolicy | None = None
 
 
-def label_chances(policy: TargetPolicy, episodes: Episodes) -> Column:
-    """(observations, the log's labels). What is short of 1 went to labels that the log lacks."""
-    logged = episodes.spec.actions
+def discrete_choices(policy: TargetPolicy, steps: Steps, basis: ActionBasis) -> Choices:
+    episodes, logged = steps.logged, steps.logged.spec.actions
     assert isinstance(logged, DiscreteActions)
     place_of = {spell(label): place for place, label in enumerate(logged.labels)}
-    chances = np.zeros((episodes.rows + len(episodes.after_rows), logged.size))
+    picks = Picks(episodes, is_sparse=basis.descriptions is not None, seed=steps.seed)
+    actions, columns = None, np.zeros(0, int)
     for places, distribution in policy.distributions(episodes):
         if not isinstance(distribution.actions, DiscreteActions):
             raise _mismatch(policy, distribution, episodes)
-        for label, column in zip(
-            distribution.actions.labels, distribution.probabilities.T, strict=True
-        ):
-            if spell(label) in place_of:
-                chances[places, place_of[spell(label)]] = column
-    return chances
+        if distribution.actions is not actions:
+            actions = distribution.actions
+            columns = np.array([place_of.get(spell(label), -1) for label in actions.labels])
+        picks.add(places, distribution, columns)
+    by_label = picks.by_label()[: len(steps.observation_rows)]
+    return replace(label_choices(by_label, steps, basis), chance=picks.chance, target=policy)
 
 
-def discrete_choices(policy: TargetPolicy, steps: Steps) -> Choices:
-    chances = label_chances(policy, steps.logged)[: len(steps.observation_rows)]
-    chance = chances[np.arange(len(steps)), steps.episodes.action]
-    return Choices(chance, chances.astype(np.float32))
+def label_choices(by_label: Any, steps: Steps, basis: ActionBasis) -> Choices:
+    """From a dense or sparse matrix of chances, with a row for each observation."""
+    chance = by_label[np.arange(len(steps)), steps.episodes.action].astype(float)
+    by_label = by_label.astype(np.float32, copy=False)
+    if basis.descriptions is not None:
+        return Choices(chance, by_label @ basis.descriptions.values, by_label=by_label)
+    by_label = by_label if isinstance(by_label, np.ndarray) else by_label.toarray()
+    return Choices(chance, by_label, by_label=by_label)
 
 
 def continuous_choices(

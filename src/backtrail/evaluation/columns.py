@@ -51,7 +51,8 @@ def ranked_columns(steps: Steps, actions: Column, limit: int) -> Ranked:
 def _targets(steps: Steps, actions: Column, rows: Column) -> Column:
     """What a useful column predicts: outcomes, how they vary by action, and the action itself."""
     chosen = actions[rows].astype(float)
-    chosen = chosen[:, np.argsort(-chosen.std(axis=0), kind="stable")[:6]]
+    most = 6 if steps.episodes.action_table is None else 32
+    chosen = chosen[:, np.argsort(-chosen.std(axis=0), kind="stable")[:most]]
     chosen -= chosen.mean(axis=0)
     outcomes = [steps.episodes.reward[rows]]
     if steps.sequential:
@@ -77,17 +78,23 @@ def _columns(steps: Steps, rows: Column) -> Iterator[tuple[Column, bool]]:
     episodes = steps.episodes
     observations = episodes.observations()
     for feature in episodes.spec.features:
-        column = observations[feature.name]
-        if feature.kind == "category":
-            yield from _indicators(column, rows)
-        else:
-            for entry in _entries(column, feature).T:
-                yield from _numeric(entry.astype(float), rows)
+        yield from feature_columns(feature, observations[feature.name], rows)
     if episodes.agent is not None:
         agent = np.unique(episodes.agent, return_inverse=True)[1]
         yield from _indicators(agent[episodes.episode_of_row][steps.observation_rows], rows)
-    if (allowed := episodes.observations_allowed()) is not None:
+    if isinstance(allowed := episodes.observations_allowed(), np.ndarray):
         for entry in allowed.T[:CATEGORIES]:
+            yield from _numeric(entry.astype(float), rows)
+
+
+def feature_columns(
+    feature: Feature, column: Column, rows: Column
+) -> Iterator[tuple[Column, bool]]:
+    """Standardised numbers and indicators, and whether each is smooth. `rows` set the scales."""
+    if feature.kind == "category":
+        yield from _indicators(column, rows)
+    else:
+        for entry in _entries(column, feature).T:
             yield from _numeric(entry.astype(float), rows)
 
 

@@ -86,8 +86,8 @@ class Reweighting:
             return 0.0
         if not models.discrete or not steps.known.any():
             return 0.0
-        chances = self.choices.expected[: len(steps)]
-        away = 1 - chances @ models.actions[steps.known].any(axis=0).astype(np.float32)
+        chances = self.choices.by_label[: len(steps)]
+        away = 1 - chances @ models.is_logged.astype(np.float32)
         if behaviour.chances is not None:
             # A fitted chance is never 0, so it takes rows to show that a small one is real.
             rare = behaviour.chances < min(_RARE, 0.1 / chances.shape[1])
@@ -123,7 +123,7 @@ class Reweighting:
         if self.choices is None:
             return models.logger_values(reward) if steps.cut else Values.zero(steps, reward)
         if not steps.sequential and (table := models.by_label(outcome)) is not None:
-            return Values(steps, reward, reward, self.choices.expected @ table)
+            return Values(steps, reward, reward, self.choices.by_label @ table)
         if not steps.sequential:
             return models.model(outcome).values(self.choices)
         if not (models.confounding and models.discrete) or steps.remaining is not None:

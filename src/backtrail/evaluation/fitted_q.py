@@ -54,14 +54,22 @@ class ValueFitter:
     """Holds the sums that depend on neither policy nor reward, so that further ones cost little.
 
     `actions` is the basis of the logged actions. With no columns, it fits the logger's own value.
+    `shared` is how many of the state's columns interact with each of those.
     """
 
     def __init__(
-        self, steps: Steps, basis: StateBasis, actions: Column, weight: Column, executor: Executor
+        self,
+        steps: Steps,
+        basis: StateBasis,
+        actions: Column,
+        weight: Column,
+        executor: Executor,
+        shared: int | None = None,
     ) -> None:
         self.steps, self.basis, self.actions, self.executor = steps, basis, actions, executor
-        room = (256 if steps.sequential else 640) // max(actions.shape[1], 1)
-        self.shared = int(np.clip(room, 1, np.count_nonzero(basis.groups < Group.STEPS)))
+        if shared is None:
+            shared = (256 if steps.sequential else 640) // max(actions.shape[1], 1)
+        self.shared = int(np.clip(shared, 1, np.count_nonzero(basis.groups < Group.STEPS)))
         by_action = np.tile(basis.groups[: self.shared] + len(Group), actions.shape[1])
         self.groups = np.concatenate([basis.groups, by_action])
         # Scaled so that the weights sum to the number of rows that they are worth.

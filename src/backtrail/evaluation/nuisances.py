@@ -24,6 +24,7 @@ from backtrail.evaluation.intervals import Resampler
 from backtrail.evaluation.markov import MarkovTest, step_matters
 from backtrail.evaluation.occupancy import OccupancyFitter
 from backtrail.evaluation.outcome_model import OutcomeModel
+from backtrail.evaluation.propensity_weights import PropensityWeights
 from backtrail.evaluation.steps import Steps
 from backtrail.spec import DiscreteActions, OptionError, spell, suggest
 
@@ -58,6 +59,8 @@ class Nuisances:
         self.resampler = Resampler(steps)
         self.action_basis = ActionBasis(steps.episodes)
         self.actions = self.action_basis(steps.episodes.action)
+        self.descriptions = self.action_basis.descriptions
+        """None unless there are many labels."""
         self.confounding = _unlogged_chances(steps.episodes) > 0.01
         """Whether the estimate rests on the models, and not only on logged chances."""
         self.ranked = ranked_columns(steps, self.actions, column_limit(steps, self.confounding))
@@ -83,7 +86,7 @@ class Nuisances:
             basis = basis.extended(context.shapes, Group.CONTEXT)
             basis = basis.extended(context.encoded, Group.ENCODED)
         inputs = np.hstack([context.plain, context.encoded, self.ranked.values[:, :_TREE_INPUTS]])
-        self.behaviour = behaviour_of(steps, basis, inputs)
+        self.behaviour = behaviour_of(steps, basis, inputs, self.descriptions)
         if self.confounding and self.behaviour.tendency is not None:
             # Without it, a penalised model credits the action with what led to it (Hahn et al. 2020).
             tendency = standardised(self.behaviour.tendency, steps.fit_rows)[steps.observation_rows]
@@ -98,6 +101,20 @@ class Nuisances:
         return self.steps.episodes.spec.actions.kind == "discrete"
 
     @cached_property
+    def is_logged(self) -> Column:
+        """For each label, whether a row whose outcome counts took it."""
+        episodes = self.steps.episodes
+        return np.bincount(episodes.action, self.steps.known, episodes.spec.actions.size) > 0
+
+    @cached_property
+    def propensity_weights(self) -> PropensityWeights | None:
+        """For actions that an action table describes, and that can therefore be pooled."""
+        propensity, descriptions = self.behaviour.propensity, self.descriptions
+        if propensity is None or descriptions is None or descriptions.table is None:
+            return None
+        return PropensityWeights.of(self.steps, propensity) if self.steps.known.any() else None
+
+    @cached_property
     def evenness(self) -> Column:
         """Weights under which each action's rows look like all rows.
 
@@ -107,6 +124,8 @@ class Nuisances:
         weight = steps.balance * steps.row_weight
         if propensity is None:
             return np.asarray(weight)
+        if self.propensity_weights is not None:
+            return np.asarray(weight * self.propensity_weights.even)
         inverse = np.where(steps.known, 1 / np.maximum(propensity, 1e-100), 0.0)
         if not self.discrete:
             typical = np.median(inverse[steps.known]) if steps.known.any() else 1.0
@@ -138,6 +157,8 @@ class Nuisances:
 
     @cached_property
     def small_group_bias(self) -> Column:
+        if self.descriptions is not None and self.descriptions.table is not None:
+            return np.zeros(self.actions.shape[1])
         return small_group_bias(self.steps, self.actions)
 
     @cached_property
@@ -147,7 +168,13 @@ class Nuisances:
         return np.asarray(noise * max(len(self.steps.fit_rows), 1) ** (-1 / (4 + len(noise))))
 
     def _fitter(self, basis: StateBasis, weight: Column) -> ValueFitter:
-        return ValueFitter(self.steps, basis, self.actions, weight, self.executor)
+        steps, shared = self.steps, None
+        if self.propensity_weights is not None:
+            # Pooling balances every product of a feature with a description, so it wants them all.
+            room = np.clip(len(steps.fit_rows) // 25, 128, 400 if steps.sequential else 1200)
+            wanted = 1 + max(self.ranked.strong, min(self.ranked.values.shape[1], 12))
+            shared = min(int(room) // self.actions.shape[1], wanted)
+        return ValueFitter(steps, basis, self.actions, weight, self.executor, shared)
 
     def logger_values(self, reward: Column) -> Values:
         steps = self.steps

@@ -7,6 +7,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.evaluation.choices import Choices
+from backtrail.evaluation.descriptions import Descriptions
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.fitted_q import ValueFitter
 from backtrail.evaluation.steps import FOLDS
@@ -62,9 +63,11 @@ class OutcomeModel:
         rows = np.arange(len(self.fitter.steps))
         return np.asarray(self._linear(rows, self.fitter.actions) + self.boost_of_logged)
 
-    def by_label(self, places: Column) -> Column:
+    def by_label(self, places: Column, descriptions: Descriptions | None) -> Column:
         """(places, labels), for discrete actions."""
         level, effects = self._split(places)
+        if descriptions is not None:
+            effects = effects @ descriptions.values.T
         return np.asarray(level[:, None] + effects + self._boost_by_label(places))
 
     def values(self, choices: Choices) -> Values:
@@ -84,6 +87,8 @@ class OutcomeModel:
         places = np.arange(len(choices.expected))
         if self.trees is None:
             return np.zeros(len(places))
+        if choices.draws is None and self._boosts.shape[1] == 1:
+            return np.asarray(self._boosts[:, 0] * choices.by_label.sum(axis=1))
         if choices.draws is None:
             return np.asarray((self._boosts * choices.expected).sum(axis=1))
         return np.asarray(np.mean([self._boost(places, draw) for draw in choices.draws], axis=0))
@@ -108,7 +113,7 @@ class OutcomeModel:
         return level, effects
 
     def _boost_by_label(self, places: Column) -> Column:
-        labels = self.fitter.actions.shape[1]
+        labels = self.fitter.steps.episodes.spec.actions.size
         passes = range(labels if self.trees is not None and labels <= _TREE_LABELS else 1)
         return np.stack([self._boost(places, np.full(len(places), k)) for k in passes], axis=1)
 

@@ -23,6 +23,7 @@ _ROWS = 1_000_000
 _BYTES = 2_000_000_000
 _WORKING_BYTES = 1500
 """Per row, for the bases, weights and values."""
+_MOST_LABEL_COLUMNS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +114,7 @@ def _share_that_fits(parts: Sequence[Episodes], limit: int, seed: int) -> float:
 
 def _row_limit(spec: LogSpec, memory: str | None) -> int:
     features = sum(f.size * (2 if f.kind == "image" else 12) for f in spec.features)
-    per_row = _WORKING_BYTES + features + 40 * spec.actions.size
+    per_row = _WORKING_BYTES + features + 40 * min(spec.actions.size, _MOST_LABEL_COLUMNS)
     return max((_BYTES if memory is None else parse_size(memory)) // per_row, 1000)
 
 

@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from backtrail.episodes import Column
-
-_CELLS = 2_000_000
+from backtrail.evaluation.picks import blocks_of_rows
 
 
 def doubly_robust_scores(
@@ -52,9 +51,7 @@ class ScoreMatrix:
         return doubly_robust_scores(self.predicted(rows), *parts)
 
     def blocks(self) -> Iterator[tuple[slice, Column]]:
-        size = max(_CELLS // self.labels, 1)
-        for start in range(0, len(self), size):
-            rows = slice(start, min(start + size, len(self)))
+        for rows in blocks_of_rows(len(self), self.labels):
             yield rows, self.block(rows)
 
     def terms(self, chances: Column) -> Column:

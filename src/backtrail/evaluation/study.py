@@ -10,12 +10,13 @@ from threadpoolctl import ThreadpoolController
 from backtrail.audit import Finding, audit
 from backtrail.episodes import Column, Episodes
 from backtrail.evaluation.behaviour import Behaviour
-from backtrail.evaluation.choices import Choices, continuous_choices, discrete_choices
+from backtrail.evaluation.choices import Choices, continuous_choices, discrete_choices, label_choices
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimating import LOGGER, PolicyValue, Reweighting
 from backtrail.evaluation.fitted_q import Executor
 from backtrail.evaluation.limits import JudgedLimit, Limit, judge_limit
 from backtrail.evaluation.nuisances import DECISIONS, LOGGED_REWARD, REWARD, Nuisances
+from backtrail.evaluation.picks import taking
 from backtrail.evaluation.sample import Sample, sample_of
 from backtrail.evaluation.scores import ScoreMatrix
 from backtrail.evaluation.silence import settle
@@ -123,7 +124,7 @@ class Study:
         propensity = self.behaviour.propensity
         importance = 0.0 if propensity is None else 1 / np.maximum(propensity, 1e-100)
         return ScoreMatrix(
-            model.by_label,
+            partial(model.by_label, descriptions=models.descriptions),
             actions.size,
             steps.episodes.action,
             model.target,
@@ -158,15 +159,18 @@ class Study:
     def _choices(self, target: TargetPolicy) -> Choices:
         models = self.models
         if models.discrete:
-            return discrete_choices(target, self.steps)
+            return discrete_choices(target, self.steps, models.action_basis)
         return continuous_choices(target, self.steps, models.action_basis, models.bandwidth)
 
-    def choosing(self, name: str, chances: Column) -> Reweighting:
-        """The policy with these chances, of shape (observations, labels). The study does not keep it."""
-        chance = chances[np.arange(len(self.steps)), self.steps.episodes.action].astype(float)
-        return Reweighting(
-            self.models, name, Choices(chance, chances.astype(np.float32, copy=False))
-        )
+    def choosing(self, name: str, chances: Any) -> Reweighting:
+        """The policy with these chances: a dense or sparse array of shape (observations, labels)."""
+        models = self.models
+        return Reweighting(models, name, label_choices(chances, self.steps, models.action_basis))
+
+    def taking(self, name: str, labels: Column) -> Reweighting:
+        """One label, or one for each observation. Where it is not allowed, an even draw."""
+        is_sparse = self.models.descriptions is not None
+        return self.choosing(name, taking(labels, self.steps.episodes, is_sparse, self.steps.seed))
 
     def compare(self, policy: Judged, against: Judged = None, outcome: str = REWARD) -> Comparison:
         """More is better for the reward, even under `--minimise`. Other outcomes are as logged."""
