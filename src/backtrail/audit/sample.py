@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from backtrail.episodes import Column, Episodes, EpisodeSource, concatenate
+from backtrail.episodes import Allowed, Column, Episodes, EpisodeSource, concatenate
 from backtrail.episodes.hashing import mix, unit_interval
 from backtrail.spec import ContinuousActions, DiscreteActions, LogSpec, spell
 
@@ -78,7 +78,7 @@ class AuditSample:
     """The label's position, or the band in which a continuous action lies."""
     chance: Column
     """The logged chance of that arm, NaN where there is none."""
-    allowed: Column | None
+    allowed: Allowed | None
     reward: Column
     observed: Column
     weight: Column

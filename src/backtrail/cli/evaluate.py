@@ -80,8 +80,9 @@ def evaluate(
     reading = _reading_for(policies, [name for text in texts if (name := column_of(text))], reading)
     with cluster.optional(ray, workers) as machines:
         if policies:
+            first, table = policies[0], policies[0].action_table
             source = machines.read_for(
-                logs, policies[0].read_options, policies[0].spec, reading, memory
+                logs, first.read_options, first.spec, reading, memory, known_actions=table
             )
         else:
             source = machines.read(logs, memory=memory, **reading.given())
@@ -175,14 +176,13 @@ def _show_estimates(result: Mapping[str, Any]) -> None:
         if each["name"] != result["against"]
     ]
     show_table(["", "Estimate (95% interval)"], rows)
-    label = result["estimators"].get(diagnostics["headline"], {}).get("label", "Estimated")
+    label = result["estimators"].get(diagnostics["headline"], {}).get("label", "A model")
     used = f"{diagnostics['episodes']:,} episodes"
     if result.get("per") == "decision":
         used = f"{diagnostics['rows']:,} decisions"
     modelled = diagnostics["modelled_share"]
-    show(
-        f"{label}, on {used}" + (f"; {modelled:.0%} of the value is modelled." if modelled else ".")
-    )
+    ending = f"; {modelled:.0%} of the value is modelled." if modelled else "."
+    show(f"Estimator: {label[0].lower()}{label[1:]}, on {used}{ending}")
 
 
 def _show_outcomes(result: Mapping[str, Any]) -> None:

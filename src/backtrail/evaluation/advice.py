@@ -51,7 +51,7 @@ def _remedies(comparison: Comparison) -> list[str]:
     estimated, found = comparison.models.behaviour.estimated, []
     if "episodes" in failed:
         found.append(f"Log at least {FEWEST_USERS - steps.units} more users.")
-    if failed & {"exploration", "support", "overlap", "weights", "state_ratio"}:
+    if failed & {"exploration", "support", "overlap", "weights", "state_ratio", "neighbours"}:
         found.append(_more_exploration(comparison))
     if "exploration" in failed and estimated and comparison.models.discrete:
         found.append(
@@ -96,7 +96,7 @@ def _more_episodes(comparison: Comparison) -> str:
             f"About {_roughly(3 * len(steps.episodes))} more {noun} would reveal one of half that size."
         )
     more = len(steps.episodes) * max((detectable / gain.value) ** 2 - 1, 0.5)
-    return f"If the difference is as estimated, about {_roughly(more)} more {noun} would settle it."
+    return f"If the difference is as estimated, about {_roughly(more)} more {noun} would show it."
 
 
 def _more_exploration(comparison: Comparison) -> str:
@@ -105,6 +105,16 @@ def _more_exploration(comparison: Comparison) -> str:
         return (
             "Log with noise on the actions (such as --explore 0.2) and record its density, so "
             "that logged actions surround the policy's."
+        )
+    if comparison.is_pooled:
+        return (
+            "Serve the policy's own actions on a small share of decisions, with --explore, and "
+            "judge it on that log. Or judge it with a table of only the actions that were logged."
+        )
+    if comparison.models.descriptions is not None and episodes.action_table is None:
+        return (
+            f"With {episodes.spec.actions.size:,} actions, each is rare. Describe them with "
+            "--action-table, so that similar actions can be pooled."
         )
     # A share e of uniform choice among k actions makes at least e / k of the rows speak for any policy.
     share = 0.1

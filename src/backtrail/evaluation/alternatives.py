@@ -51,8 +51,10 @@ def _rivals(study: Study, choices: Choices) -> Column:
     """
     logged = study.models.is_logged
     if (descriptions := study.models.descriptions) is not None:
-        favourites = choices.by_label.sum(axis=0).argmax(), descriptions.counts.argmax()
-        return np.unique(favourites)
+        # Only the first stage has learned nothing from these rows.
+        stage = choices.stages(study.steps)
+        favourite = choices.by_label[np.flatnonzero(stage == stage.min())].sum(axis=0).argmax()
+        return np.unique([favourite, descriptions.counts.argmax()])
     labels = np.flatnonzero(logged)
     if len(labels) <= _MOST_CONSTANTS:
         return labels

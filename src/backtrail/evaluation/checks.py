@@ -10,12 +10,21 @@ from backtrail.evaluation.estimating import PolicyValue, Reweighting
 from backtrail.evaluation.estimators import MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.fitted_q import feasible
 from backtrail.evaluation.lags import ALL_LAGS, lagged_effects
-from backtrail.evaluation.overlap import ENOUGH, effective_rows, evidence, weights_last
+from backtrail.evaluation.overlap import (
+    ENOUGH,
+    MOST_TOP_SHARE,
+    effective_rows,
+    evidence,
+    top_share,
+    weights_last,
+)
+from backtrail.evaluation.pooling import Pooled
 from backtrail.evaluation.steps import Steps
 
 FEWEST_USERS = 30
 MOST_UNLOGGED = 0.05
 MOST_UNCOVERED = 0.1
+_MOST_UNMATCHED = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,10 +84,12 @@ def endings(steps: Steps) -> Check:
 
 def logged_actions(policy: Reweighting) -> Check:
     share, propensity = policy.unlogged, policy.models.behaviour.propensity
+    if share > MOST_UNLOGGED and (pooled := policy.pooled) is not None:
+        return Check("support", False, _never_logged(policy.name, pooled))
     if share <= MOST_UNLOGGED or policy.choices is None or propensity is None:
-        return Check(
-            "support", True, f"The logging policy could take the actions of {policy.name}."
-        )
+        like = "" if policy.pooled is None else ", or similar ones"
+        detail = f"The logging policy could take the actions of {policy.name}{like}."
+        return Check("support", True, detail)
     detail = (
         f"Little overlap: {share:.0%} of the choices of {policy.name} are actions that the logging "
         "policy never takes there."
@@ -86,6 +97,30 @@ def logged_actions(policy: Reweighting) -> Check:
     if ((propensity >= CERTAIN) * (1 - policy.choices.chance)).mean() > share / 2:
         detail += " Its own action was forced there (propensity 1); --allowed can say so."
     return Check("support", False, f"{detail} {_untried(policy, share)}".strip())
+
+
+def _never_logged(name: str, pooled: Pooled) -> str:
+    if pooled.outside >= pooled.passed_over:
+        return (
+            f"Little overlap: {pooled.outside:.0%} of the choices of {name} are actions that were "
+            "never logged, and whose features are missing or unlike those of any logged action."
+        )
+    return (
+        f"Little overlap: {pooled.passed_over:.0%} of the choices of {name} are actions that were "
+        "never logged. The logging policy left much of the action table aside, perhaps for reasons "
+        "that the table does not show, so the actions that it took cannot stand in for them."
+    )
+
+
+def neighbours_taken(name: str, pooled: Pooled) -> Check:
+    return _check(
+        "neighbours",
+        pooled.unmatched <= _MOST_UNMATCHED,
+        f"The logging policy took actions like those of {name}, on the same kinds of row.",
+        f"Little overlap: for {pooled.unmatched:.0%} of the choices of {name}, the logging policy "
+        "takes not even a similar action on such rows. If only some actions were on offer at a "
+        "time, --allowed can say so.",
+    )
 
 
 def _untried(policy: Reweighting, missing: float) -> str:
@@ -116,8 +151,7 @@ def observed(side: PolicyValue) -> Check:
 
 
 def overlap(side: PolicyValue, estimator: str) -> Check:
-    size, weights = effective_rows(side, estimator), np.sort(evidence(side, estimator))
-    steps = side.values.steps
+    size, steps = effective_rows(side, estimator), side.values.steps
     if (
         steps.sequential
         and np.count_nonzero(side.policy.weights.ratio[steps.episodes.first_rows]) < 2
@@ -125,7 +159,7 @@ def overlap(side: PolicyValue, estimator: str) -> Check:
         detail = f"Little overlap: hardly any logged episode begins as {side.policy.name} would."
         return Check("overlap", False, detail)
     # Easy steps can lift the effective size while another step hangs on a handful of rows.
-    if size >= ENOUGH and (share := weights[-5:].sum() / weights.sum()) > 5.01 / ENOUGH:
+    if size >= ENOUGH and (share := top_share(evidence(side, estimator))) > MOST_TOP_SHARE:
         name = side.policy.name
         detail = f"Little overlap: five logged decisions carry {share:.0%} of the weight of {name}."
         return Check("overlap", False, detail)

@@ -37,6 +37,12 @@ class Choices:
     """
     target: TargetPolicy | None = None
 
+    def stages(self, steps: Steps) -> Column:
+        """For each row, which of the target's policies acts there."""
+        if self.target is None or self.target.acting is None:
+            return np.zeros(len(steps), int)
+        return np.asarray(self.target.acting[steps.logged.episode_of_row])
+
 
 def discrete_choices(policy: TargetPolicy, steps: Steps, basis: ActionBasis) -> Choices:
     episodes, logged = steps.logged, steps.logged.spec.actions

@@ -51,6 +51,10 @@ class Comparison:
         return [side for side in (self.target, self.baseline) if not side.policy.is_logger]
 
     @property
+    def is_pooled(self) -> bool:
+        return any(side.policy.pooled is not None for side in self.judged)
+
+    @property
     def is_exact(self) -> bool:
         """Whether the outcome follows from one action's label, so that it needs no overlap."""
         models = self.models
@@ -80,6 +84,8 @@ class Comparison:
                 checks.overlap(side, self.headline.weighting),
                 checks.weights_average_one(side.policy),
             ]
+            if (pooled := side.policy.pooled) is not None:
+                found.append(checks.neighbours_taken(side.policy.name, pooled))
             if steps.cut:
                 found.append(checks.tail(side, self.headline.estimator))
         if models.outcome(self.target.outcome).importance is not None:

@@ -43,7 +43,9 @@ class Descriptions:
         if self.table is None:
             order = np.argsort(-self.counts, kind="stable")
             before = np.cumsum(self.counts[order]) - self.counts[order]
-            group = np.minimum(before * _GROUPS // self.counts.sum(), _GROUPS - 1)[np.argsort(order)]
+            group = np.minimum(before * _GROUPS // self.counts.sum(), _GROUPS - 1)[
+                np.argsort(order)
+            ]
         else:
             group = _k_means(self.values, np.flatnonzero(self.counts), seed)
         return np.unique(group, return_inverse=True)[1]
@@ -73,7 +75,7 @@ def _described(table: ActionTable, logged: Column) -> Column:
     if not columns:
         return np.zeros((len(table), 0), np.float32)
     most = int(np.clip(len(logged) // 4, 4, _MOST_COLUMNS))
-    values = np.stack(columns + squares[: max(most - len(columns), 0)], axis=1)
+    values: Column = np.stack(columns + squares[: max(most - len(columns), 0)], axis=1)
     values -= values[logged].mean(axis=0)
     if values.shape[1] > most:
         sample = values[logged[:: 1 + len(logged) // 2000]]

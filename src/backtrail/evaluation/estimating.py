@@ -1,6 +1,6 @@
 """One policy on one log: its weights, and its value by every estimator for each outcome."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,10 +13,13 @@ from backtrail.evaluation.fitted_q import Backup
 from backtrail.evaluation.intervals import Estimate
 from backtrail.evaluation.markov import Memory
 from backtrail.evaluation.nuisances import Nuisances
+from backtrail.evaluation.pooling import Pooled, Pooler
 
 LOGGER = "the logging policy"
 _RARE = 0.02
 _FEWEST_RARE_ROWS = 10
+_WORST_OF_LOGGED = 3.0
+"""In deviations of own effects: how bad the logged actions may be that a policy singles out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +32,13 @@ class Reweighting:
     """None for the logging policy itself."""
     like: "Reweighting | None" = None
     """A policy whose ridge penalties will do for this one too, which saves choosing them."""
+    pooler: Pooler | None = None
+    """None unless similar actions can be pooled."""
+    pooled: Pooled | None = None
+    source: "Reweighting | None" = None
+    """The plain weighting that a pooled one was made from."""
     _values: dict[str, Values] = field(default_factory=dict)
+    _own_effects: dict[str, tuple[float, float]] = field(default_factory=dict)
     _memories: dict[str, Memory] = field(default_factory=dict)
 
     @property
@@ -44,6 +53,31 @@ class Reweighting:
     def possible(self) -> bool:
         return self.is_logger or self.models.behaviour.propensity is not None
 
+    @property
+    def plain(self) -> "Reweighting":
+        return self.source or self
+
+    def pooling(self, own_share: float) -> "Reweighting":
+        """With pooled weights, which take this share of each action's own effect from its own rows."""
+        if self.choices is None:
+            return self
+        without, with_own = self._pooled
+        rivals = (self.weights.ratio, with_own.ratio)
+        pooled = replace(without.towards(with_own, own_share), rivals=rivals)
+        return replace(self, pooled=pooled, source=self, _memories={})
+
+    @cached_property
+    def _pooled(self) -> tuple[Pooled, Pooled]:
+        assert self.pooler is not None and self.choices is not None
+        return self.pooler.pool(self.choices)
+
+    @property
+    def _flow(self) -> Column:
+        """Ratios that are never negative, for the models that take them as weights."""
+        if self.pooled is None:
+            return self.weights.ratio
+        return np.where(self.models.steps.known, self.pooled.smooth, 1.0)
+
     @cached_property
     def weights(self) -> Weights:
         steps, propensity = self.models.steps, self.models.behaviour.propensity
@@ -51,6 +85,8 @@ class Reweighting:
             return Weights(steps, np.ones(len(steps)))
         if propensity is None:
             return Weights(steps, np.zeros(len(steps)))
+        if self.pooled is not None:
+            return Weights(steps, np.where(steps.known, self.pooled.ratio, 1.0))
         return Weights(steps, self.ratio(self.choices.chance, propensity))
 
     def ratio(self, chance: Column, propensity: Column) -> Column:
@@ -67,12 +103,12 @@ class Reweighting:
             return np.asarray(steps.reach * steps.stand_in)
         if not steps.sequential:
             return steps.balance
-        return models.occupancy_fitter.fit(self.weights.ratio)
+        return models.occupancy_fitter.fit(self._flow)
 
     def row_weights(self, estimator: str) -> Column:
         """What a doubly robust estimator multiplies each row's residual by."""
         steps = self.models.steps
-        if estimator == SEQUENTIAL:
+        if estimator == SEQUENTIAL and (steps.sequential or self.pooled is None):
             with np.errstate(invalid="ignore"):
                 weights = self.weights.running * steps.reach * steps.stand_in
             return np.asarray(np.nan_to_num(weights, posinf=1e100))
@@ -86,6 +122,8 @@ class Reweighting:
             return 0.0
         if not models.discrete or not steps.known.any():
             return 0.0
+        if self.pooled is not None:
+            return self.pooled.outside + self.pooled.passed_over
         chances = self.choices.by_label[: len(steps)]
         away = 1 - chances @ models.is_logged.astype(np.float32)
         if behaviour.chances is not None:
@@ -109,12 +147,19 @@ class Reweighting:
             self._values[outcome] = self._fit(outcome)
         return self._values[outcome]
 
+    def own_effects(self, outcome: str) -> tuple[float, float]:
+        """The deviations of the actions' own levels, and of what their own slopes add."""
+        if outcome not in self._own_effects:
+            assert self.pooler is not None
+            self._own_effects[outcome] = self.pooler.deviations(self.values(outcome).residual)
+        return self._own_effects[outcome]
+
     def memory(self, outcome: str) -> Memory:
         if self.is_logger or not self.possible or not self.models.steps.sequential:
             return Memory()
         if outcome not in self._memories:
             test, values = self.models.markov_test, self.values(outcome)
-            self._memories[outcome] = test.memory(values, self.weights.ratio, self.occupancy)
+            self._memories[outcome] = test.memory(values, self._flow, self.occupancy)
         return self._memories[outcome]
 
     def _fit(self, outcome: str) -> Values:
@@ -177,6 +222,15 @@ class PolicyValue:
         resampler = self.policy.models.resampler
         weighted = estimators.weighted_estimates(self.policy.weights, self.values, resampler)
         return self.estimates | weighted
+
+    @property
+    def room_for_own_effects(self) -> float:
+        """For one decision: the bias to allow for, where neighbours stand in for an action."""
+        if (pooled := self.policy.pooled) is None:
+            return 0.0
+        level, slopes = self.policy.own_effects(self.outcome)
+        logged = pooled.borrowed * _WORST_OF_LOGGED * np.hypot(level, slopes)
+        return float(logged + pooled.new_doubt * level)
 
     @property
     def memory(self) -> Memory:

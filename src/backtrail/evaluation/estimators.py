@@ -13,6 +13,7 @@ PLAIN, NORMALISED = "importance_sampling", "self_normalised"
 PER_DECISION, PER_DECISION_NORMALISED = "per_decision", "per_decision_self_normalised"
 FITTED, SEQUENTIAL = "fitted_q", "doubly_robust"
 WEIGHTED, MARGINALISED = "weighted_doubly_robust", "marginalised_doubly_robust"
+POOLED = "pooled_doubly_robust"
 
 LABELS = {
     PLAIN: "Importance sampling",
@@ -23,6 +24,7 @@ LABELS = {
     SEQUENTIAL: "Doubly robust",
     WEIGHTED: "Weighted doubly robust",
     MARGINALISED: "Marginalised doubly robust",
+    POOLED: "Doubly robust, pooled over similar actions",
 }
 
 
@@ -69,12 +71,12 @@ class Weights:
 
     steps: Steps
     ratio: Column
-    """Policy over logger for each known row, and 1 on others."""
+    """Policy over logger for each known row, and 1 on others. Pooled ones may be negative."""
 
     @cached_property
     def logs(self) -> Column:
         with np.errstate(divide="ignore"):
-            return self.steps.running_sum(np.log(self.ratio))
+            return self.steps.running_sum(np.log(np.maximum(self.ratio, 0)))
 
     @cached_property
     def running(self) -> Column:

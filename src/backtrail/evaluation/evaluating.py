@@ -40,6 +40,7 @@ def evaluate(
     gamma: float | None = None,
     effect_steps: int | None = None,
     limit: str | Sequence[str] = (),
+    action_table: Any = None,
     seed: int = 0,
     memory: str | None = None,
     executor: Executor | None = None,
@@ -65,8 +66,8 @@ def evaluate(
     gamma = options.gamma
     if gamma is None:
         gamma = trained[0].gamma if trained else DEFAULT_GAMMA
-    if not isinstance(logs, Logs | Episodes):
-        logs = _read(logs, trained, options.memory)
+    if action_table is not None or not isinstance(logs, Logs | Episodes):
+        logs = _read(logs, trained, action_table, options.memory)
     reading = logs.options if isinstance(logs, Logs) else ReadOptions()
     every_row = gamma == 0 and options.horizon is None
     sample = sample_of(logs, trained, options.seed, options.memory, every_row=every_row)
@@ -105,7 +106,9 @@ def evaluation_of(
     return Evaluation(result, comparison.difference, subject, policy.policies[-1].training)
 
 
-def _read(source: Any, policies: list[Policy], memory: str | None) -> Logs:
+def _read(source: Any, policies: list[Policy], action_table: Any, memory: str | None) -> Logs:
     if not policies:
-        return read(source, memory=memory)
-    return read_for(source, policies[0].read_options, policies[0].spec, memory=memory)
+        return read(source, action_table=action_table, memory=memory)
+    first = policies[0]
+    tables = {"known_actions": first.action_table, "action_table": action_table}
+    return read_for(source, first.read_options, first.spec, memory=memory, **tables)

@@ -98,6 +98,14 @@ class ValueFitter:
             ]
         )
 
+    def links(self, target: Column) -> Column:
+        """(the action's columns, the shared ones): each product's link to the target, as a z score."""
+        gram, weight = self.grams.sum(axis=0), self.weight
+        centred = target - np.average(target, weights=weight)
+        noise = np.diag(gram) * np.average(centred**2, weights=weight)
+        links = self._moments(centred).sum(axis=0) / np.sqrt(np.maximum(noise, 1e-300))
+        return np.asarray(links[len(self.basis.groups) :].reshape(-1, self.shared))
+
     def backup(self, expected: Column) -> Backup:
         """Most of it is shared. Only rows that lead to another choice than the commonest cost time."""
         usual = np.median(expected[:: 1 + len(expected) // 1000], axis=0)

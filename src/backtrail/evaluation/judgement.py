@@ -11,6 +11,7 @@ from backtrail.evaluation.checks import FEWEST_USERS
 from backtrail.evaluation.comparison import Comparison, Verdict
 from backtrail.evaluation.intervals import Interval
 from backtrail.evaluation.limits import JudgedLimit, Limit
+from backtrail.evaluation.pooled_choice import pooled, unpooled
 from backtrail.evaluation.sensitivity import hidden_cause
 from backtrail.evaluation.study import Judged, Study
 
@@ -53,6 +54,15 @@ class Judgement:
             if latest.sum() >= FEWEST_USERS and terms.spread(latest).bounds(0.005)[1] < 0:
                 return float(latest.mean()), terms.mean(latest)
         return None
+
+    @cached_property
+    def plain(self) -> Comparison:
+        """The comparison without pooling."""
+        return unpooled(self.comparison) if self.comparison.is_pooled else self.comparison
+
+    @cached_property
+    def pooled(self) -> Comparison | None:
+        return self.comparison if self.comparison.is_pooled else pooled(self.comparison)
 
     @cached_property
     def alternatives(self) -> Alternatives:

@@ -12,6 +12,7 @@ from backtrail.evaluation.intervals import effective_size
 
 ENOUGH = 20
 """The smallest effective sample size that an interval may rest on."""
+MOST_TOP_SHARE = 5.01 / ENOUGH
 _SHOWN_STEPS = 60
 
 
@@ -40,6 +41,8 @@ class StepWeights:
 
 def weights_last(policy: Reweighting) -> bool:
     """Whether the running weights stay sound over the steps that carry the value."""
+    if policy.pooled is not None:
+        return False  # They are no ratios of probabilities, so their products mean nothing.
     steps, by_step = policy.models.steps, StepWeights.of(policy.weights)
     mass = steps.by_step(steps.reach * steps.stand_in)
     if not mass.any():
@@ -54,8 +57,15 @@ def evidence(side: PolicyValue, estimator: str) -> Column:
     """How much each row counts: by its chances, its sampling weight, and its being observed."""
     models = side.policy.models
     weights = np.abs(side.policy.row_weights(estimator)) * models.steps.row_weight
+    if side.policy.pooled is not None:  # Negative weights add noise, and no evidence.
+        weights *= np.sign(side.policy.weights.ratio)
     observed = models.outcome(side.outcome).importance
     return np.asarray(weights if observed is None else weights * observed)
+
+
+def top_share(weights: Column) -> float:
+    """The share of the five largest."""
+    return float(np.sort(weights)[-5:].sum() / max(weights.sum(), 1e-300))
 
 
 def effective_rows(side: PolicyValue, estimator: str) -> float:

@@ -16,6 +16,7 @@ from backtrail.episodes import (
 )
 from backtrail.episodes.hashing import mix, unit_interval
 from backtrail.evaluation.seen import SEEN_BY_ALL, among, seen_by
+from backtrail.evaluation.tables import with_actions_of
 from backtrail.policy import Policy
 from backtrail.spec import LogSpec, parse_size
 
@@ -122,6 +123,8 @@ def _as_policies_act(episodes: Episodes, policies: Sequence[Policy]) -> Episodes
     """Whole numbers may have been read as labels, and composite parts numbered otherwise."""
     if not policies:
         return episodes
+    for policy in policies:
+        episodes = with_actions_of(policy, episodes)
     own, logged = next(iter(policies[0].subpolicies.values())).coding.actions, episodes.spec.actions
     if own.kind == logged.kind == "composite":
         return with_actions(episodes, extend_actions(own, logged))

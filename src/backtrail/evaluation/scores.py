@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from backtrail.episodes import Column
+from backtrail.episodes import Allowed, Column
 from backtrail.evaluation.picks import blocks_of_rows
 
 
@@ -36,7 +36,7 @@ class ScoreMatrix:
     """What multiplies each row's residual: its inverse propensity, and 0 where there is none."""
     weight: Column
     """Each row's sampling weight, and 0 where it has no target."""
-    allowed: Column | None = None
+    allowed: Allowed | None = None
 
     def __len__(self) -> int:
         return len(self.action)

@@ -1,7 +1,7 @@
 """One log, with its models fitted once. Learners, verdicts, segments and limits all ask it."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,20 @@ from threadpoolctl import ThreadpoolController
 from backtrail.audit import Finding, audit
 from backtrail.episodes import Column, Episodes
 from backtrail.evaluation.behaviour import Behaviour
-from backtrail.evaluation.choices import Choices, continuous_choices, discrete_choices, label_choices
+from backtrail.evaluation.choices import (
+    Choices,
+    continuous_choices,
+    discrete_choices,
+    label_choices,
+)
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.estimating import LOGGER, PolicyValue, Reweighting
 from backtrail.evaluation.fitted_q import Executor
 from backtrail.evaluation.limits import JudgedLimit, Limit, judge_limit
 from backtrail.evaluation.nuisances import DECISIONS, LOGGED_REWARD, REWARD, Nuisances
 from backtrail.evaluation.picks import taking
+from backtrail.evaluation.pooled_choice import leading
+from backtrail.evaluation.pooling import Pooler
 from backtrail.evaluation.sample import Sample, sample_of
 from backtrail.evaluation.scores import ScoreMatrix
 from backtrail.evaluation.silence import settle
@@ -68,7 +75,7 @@ class Study:
             sample=sample,
         )
         """Makes this study again, and holds none of its models meanwhile."""
-        self._policies: dict[Any, Reweighting] = {None: Reweighting(self.models, LOGGER, None)}
+        self._policies: dict[Any, Reweighting] = {}
 
     @classmethod
     def of(
@@ -149,12 +156,16 @@ class Study:
 
     def reweighting(self, given: Judged) -> Reweighting:
         if isinstance(given, Reweighting):
-            return given
+            return given.plain
         if given not in self._policies:
-            assert given is not None
-            target = self.target(given)
-            self._policies[given] = Reweighting(self.models, target.name, self._choices(target))
+            target = None if given is None else self.target(given)
+            name, choices = (target.name, self._choices(target)) if target else (LOGGER, None)
+            self._policies[given] = Reweighting(self.models, name, choices, pooler=self._pooler)
         return self._policies[given]
+
+    @cached_property
+    def _pooler(self) -> Pooler | None:
+        return Pooler.of(self.models)
 
     def _choices(self, target: TargetPolicy) -> Choices:
         models = self.models
@@ -164,8 +175,8 @@ class Study:
 
     def choosing(self, name: str, chances: Any) -> Reweighting:
         """The policy with these chances: a dense or sparse array of shape (observations, labels)."""
-        models = self.models
-        return Reweighting(models, name, label_choices(chances, self.steps, models.action_basis))
+        choices = label_choices(chances, self.steps, self.models.action_basis)
+        return Reweighting(self.models, name, choices, pooler=self._pooler)
 
     def taking(self, name: str, labels: Column) -> Reweighting:
         """One label, or one for each observation. Where it is not allowed, an even draw."""
@@ -176,7 +187,7 @@ class Study:
         """More is better for the reward, even under `--minimise`. Other outcomes are as logged."""
         name = self.outcome_name(outcome)
         ours, theirs = (PolicyValue.of(self.reweighting(side), name) for side in (policy, against))
-        return Comparison(ours, theirs, self.effect_steps, self.findings)
+        return leading(Comparison(ours, theirs, self.effect_steps, self.findings))
 
     def gains(self, policy: Judged, against: Judged = None, outcome: str = REWARD) -> Terms:
         return self.compare(policy, against, outcome).terms

@@ -7,7 +7,7 @@ import numpy as np
 from backtrail.evaluation import advice, wording
 from backtrail.evaluation.checks import Check
 from backtrail.evaluation.comparison import Comparison
-from backtrail.evaluation.estimators import FITTED, LABELS, MARGINALISED, SEQUENTIAL
+from backtrail.evaluation.estimators import FITTED, LABELS, MARGINALISED, POOLED, SEQUENTIAL
 from backtrail.evaluation.intervals import Estimate, Interval, effective_size
 from backtrail.evaluation.judgement import Judgement
 from backtrail.evaluation.overlap import effective_rows, step_table
@@ -16,6 +16,7 @@ from backtrail.spec import ReadOptions
 from backtrail.spec.plain import plain
 
 _PARTS = ("value", "baseline", "difference")
+_WHY_POOLED = "Each action is too rare in the log for a precise estimate from its rows alone."
 
 
 def summarise(judgement: Judgement) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def _parts(*intervals: Interval) -> dict[str, Any]:
 
 
 def _estimators(judgement: Judgement) -> dict[str, Any]:
-    comparison, found = judgement.comparison, {}
+    comparison, found = judgement.plain, {}
     target, models = comparison.target, comparison.models
     notes = ["estimated propensities"] * bool(
         models.behaviour.estimated and models.behaviour.blank.mean() > 0.01
@@ -129,6 +130,14 @@ def _estimators(judgement: Judgement) -> dict[str, Any]:
             "difference": judgement.signed(gain).to_dict(),
             "reliable": comparison.reliable(name),
         }
+    if (pooled := judgement.pooled) is not None:
+        parts = _parts(*map(judgement.signed, pooled.shown()))
+        label = LABELS[POOLED] + "".join(f" ({note})" for note in notes)
+        found[POOLED] = parts.pop("value") | {
+            "label": label,
+            **parts,
+            "reliable": not pooled.problems,
+        }
     return found
 
 
@@ -151,14 +160,14 @@ def _diagnostics(judgement: Judgement) -> dict[str, Any]:
     study, comparison = judgement.study, judgement.comparison
     steps, headline, target = study.steps, comparison.headline, comparison.target
     weighted = study.behaviour.propensity is not None and bool(steps.known.any())
-    weights, weight = target.policy.weights, steps.row_weight[steps.known]
+    weights, weight = target.policy.plain.weights, steps.row_weight[steps.known]
     ratio = weights.ratio[steps.known]
     tail = abs(float(steps.reach @ (steps.row_weight * target.values.tail))) / len(steps.episodes)
     required = comparison.checks + [comparison.consistency] * weighted
     required += wording.conditions(judgement)
     found = {
-        "headline": headline.estimator,
-        "headline_reason": headline.reason,
+        "headline": POOLED if comparison.is_pooled else headline.estimator,
+        "headline_reason": _WHY_POOLED if comparison.is_pooled else headline.reason,
         "modelled_share": tail / max(abs(comparison.value.value), tail, 1e-300),
         "uncovered_share": steps.uncovered_share,
         "gamma": steps.gamma,
@@ -179,9 +188,11 @@ def _diagnostics(judgement: Judgement) -> dict[str, Any]:
         "unsupported_share": target.policy.unlogged,
         "checks": [_described(check, True) for check in required]
         + [_described(check, False) for check in dict.fromkeys(headline.passed_over)],
-        "by_step": step_table(target.policy) if weighted else [],
+        "by_step": step_table(target.policy.plain) if weighted else [],
         "agents": _agents(judgement),
     }
+    if (pooled := target.policy.pooled) is not None:
+        found["never_logged_share"] = pooled.new + target.policy.unlogged
     return found | ({"hidden_cause": judgement.hidden_cause} if study.behaviour.estimated else {})
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -24,6 +24,10 @@ _CLEAR = 2.5
 """Standard errors by which two estimates must differ for the one that assumes less to be heard."""
 _LEFT_BY_TREES = 0.05
 _MOST_COMPOUNDED = 6
+_CURVATURE = 0.5
+"""The share that may be wrong of what a linear model adds to the value of an action's neighbours."""
+
+Change = Callable[[Reweighting, Choices], Column | float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +84,9 @@ class Contrast:
                 replace(spread, error=_MODEL_ALLOWANCE * spread.error)
             )
         room = max(self._guessed(side) for _, side in self.signed)
+        room += self._pooling_room
+        if self._less_pooled is not None:
+            spread = replace(spread, rival=replace(self._less_pooled, rival=spread.rival))
         shifts = [0.0, -self._mean(self._blank_propensities).value, self._narrower_kernel()]
         shifts.append(-sum(sign * self._confounding_left(side) for sign, side in self.signed))
         return spread.widened(room - min(shifts), room + max(shifts))
@@ -128,6 +135,42 @@ class Contrast:
         )
         return replace(spread, rival=rival)
 
+    @property
+    def is_disputed(self) -> bool:
+        return self._less_pooled is not None
+
+    @cached_property
+    def _less_pooled(self) -> Spread | None:
+        """An estimate that assumes less than the pooled one, if one clearly disagrees with it."""
+        if all(side.policy.pooled is None for _, side in self.signed):
+            return None
+        steps, residual = self.models.steps, self.signed[0][1].values.residual
+        # Where the policy's action was never logged, the plain estimate is the model's guess.
+        guessed = sum(self._guessed(replace(x, policy=x.policy.plain)) for _, x in self.signed)
+        for place, room in enumerate([self._pooling_room + guessed, self._pooling_room]):
+            change = partial(_towards_rival, place)
+            moves, weights = self._reweighted(change), self._sum(partial(_weighted, change=change))
+            # A few matching rows may agree by chance, so the noise of all rows is a floor.
+            floor = residual[steps.known].std() * np.linalg.norm(weights) / len(steps.episodes)
+            gap = self._mean(moves)
+            if abs(gap.value) > room + _CLEAR * max(gap.error, floor):
+                return cautious(self._mean(self._plain + moves))
+        return None
+
+    @cached_property
+    def _pooling_room(self) -> float:
+        return sum(self._room_for_pooling(side) for _, side in self.signed)
+
+    def _room_for_pooling(self, side: PolicyValue) -> float:
+        steps, policy = self.models.steps, side.policy
+        if (pooled := policy.pooled) is None:
+            return 0.0
+        weight = policy.occupancy * steps.row_weight * steps.known / len(steps.episodes)
+        unmatched = pooled.unmatched * side.values.residual[steps.known].std()
+        centred = side.values.q - side.values.q[steps.known].mean()
+        extrapolated = _CURVATURE * abs(weight @ (pooled.calibration * centred))
+        return float(np.abs(weight).sum() * (side.room_for_own_effects + unmatched) + extrapolated)
+
     def _guessed(self, side: PolicyValue) -> float:
         """Room for actions that only the model values, for smoothing, and for rounding."""
         steps, policy = self.models.steps, side.policy
@@ -165,15 +208,10 @@ class Contrast:
             bias += choices.expected.mean(axis=0) @ models.small_group_bias
         return float(models.behaviour.blank.mean() * bias)
 
-    def _reweighted(self, change: Callable[[Reweighting, Choices], Column | float]) -> Column:
+    def _reweighted(self, change: Change) -> Column:
         """How far each term moves if each row's probability ratio changes by this much."""
-
-        def shift(side: PolicyValue) -> Column:
-            policy = side.policy
-            by = 0.0 if policy.choices is None else change(policy, policy.choices)
-            return self.models.steps.by_episode(by * policy.occupancy * side.values.residual)
-
-        return self._sum(shift)
+        by_episode = self.models.steps.by_episode
+        return self._sum(lambda side: by_episode(_weighted(side, change) * side.values.residual))
 
     @cached_property
     def _blank_propensities(self) -> Column:
@@ -182,9 +220,10 @@ class Contrast:
         if behaviour.fitted is None or behaviour.blank.all():
             return nothing
         fitted, blank = behaviour.fitted, float(behaviour.blank.mean())
+        logged = np.where(self.models.steps.known, np.asarray(behaviour.propensity), fitted)
 
         def error(policy: Reweighting, choices: Choices) -> Column:
-            return np.asarray(policy.weights.ratio - policy.ratio(choices.chance, fitted))
+            return np.asarray(policy.weights.ratio * (1 - logged / np.maximum(fitted, 1e-100)))
 
         errors = self._reweighted(error)
         return errors * blank / (1 - blank) if self._mean(errors).surprise() > 2 else nothing
@@ -199,3 +238,15 @@ class Contrast:
             return policy.ratio(choices.sharper, propensity) - policy.weights.ratio
 
         return self._mean(self._reweighted(change)).value
+
+
+def _weighted(side: PolicyValue, change: Change) -> Column:
+    policy = side.policy
+    by = 0.0 if policy.choices is None else change(policy, policy.choices)
+    return np.asarray(by * policy.occupancy)
+
+
+def _towards_rival(place: int, policy: Reweighting, choices: Choices) -> Column | float:
+    if policy.pooled is None:
+        return 0.0
+    return np.asarray(policy.pooled.rivals[place] - policy.pooled.ratio)

@@ -6,6 +6,7 @@ from backtrail.evaluation.estimators import MARGINALISED
 from backtrail.evaluation.judgement import Judgement
 from backtrail.evaluation.lags import ALL_LAGS
 from backtrail.evaluation.limits import JudgedLimit
+from backtrail.evaluation.pooled_wording import pooling_assumptions, pooling_notes
 from backtrail.evaluation.sample import Sample
 from backtrail.evaluation.sensitivity import MOST
 from backtrail.evaluation.steps import Steps
@@ -54,7 +55,7 @@ def sample_notes(sample: Sample) -> list[str]:
     if sample.staged:
         notes.append(
             f"The policy was trained on these logs, so {counted(sample.staged, noun)} were each "
-            "judged by an earlier stage of it that had not seen them."
+            "judged by a copy of it (a stage) that was trained without them."
             + (f" Another {trained_on:,} served only for training." if trained_on else "")
         )
     elif trained_on:
@@ -83,7 +84,8 @@ def reasons(judgement: Judgement) -> list[str]:
     else:
         gain = [_gain_sentence(judgement)]
         found = objections + gain if comparison.verdict == "better" else gain + objections
-        found += _alternative_sentences(judgement) + _interval_notes(comparison)
+        found += pooling_notes(judgement) + _alternative_sentences(judgement)
+        found += _interval_notes(comparison)
     found += [finding.message for finding in study.findings if not finding.undermines]
     found += _propensity_notes(judgement)
     if (silence := study.steps.silence) is not None and silence.gone:
@@ -153,7 +155,12 @@ def _alternative_sentences(judgement: Judgement) -> list[str]:
         apart = ", limits aside" if judgement.limits else ""
         found.append(f"One action for everyone does better{apart}: {against(best)}.")
     elif closest is not None and alternatives.same_as is None:
-        if all(each.verdict == "better" for each in alternatives.constants):
+        if judgement.study.models.descriptions is not None:
+            found.append(
+                f"Of {judgement.study.episodes.spec.actions.size:,} actions, only the commonest in "
+                f"its own choices and in the log are compared with it; {against(closest)}."
+            )
+        elif all(each.verdict == "better" for each in alternatives.constants):
             found.append(
                 f"Personalising pays: it beats each single action compared; {against(closest)}."
             )
@@ -164,7 +171,9 @@ def _alternative_sentences(judgement: Judgement) -> list[str]:
             )
         else:
             found.append(f"Personalising is not shown to pay: {against(closest)}.")
-    if (myopic := alternatives.myopic) is not None and not myopic.problems:
+    # Of a fixed action that is no better than the log, praise for planning would only confuse.
+    myopic, is_idle = alternatives.myopic, alternatives.same_as and judgement.verdict != "better"
+    if myopic is not None and not myopic.problems and not is_idle:
         lead = {
             "better": "Planning ahead pays",
             "unclear": "Planning ahead is not shown to pay",
@@ -190,7 +199,11 @@ def _interval_notes(comparison: Comparison) -> list[str]:
         found.append(
             "The interval is widened to cover lasting effects of actions that the features may not show."
         )
-    elif headline.lags is None and comparison.difference.rival is not None:
+    elif (
+        headline.lags is None
+        and comparison.difference.rival
+        and not comparison.contrast.is_disputed
+    ):
         found.append(
             "Earlier actions may have effects that the features do not show. The interval "
             "was widened to allow for them."
@@ -243,6 +256,7 @@ def assumptions(judgement: Judgement) -> list[str]:
             "Where propensities are estimated, no hidden cause outside the log drove both the "
             "action and the outcome."
         )
+    found += pooling_assumptions(comparison)
     if steps.units == episodes.rows:
         found.append("Each row is another user, independent of the rest.")
     if not steps.sequential:

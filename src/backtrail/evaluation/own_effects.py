@@ -1,0 +1,60 @@
+"""How far actions depart from what their descriptions predict.
+
+Two rows that took the same action share its own effect and nothing else, so the mean product of
+their residuals is the variance of own effects.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from backtrail.episodes import Column
+
+_CLEAR = 3.0
+_MOST_SLOPES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class OwnEffects:
+    action: Column
+    weight: Column
+    residual: Column
+
+    def deviation(self, fitted_columns: int) -> float:
+        """Of each action's own level, with one standard error added."""
+        variance, error = self._variance(np.ones(len(self.action)))
+        # A model with many columns for few actions has absorbed a share of their own effects.
+        actions = len(np.unique(self.action))
+        inflation = (actions + fitted_columns) / max(actions - fitted_columns, 1)
+        return math.sqrt(min((max(variance, 0) + error) * inflation, self._total))
+
+    def slopes(self, columns: Column) -> dict[int, float]:
+        """The columns of the rows along which own effects clearly vary, and the variance of each."""
+        found = {}
+        for place, column in enumerate(columns.T):
+            if column.std():
+                variance, error = self._variance((column - column.mean()) / column.std())
+                if variance > max(_CLEAR * error, 0.002 * self._total):
+                    found[place] = variance
+        return {
+            place: found[place] for place in sorted(found, key=found.__getitem__)[-_MOST_SLOPES:]
+        }
+
+    @property
+    def _total(self) -> float:
+        return float(np.average(self.residual**2, weights=self.weight))
+
+    def _variance(self, column: Column) -> tuple[float, float]:
+        """Of the actions' slopes on a column, and its standard error."""
+        products = self._over_pairs(self.weight * column * self.residual)
+        pairs = self._over_pairs(self.weight * column**2)
+        if pairs.sum() <= 1e-9 * self.weight.sum():
+            return 0.0, math.inf
+        variance = products.sum() / pairs.sum()
+        return float(variance), float(np.linalg.norm(products - variance * pairs) / pairs.sum())
+
+    def _over_pairs(self, values: Column) -> Column:
+        """For each action, the sum of products of the values of two different rows."""
+        sums, squares = (np.bincount(self.action, values**power) for power in (1, 2))
+        return np.asarray(sums**2 - squares)
