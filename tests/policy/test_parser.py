@@ -99,7 +99,7 @@ def test_a_plain_mask_is_read_as_a_table_reads_it(labels, field, data):
     fast = RowParser(make_coding((), actions), ReadOptions(), actions).allowed([cell], field)
     spec = LogSpec(features=(), actions=actions)
     slow = read_rows({field: [cell]}, ReadOptions(allowed=field), spec).allowed
-    assert fast.tolist() == slow.tolist()
+    assert fast.masks().tolist() == slow.tolist()
 
 
 def test_two_parsers(tmp_path, cli):

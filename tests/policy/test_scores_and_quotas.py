@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
 from backtrail.policy import Policy, Regression, as_policy
-from backtrail.policy.quotas import within_quotas
+from backtrail.policy.quotas import Shortlist, within_quotas
 from backtrail.regression import AdditiveModel
 from backtrail.spec import BacktrailWarning, DiscreteActions, OptionError, ReadOptions
 from tests.policy.examples import PRICES, fixed_policy, make_coding, priced
@@ -86,11 +86,13 @@ def test_quotas_lose_no_more_than_the_best_assignment(seed, limited, coarse):
         rows, chosen = linear_sum_assignment(-scores[:, seats])
     except ValueError:
         rows = chosen = ()
+    shortlist = Shortlist(quotas, 40)
+    shortlist.put(slice(None), scores.argmax(1), scores.copy())
     if len(rows) < 40:
         with pytest.raises(OptionError, match="cannot be met"):
-            within_quotas(scores.argmax(1), scores, quotas, actions)
+            within_quotas(scores.argmax(1), shortlist, actions)
         return
-    action = within_quotas(scores.argmax(1), scores, quotas, actions)
+    action = within_quotas(scores.argmax(1), shortlist, actions)
     assert all(np.sum(action == label) <= most for label, most in quotas.items())
     assert scores[rows, action].sum() == pytest.approx(scores[rows, seats[chosen]].sum(), abs=1e-6)
 

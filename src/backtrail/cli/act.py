@@ -1,6 +1,7 @@
 """`backtrail act`: a policy's decision for every row of a table."""
 
 import time
+from itertools import chain
 from typing import Annotated
 
 import typer
@@ -8,6 +9,8 @@ import typer
 from backtrail.cli.flags import ExploreFlag, SampleFlag, with_flags
 from backtrail.cli.output import JsonFlag, show, show_json
 from backtrail.spec import ReadOptions, warn
+
+_SHOWN = 12
 
 
 @with_flags("options", ReadOptions, "Roles (default: those the policy remembers)")
@@ -44,19 +47,21 @@ def act(
     json: JsonFlag = False,
 ) -> None:
     """Decide an action for every row, and write the rows back with it and its propensity."""
-    from backtrail.policy import as_policy
     from backtrail.policy.act_options import ActOptions
-    from backtrail.policy.tables import act_on_table, check_output, with_columns
+    from backtrail.policy.policy_like import with_actions_on_offer
+    from backtrail.policy.tables import act_on_table, check_output
     from backtrail.storage import Location
     from backtrail.tables.writing import escape_note, table_format, write_table
 
     started, format, storage = time.perf_counter(), table_format(out), options.storage_option
-    loaded = as_policy(policy, options).with_rule(sample, explore)
+    loaded = with_actions_on_offer(policy, options).with_rule(sample, explore)
     asked = ActOptions(loaded.agents, loaded.training, probabilities, scores, at_most, seed)
-    check_output(loaded.agents, rows, out, options)
-    acted = act_on_table(loaded.agents, rows, options, asked)
+    check_output(loaded.agents, [*rows, *filter(None, [options.action_table])], out, options)
+    acted = act_on_table(loaded.agents, rows, options, asked, in_blocks=True)
     given = acted.rows.spelled if format in ("csv", "tsv") else acted.rows.table
-    table = with_columns(given, acted.output, acted.decisions)
+    first = next(blocks := acted.blocks(given))
+    count, columns = given.num_rows, first.column_names
+    table = first if first.num_rows == count else chain([first], blocks)
     messages = list(acted.notes.messages())
     if escaped := write_table(table, out, not no_escape, storage_options=storage):
         messages.append(escape_note(escaped, out))
@@ -66,8 +71,8 @@ def act(
         show_json(
             {
                 "out": str(Location(out)),
-                "rows": table.num_rows,
-                "columns": table.column_names,
+                "rows": count,
+                "columns": columns,
                 "policy_version": loaded.version,
                 "actions": counts,
                 "unseen": sum(acted.notes.unseen.values()),
@@ -77,8 +82,10 @@ def act(
             }
         )
         return
-    show(f"Wrote {table.num_rows:,} decision{'s' * (table.num_rows != 1)} to {Location(out)}.")
-    if shares := [
-        f"{label} {count / table.num_rows:.1%}" for label, count in counts.items() if count
-    ]:
-        show("Actions: " + ", ".join(shares[:12]) + (", ..." if shares[12:] else ""))
+    show(f"Wrote {count:,} decision{'s' * (count != 1)} to {Location(out)}.")
+    chosen = [label for label in counts if counts[label]]
+    if len(chosen) > _SHOWN:
+        chosen.sort(key=counts.__getitem__, reverse=True)
+    if shares := [f"{label} {counts[label] / count:.1%}" for label in chosen[:_SHOWN]]:
+        more = len(chosen) - len(shares)
+        show("Actions: " + ", ".join(shares) + (f", and {more:,} more" if more else ""))

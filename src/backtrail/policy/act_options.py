@@ -1,16 +1,21 @@
 """What one call of `act` asks for, checked against the policy before any row is read."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
 
+from backtrail.episodes import Column
 from backtrail.policy.agents import Agents
 from backtrail.policy.decisions import PREFERENCE, PROBABILITY, SCORE, Decisions
-from backtrail.policy.quotas import within_quotas
+from backtrail.policy.quotas import Shortlist, within_quotas
 from backtrail.policy.scorer import NETWORK
 from backtrail.spec import OptionError, spell, suggest, warn
+
+Part = tuple[Column | slice, str, Decisions]
+"""Some rows, the name of the subpolicy that decided them, and its decisions."""
 
 _Q_LEARNERS = ("dqn", "cql", "bcq")
 """The algorithms whose acting networks give values. The others' give log probabilities."""
@@ -31,7 +36,7 @@ if hasattr(os, "register_at_fork"):  # Forked workers must not all explore alike
 
 
 class ActOptions:
-    """`wanted` names the arrays by label that deciding must keep, and `finish` uses them."""
+    """`wanted` names the arrays by label that deciding must keep, and `gather` uses them."""
 
     def __init__(
         self,
@@ -60,15 +65,38 @@ class ActOptions:
             self._quotas = _quotas(policy, at_most)
             self.wanted.append(PREFERENCE)
 
-    def finish(self, decisions: Decisions) -> Decisions:
+    def without_columns(self) -> "ActOptions":
+        """The same draws and quotas, but no array by label."""
+        asked = copy(self)
+        asked.wanted = [name for name in self.wanted if name == PREFERENCE]
+        return asked
+
+    def only_columns(self) -> "ActOptions":
+        """The arrays by label, which depend neither on draws nor on quotas."""
+        asked = copy(self)
+        asked.wanted, asked.rng = self.columns, _Unseeded.shared
+        return asked
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in self.wanted if name != PREFERENCE]
+
+    def gather(self, rows: int, parts: Iterable[Part]) -> Decisions:
+        """The decisions of all rows. Each part is put away before the next is made."""
+        joint = self._policy.spec.actions
+        decisions = Decisions.blank(joint, rows, self.columns)
+        shortlist = Shortlist(self._quotas, rows) if PREFERENCE in self.wanted else None
+        for where, name, part in parts:
+            if (places := self._policy.label_places[name]) is not None:
+                part = part.among(places, joint.size)
+            decisions.put(where, part)
+            if shortlist is not None:
+                shortlist.put(where, part.action, part.by_label[PREFERENCE])
         if SCORE in self.wanted and self._policy.read_options.minimise:
             decisions.by_label[SCORE] *= -1
-        if PREFERENCE not in self.wanted:
+        if shortlist is None:
             return decisions
-        preference = decisions.by_label.pop(PREFERENCE)
-        action = within_quotas(
-            decisions.action, preference, self._quotas, self._policy.spec.actions
-        )
+        action = within_quotas(decisions.action, shortlist, joint)
         draws = not all(subpolicy.rule.certain for subpolicy in self._policy.subpolicies.values())
         if draws and (action != decisions.action).any():
             warn(

@@ -4,17 +4,16 @@ Row dicts and a few rows of arrays are decided without building a table, which w
 than the decision.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from backtrail.episodes import Column
-from backtrail.policy.act_options import ActOptions
+from backtrail.policy.act_options import ActOptions, Part
 from backtrail.policy.agents import Agents
-from backtrail.policy.decisions import Decisions, OutputColumns, is_set, merge
-from backtrail.policy.history import decide
+from backtrail.policy.decisions import Decisions, OutputColumns, is_set
+from backtrail.policy.history import Allowed, decide
 from backtrail.policy.parser import Row, RowError, RowParser
 from backtrail.policy.plain import ABSENT, SEQUENCES, lookup
 from backtrail.policy.tables import RowWarnings, act_on_table, with_columns
@@ -110,7 +109,13 @@ class Acting:
         if library == "pandas":
             added = self.output.arrays(decisions)
             kept = frame.rename(columns=self.output.renames(frame.columns, added))
-            return kept.assign(**{k: v if v.ndim == 1 else list(v) for k, v in added.items()})
+            columns = {name: own if own.ndim == 1 else list(own) for name, own in added.items()}
+            if not decisions.by_label:
+                return kept.assign(**columns)
+            import pandas  # Thousands of columns are added at once.
+
+            beside = pandas.DataFrame(columns, frame.index, copy=False)
+            return pandas.concat([kept, beside], axis=1).__finalize__(frame)
         if library == "polars":
             import polars
 
@@ -129,33 +134,38 @@ class Acting:
     def _decide(self, rows: Sequence[Row], asked: ActOptions) -> Decisions:
         """Each row as the start of an episode."""
         notes = RowWarnings()
-        if self.agent is None:
-            decisions = self._decide_with(self.first, rows, asked, notes)
+        if self.agent is None and not (asked.wanted or self.has_memory or len(rows) > _FEW_ROWS):
+            subpolicy, parser = self.policy.subpolicies[self.first], self.policy.parsers[self.first]
+            coded, allowed = parser.encode(rows, notes.unseen), self._mask(parser, rows, notes)
+            inputs = {name: coded[view.column] for name, view in subpolicy.views.items()}
+            decisions = subpolicy.decide(inputs, {}, allowed and allowed(slice(None)), asked.rng)[0]
         else:
-            parts = []
+            decisions = asked.gather(len(rows), self._parts(rows, asked, notes))
+        notes.warn()
+        return decisions
+
+    def _parts(self, rows: Sequence[Row], asked: ActOptions, notes: RowWarnings) -> Iterator[Part]:
+        routes = {self.first: list(range(len(rows)))}
+        if self.agent is not None:
             found = (lookup(row, self.agent) for row in rows)
             routes = self.policy.route(None if agent is ABSENT else agent for agent in found)
-            for name, places in routes.items():
-                try:
-                    part = self._decide_with(name, [rows[i] for i in places], asked, notes)
-                except RowError as error:
-                    raise RowError(places[error.row], error.field, error.problem) from None
-                parts.append((np.array(places), self.policy.subpolicies[name].coding.actions, part))
-            decisions = merge(self.output.actions, len(rows), parts, asked.wanted)
-        notes.warn()
-        return asked.finish(decisions) if asked.wanted else decisions
+        for name, places in routes.items():
+            parser, own, where = (
+                self.policy.parsers[name],
+                [rows[at] for at in places],
+                np.array(places, int),
+            )
+            try:
+                coded, allowed = parser.encode(own, notes.unseen), self._mask(parser, own, notes)
+            except RowError as error:
+                raise RowError(places[error.row], error.field, error.problem) from None
+            subpolicy = self.policy.subpolicies[name]
+            for entries, part in decide(
+                subpolicy, coded, allowed, None, None, asked.rng, asked.wanted
+            ):
+                yield where[entries], name, part
 
-    def _decide_with(
-        self, name: str, rows: Sequence[Row], asked: ActOptions, notes: RowWarnings
-    ) -> Decisions:
-        subpolicy, parser = self.policy.subpolicies[name], self.policy.parsers[name]
-        coded, allowed = parser.encode(rows, notes.unseen), self._mask(parser, rows, notes)
-        if subpolicy.has_memory:
-            return decide(subpolicy, coded, allowed, None, None, asked.rng, asked.wanted)
-        inputs = {name: coded[view.column] for name, view in subpolicy.views.items()}
-        return subpolicy.decide(inputs, {}, allowed, asked.rng, asked.wanted)[0]
-
-    def _mask(self, parser: RowParser, rows: Sequence[Row], notes: RowWarnings) -> Column | None:
+    def _mask(self, parser: RowParser, rows: Sequence[Row], notes: RowWarnings) -> Allowed | None:
         if self.allowed is None:
             return None
         if len(rows) == 1 and not self.expects_mask and self.allowed not in rows[0]:
@@ -167,7 +177,8 @@ class Acting:
         if any(value is ABSENT for value in values):
             notes.unmasked = self.allowed
             values = [None if value is ABSENT else value for value in values]
-        return parser.allowed(values, self.allowed, notes.unknown)
+        named = parser.allowed(values, self.allowed, notes.unknown)
+        return named and named.masks
 
 
 def _is_one_value(value: Any, feature: Feature) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import ActionTable, Column, Episodes
-from backtrail.policy.decisions import joint_actions
+from backtrail.policy.decisions import joint_actions, label_places
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.history import in_blocks
 from backtrail.policy.parser import RowError, RowParser
@@ -37,6 +37,17 @@ class Agents:
                 widest[feature.name] = feature
         actions = joint_actions([coding.actions for coding in codings])
         return LogSpec(features=tuple(widest.values()), actions=actions)
+
+    @cached_property
+    def label_places(self) -> dict[str, Column | None]:
+        """Where each subpolicy's labels stand among those of `spec`, unless they are the same."""
+        joint = self.spec.actions
+        return {
+            name: label_places(own.coding.actions, joint)
+            if joint.kind == "discrete" and own.coding.actions != joint
+            else None
+            for name, own in self.subpolicies.items()
+        }
 
     @cached_property
     def has_memory(self) -> bool:

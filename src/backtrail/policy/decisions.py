@@ -35,16 +35,31 @@ class Decisions:
     """Arrays of shape (rows, labels). They can be large, so only those asked for are here."""
 
     @classmethod
-    def join(cls, parts: Sequence["Decisions"], places: Column | None = None) -> "Decisions":
-        """The parts in turn or, with `places`, the first row at `places[0]` and so on."""
-        if len(parts) == 1 and places is None:
-            return parts[0]
-        order = slice(None) if places is None else np.argsort(places)
-        return cls(
-            np.concatenate([part.action for part in parts])[order],
-            np.concatenate([part.propensity for part in parts])[order],
-            {k: np.concatenate([p.by_label[k] for p in parts])[order] for k in parts[0].by_label},
-        )
+    def blank(cls, actions: Actions, rows: int, wanted: Iterable[str]) -> "Decisions":
+        """To be filled by `put`."""
+        discrete = isinstance(actions, DiscreteActions)
+        action = np.zeros(rows, np.int32) if discrete else np.full((rows, actions.size), np.nan)
+        # Each label becomes a column of a table, which then needs no copy.
+        by_label = {name: np.empty((rows, actions.size), order="F") for name in wanted}
+        return cls(action, np.zeros(rows), by_label)
+
+    def put(self, where: Column | slice, part: "Decisions") -> None:
+        entries = (where, slice(part.action.shape[1])) if part.action.ndim > 1 else where
+        self.action[entries], self.propensity[where] = part.action, part.propensity
+        for name, values in self.by_label.items():
+            values[where] = part.by_label[name]
+
+    def take(self, rows: slice) -> "Decisions":
+        by_label = {name: values[rows] for name, values in self.by_label.items()}
+        return Decisions(self.action[rows], self.propensity[rows], by_label)
+
+    def among(self, places: Column, size: int) -> "Decisions":
+        """An agent's, with its labels at these places among `size`. It never takes the others."""
+        by_label = {}
+        for name, values in self.by_label.items():
+            by_label[name] = np.full((len(values), size), _LACKING[name])
+            by_label[name][:, places] = values
+        return Decisions(places[self.action], self.propensity, by_label)
 
 
 def joint_actions(spaces: Sequence[Actions]) -> Actions:
@@ -73,29 +88,6 @@ def own_places(places: Column, size: int, otherwise: int) -> Column:
     inverse = np.full(size, otherwise, np.int32)
     inverse[places] = np.arange(len(places))
     return inverse
-
-
-def merge(
-    joint: Actions,
-    rows: int,
-    parts: Iterable[tuple[Column, Actions, Decisions]],
-    wanted: Sequence[str],
-) -> Decisions:
-    """Put each agent's decisions at its rows. What an agent lacks has probability 0, or is NaN."""
-    discrete = isinstance(joint, DiscreteActions)
-    action = np.zeros(rows, np.int32) if discrete else np.full((rows, joint.size), np.nan)
-    by_label = {name: np.full((rows, joint.size), _LACKING[name]) for name in wanted}
-    merged = Decisions(action, np.zeros(rows), by_label)
-    for where, own, part in parts:
-        merged.propensity[where] = part.propensity
-        if discrete:
-            places = label_places(own, joint)
-            action[where] = places[part.action]
-            for name, values in part.by_label.items():
-                by_label[name][where[:, None], places] = values
-        else:
-            action[where, : own.size] = part.action
-    return merged
 
 
 def label_array(labels: Sequence[Any]) -> Column:

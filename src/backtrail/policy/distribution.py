@@ -13,7 +13,7 @@ from backtrail.episodes import Column
 from backtrail.spec import Actions, CompositeActions, ContinuousActions
 
 _NONE = np.zeros((0, 0, 0))
-_PER_ROW = ("probabilities", "means", "deviations", "part_probabilities")
+_PER_ROW = ("chances", "means", "deviations", "part_probabilities")
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Distribution:
 
     actions: Actions
     layout: Layout
-    probabilities: Column
-    """Discrete: (rows, labels)."""
+    chances: Column
+    """Discrete: (rows, labels), unless there is a `choice`. Read `probabilities`."""
     shares: Column
     """(components,)"""
     means: Column
@@ -76,10 +76,17 @@ class Distribution:
     """Each row's label, where the rule leaves nothing to chance."""
 
     @classmethod
-    def over_labels(
-        cls, actions: Actions, layout: Layout, probabilities: Column, choice: Column | None = None
-    ) -> "Distribution":
-        return cls(actions, layout, probabilities, _NONE, _NONE, _NONE, _NONE, choice)
+    def over_labels(cls, actions: Actions, layout: Layout, probabilities: Column) -> "Distribution":
+        return cls(actions, layout, probabilities, _NONE, _NONE, _NONE, _NONE)
+
+    @classmethod
+    def all_on(cls, actions: Actions, layout: Layout, choice: Column) -> "Distribution":
+        return cls(actions, layout, _NONE, _NONE, _NONE, _NONE, _NONE, choice)
+
+    @property
+    def probabilities(self) -> Column:
+        """Discrete: (rows, labels). Where there is a `choice`, that is far cheaper to use."""
+        return self.chances if self.choice is None else one_hot(self.choice, self.actions.size)
 
     @classmethod
     def join(cls, parts: Sequence["Distribution"]) -> "Distribution":
@@ -98,7 +105,9 @@ class Distribution:
         return self.actions.kind == "discrete"
 
     def __len__(self) -> int:
-        return len(self.probabilities if self.discrete else self.means)
+        if self.choice is not None:
+            return len(self.choice)
+        return len(self.chances if self.discrete else self.means)
 
     def take(self, rows: Column | slice) -> "Distribution":
         used = {name: getattr(self, name) for name in _PER_ROW}
@@ -118,10 +127,10 @@ class Distribution:
         if self.choice is not None:
             return self.choice.astype(np.int32), np.ones(len(self.choice))
         if self.discrete:
-            action = _choose(self.probabilities, rng)
+            action = _choose(self.chances, rng)
             if len(action) == 1:
-                return action, self.probabilities[0].take(action)
-            return action, self.probabilities[np.arange(len(action)), action]
+                return action, self.chances[0].take(action)
+            return action, self.chances[np.arange(len(action)), action]
         rows, layout = len(self), self.layout
         chosen: tuple[Column | slice, Column | int] = (slice(None), 0)
         if len(self.shares) > 1:
@@ -140,9 +149,11 @@ class Distribution:
 
     def propensity_of(self, action: Column) -> Column:
         """The probability of each row's action, or its density. NaN where there is no density."""
+        if self.choice is not None:
+            return (action == self.choice).astype(float)
         if self.discrete:
-            known = (action >= 0) & (action < self.probabilities.shape[1])
-            chance = self.probabilities[np.arange(len(action)), np.where(known, action, 0)]
+            known = (action >= 0) & (action < self.chances.shape[1])
+            chance = self.chances[np.arange(len(action)), np.where(known, action, 0)]
             return np.where(known, chance, 0.0)
         if self.deterministic:
             return np.full(len(self), np.nan)
@@ -159,6 +170,12 @@ class Distribution:
             taken = action[:, place, None] == np.arange(labels.stop - labels.start)
             density *= (self.part_probabilities[..., labels] * taken[:, None]).sum(axis=-1)
         return np.asarray(density @ self.shares)
+
+
+def one_hot(choice: Column, labels: int) -> Column:
+    chances = np.zeros((len(choice), labels))
+    chances[(0, choice.item()) if len(choice) == 1 else (np.arange(len(choice)), choice)] = 1
+    return chances
 
 
 def _choose(probabilities: Column, rng: np.random.Generator) -> Column:

@@ -2,13 +2,13 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from backtrail.coding import ACTION, REWARD
 from backtrail.episodes import Column, Episodes, extend_actions, gather, with_actions
-from backtrail.policy.decisions import Decisions
+from backtrail.policy.decisions import Decisions, label_places
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.scorer import Arrays
 from backtrail.policy.subpolicy import Subpolicy
@@ -18,6 +18,8 @@ _SLAB_BYTES, _SLAB_ROWS = 1 << 26, 1 << 17
 _SCORE_BYTES = 32
 """For each row and label: the score, and the few arrays that the acting rule makes of it."""
 
+Allowed = Callable[[Column | slice], Column]
+"""From some rows to their mask, which for all rows together may be too large to hold."""
 _Step = tuple[Arrays, Arrays, Column | None]
 """Inputs, state and allowed actions."""
 
@@ -37,7 +39,7 @@ def in_blocks(
     History comes from the logged actions. Labels are the subpolicy's, whatever the episodes' are.
     Where the log allows none of them, the subpolicy chooses among them all.
     """
-    most = _SLAB_BYTES // (_SCORE_BYTES * subpolicy.coding.actions.size)
+    most = rows_at_once(subpolicy)
     if subpolicy.coding.actions.kind != "discrete":
         most = sys.maxsize
     parts, rows = list[tuple[Column, Distribution]](), 0
@@ -48,6 +50,11 @@ def in_blocks(
         parts.append(part)
         rows += len(part[0])
     yield _joined(parts)
+
+
+def rows_at_once(subpolicy: Subpolicy) -> int:
+    """How many rows' scores and probabilities fit into a block."""
+    return max(_SLAB_BYTES // (_SCORE_BYTES * subpolicy.coding.actions.size), 1)
 
 
 def _joined(parts: Sequence[tuple[Column, Distribution]]) -> tuple[Column, Distribution]:
@@ -63,13 +70,12 @@ def _parts(
     subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None
 ) -> Iterator[tuple[Column, Distribution]]:
     coding, rows = subpolicy.coding, episodes.rows
-    coded = coding.encode_observations(episodes, unseen)
-    allowed = None
-    if subpolicy.sees_actions or episodes.allowed is not None:
+    coded, allowed = (
+        coding.encode_observations(episodes, unseen),
+        _allowed_in(episodes, coding.actions),
+    )
+    if subpolicy.sees_actions:
         episodes = _renumbered(episodes, coding.actions)
-        if (allowed := episodes.observations_allowed()) is not None:
-            allowed = allowed[:, : coding.actions.size]
-            allowed = allowed | ~allowed.any(axis=1, keepdims=True)
     # An entry of `after` stands one step past the row that it follows, so columns need a spare.
     if subpolicy.sees_actions:
         coded[ACTION] = _with_spare(coding.action_inputs(_known(episodes.action, coding.actions)))
@@ -97,13 +103,13 @@ def _parts(
 def decide(
     subpolicy: Subpolicy,
     coded: Mapping[str, Column],
-    allowed: Column | None,
+    allowed: Allowed | None,
     offsets: Column | None,
     taken: Column | None,
     rng: np.random.Generator,
     wanted: Sequence[str],
-) -> Decisions:
-    """A drawn action for each of some rows in episode order.
+) -> Iterator[tuple[Column | slice, Decisions]]:
+    """A drawn action for each of some rows in episode order, a few rows at a time.
 
     Without `offsets` each row starts an episode. `taken` holds the actions that were really taken,
     with -1 or NaN where none is known: there, later rows see the drawn one.
@@ -124,20 +130,19 @@ def decide(
         columns.setdefault(REWARD, np.zeros(rows, np.float32))
     history = _History(subpolicy, columns, allowed, place, first)
     if offsets is None or not rows or not (subpolicy.recurrent or unknown.any()):
-        slabs = history.slabs()
-        return Decisions.join([subpolicy.decide(*own, rng, wanted)[0] for _, own in slabs])
+        for slab, own in history.slabs():
+            yield slab, subpolicy.decide(*own, rng, wanted)[0]
+        return
 
-    entries, parts, state = [], [], Arrays()
+    state = Arrays()
     for step, current in _steps(subpolicy, offsets):
         state = state if step else subpolicy.initial_state(len(current))
         part, state = subpolicy.decide(
             *history.at(current, state, slice(len(current))), rng, wanted
         )
-        if (own := unknown[current]).any():
-            columns[ACTION][current[own]] = coding.action_inputs(part.action[own])
-        entries.append(current)
-        parts.append(part)
-    return Decisions.join(parts, np.concatenate(entries))
+        if (drawn := unknown[current]).any():
+            columns[ACTION][current[drawn]] = coding.action_inputs(part.action[drawn])
+        yield current, part
 
 
 class _History:
@@ -147,7 +152,7 @@ class _History:
         self,
         subpolicy: Subpolicy,
         coded: Mapping[str, Column],
-        allowed: Column | None,
+        allowed: Allowed | None,
         place: Column,
         first: Column,
     ) -> None:
@@ -165,7 +170,7 @@ class _History:
         for name, view in self.subpolicy.views.items():
             parts = [shifted(self.coded[view.column], shift) for shift in view.shifts]
             inputs[name] = parts[0] if isinstance(view.shift, int) else np.stack(parts, axis=1)
-        allowed = None if self.allowed is None else self.allowed[entries]
+        allowed = None if self.allowed is None else self.allowed(entries)
         return inputs, {name: values[carried] for name, values in state.items()}, allowed
 
     def slabs(self) -> Iterator[tuple[slice, _Step]]:
@@ -201,6 +206,23 @@ def _steps(subpolicy: Subpolicy, offsets: Column) -> Iterator[tuple[int, Column]
         first, descending = offsets[group], -lengths[group]
         for step in range(int(lengths[group[0]])):
             yield step, first[: np.searchsorted(descending, -step)] + step
+
+
+def _allowed_in(episodes: Episodes, actions: Actions) -> Allowed | None:
+    """Over these labels, for entries of `episodes.observations()`."""
+    if actions.kind != "discrete" or (masks := episodes.observations_allowed()) is None:
+        return None
+    logged = episodes.spec.actions
+    places = label_places(actions, extend_actions(logged, actions))
+    is_same, is_logged = np.array_equal(places, np.arange(logged.size)), places < logged.size
+
+    def allowed(entries: Column | slice) -> Column:
+        mask = masks[entries]
+        if not is_same:
+            mask = mask.take(places, axis=1, mode="clip") & is_logged
+        return mask | ~mask.any(axis=1, keepdims=True)
+
+    return allowed
 
 
 def _with_spare(column: Column) -> Column:

@@ -12,7 +12,9 @@ def json_actions(actions: Actions) -> Callable[[Column], list[Any]]:
     """From an action column to JSON values. An action of named parts is a dict by those names."""
     if not isinstance(actions, DiscreteActions):
         return partial(_to_json, actions)
-    labels = [_joined(actions, own) if isinstance(own, tuple) else own for own in actions.labels]
+    labels: Sequence[Any] = actions.labels
+    if isinstance(labels[0], tuple):
+        labels = [_joined(actions, own) for own in labels]
     return lambda action: [labels[int(place)] for place in action.ravel().tolist()]
 
 

@@ -19,7 +19,7 @@ NEW = 0
 _CHUNK_LENGTH = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Move:
     distribution: Distribution
     action: Column
@@ -47,9 +47,19 @@ class LivePolicy:
                 keep=False,
             )
 
-    def decide(self, coded: Columns, allowed: Column | None, handles: Column, rng: Any) -> Move:
-        """One decision in each episode, from coded observations."""
-        subpolicy, collector = self.subpolicy, self._collector
+    def decide(
+        self,
+        coded: Columns,
+        allowed: Column | None,
+        handles: Column,
+        rng: Any,
+        offered: Subpolicy | None = None,
+    ) -> Move:
+        """One decision in each episode, from coded observations.
+
+        `offered` is the same subpolicy over another action table.
+        """
+        subpolicy, collector = offered or self.subpolicy, self._collector
         if collector is None:
             inputs = {
                 name: coded[view.column] if view.shift == 0 else coded[view.column][:, None]

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,22 @@ class RowError(LogError):
         return RowError, (self.row, self.field, self.problem)
 
 
+@dataclass(slots=True)
+class AllowedLabels:
+    """For each row, the positions of the labels that it allows, in order; or None for them all."""
+
+    positions: list[list[int] | None]
+    labels: int
+
+    def masks(self, rows: Column | slice = slice(None)) -> Column:
+        every = self.positions
+        chosen = every[rows] if isinstance(rows, slice) else [every[row] for row in rows]
+        masks = np.zeros((len(chosen), self.labels), bool)
+        for mask, own in zip(masks, chosen, strict=True):
+            mask[slice(None) if own is None else own] = True
+        return masks
+
+
 class RowParser:
     """Reads rows for one coding. A null is a missing value; an absent feature is an error.
 
@@ -45,10 +64,17 @@ class RowParser:
         self.coding, self._joint = coding, joint
         self._options = ReadOptions(format=options.format, read_option=options.read_option)
         stated = ingest.Request(options=ReadOptions(), remembered=self._options).stated
-        plain = PlainValues(TableOptions.of(stated, strict=False))
+        self._plain = plain = PlainValues(TableOptions.of(stated, strict=False))
         self._readers = [(f.name, f, plain.reader(f)) for f in coding.features]
-        self._labels = [spell(label) for label in getattr(coding.actions, "labels", ())]
-        self._places = {spell(own): at for at, own in enumerate(getattr(joint, "labels", ()))}
+
+    @cached_property
+    def labels(self) -> dict[str, int]:
+        """The position of each of the coding's labels, by its text."""
+        return _positions(self.coding.actions)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return self.labels if self._joint is self.coding.actions else _positions(self._joint)
 
     def values(self, rows: Sequence[Row]) -> list[Values]:
         parsed = []
@@ -73,44 +99,66 @@ class RowParser:
                     own[name] = self.coding.category(name, own[name])
         return parsed
 
+    def columns(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
+        """The same values by feature. For many plain rows this is several times quicker."""
+        columns = {}
+        for name, feature, _ in self._readers:
+            cells = [row.get(name, ODD) for row in rows]
+            if not self._plain.is_column(cells, feature, self.coding.vocabularies.get(name, ())):
+                parsed = self.values(rows)
+                return {own: [row[own] for row in parsed] for own, _, _ in self._readers}
+            columns[name] = cells
+        return columns
+
+    def over(self, coding: Coding) -> "RowParser":
+        """For the same features, and the actions of another table."""
+        parser = copy(self)
+        parser.coding, parser._joint = coding, coding.actions
+        for name in ("labels", "_places"):
+            vars(parser).pop(name, None)
+        return parser
+
     def encode(self, rows: Sequence[Row], unseen: Counts | None = None) -> dict[str, Column]:
         """Coded columns. `unseen` counts unknown categories by feature."""
         return self.coding.encode_values(self.values(rows), unseen)
 
     def allowed(
         self, cells: Sequence[Any], field: str = "allowed", unknown: Counts | None = None
-    ) -> Column | None:
-        """A (rows, labels) mask from lists of labels or of flags. A null allows every action.
+    ) -> AllowedLabels | None:
+        """From lists of labels or of flags. A null allows every action.
 
         Labels that the policy does not have cannot be chosen; `unknown` counts them.
         """
         if all(cell is None for cell in cells):
             return None
-        if not self._labels:
+        if not self.labels:
             place = [cell is None for cell in cells].index(False)
             raise RowError(place, field, "only discrete actions can be allowed or forbidden.")
         named = [self._named(cell, field) for cell in cells]
         if odd := {place: cells[place] for place, own in enumerate(named) if own is ODD}:
             spec = LogSpec(features=(), actions=self._joint)
             masks = self._as_table(field, odd, spec, allowed=field).allowed
-            for place, mask in zip(odd, [] if masks is None else masks, strict=False):
-                named[place] = {label for label, at in self._places.items() if mask[at]}
-        rows = []
+            texts = list(self._places)
+            for row, place in enumerate(odd):
+                own = None if masks is None else np.flatnonzero(masks[row : row + 1])
+                named[place] = None if own is None else {texts[at] for at in own}
+        positions: list[list[int] | None] = [None] * len(named)
         for place, own in enumerate(named):
-            own = self._places.keys() if own is ODD else own
-            rows.append([label in own for label in self._labels])
-            if not any(rows[-1]):
-                hint = suggest("", self._labels, "policy's actions")
+            if own is None:
+                continue
+            positions[place] = sorted([self.labels[text] for text in own if text in self.labels])
+            if not positions[place]:
+                hint = suggest("", self.labels, "policy's actions")
                 raise RowError(place, field, f"it allows none of the policy's actions. {hint}")
             if unknown is not None:
-                for label in own - self._places.keys():
+                for label in own.difference(self._places):
                     unknown[label] += 1
-        return np.array(rows)
+        return AllowedLabels(positions, len(self.labels))
 
     def _named(self, cell: Any, field: str) -> Any:
-        """The labels that a plain cell allows, or `ODD`."""
+        """The labels that a plain cell allows, None for them all, or `ODD`."""
         if cell is None:
-            return self._places.keys()
+            return None
         if isinstance(cell, Mapping) and all(type(flag) is bool for flag in cell.values()):
             return {spell(label) for label, flag in cell.items() if flag}
         items = cell.tolist() if isinstance(cell, np.ndarray) else cell
@@ -121,7 +169,7 @@ class RowParser:
             return ODD
         if any(type(item) is int and abs(item) > 2**63 for item in items):
             return ODD
-        named = {spell(item) for item in items}
+        named = set(items) if str in kinds else set(map(spell, items))
         if str in kinds or not set(items) <= {0, 1}:
             return named
         # For the labels 0 and 1, [0, 1] names them both, unless the field is called a mask.
@@ -131,7 +179,7 @@ class RowParser:
             and "mask" not in field.lower()
         ):
             return named
-        for labels in (self._labels, self._places):
+        for labels in (self.labels, self._places):
             if len(items) == len(labels):
                 return {label for label, flag in zip(labels, items, strict=True) if flag}
         return ODD
@@ -150,6 +198,11 @@ class RowParser:
             raise RowError(min(cells), field, str(error)) from None
         except (ValueError, RecursionError):  # Python will not print thousands of digits or levels.
             raise RowError(min(cells), field, "the value is too large.") from None
+
+
+def _positions(actions: Actions) -> dict[str, int]:
+    labels = getattr(actions, "labels", ())
+    return {own if type(own) is str else spell(own): at for at, own in enumerate(labels)}
 
 
 def _nested(row: Row, place: int, name: str) -> Any:

@@ -6,9 +6,10 @@ the two equal.
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime
 from functools import partial
+from itertools import chain
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -23,6 +24,9 @@ ABSENT, ODD = object(), object()
 SEQUENCES = (list, tuple, np.ndarray)
 Reader = Callable[[Any, Feature], Any]
 
+_AS_THEY_ARE: dict[str, set[type]] = {
+    "number": {float, int}, "boolean": {bool}, "category": {str}, "vector": {list}, "image": set(),
+}  # fmt: skip
 # Three decimals could be a group of thousands.
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,5})(\.[0-9]{1,2}|\.[0-9]{4,12})?")
 _ISO_TIME = re.compile(
@@ -69,6 +73,25 @@ class PlainValues:
         if not (marks := self._settings.missing):
             return read
         return partial(_unless_marked, marks, read)
+
+    def is_column(self, cells: list[Any], feature: Feature, vocabulary: Collection[str]) -> bool:
+        """Whether each of these values of a feature stands as it is."""
+        kinds = set(map(type, cells)) - {type(None)}
+        if self._settings.missing or not kinds <= _AS_THEY_ARE[feature.kind]:
+            return False
+        if feature.kind == "category":
+            new = (text for text in set(cells) if text is not None and text not in vocabulary)
+            return all(text and text.isascii() and text == text.strip(" \0") for text in new)
+        if feature.shape:
+            if None in cells or set(map(len, cells)) != {feature.size}:
+                return False
+            cells = list(chain.from_iterable(cells))
+            if not set(map(type, cells)) <= _AS_THEY_ARE["number"]:
+                return False
+        try:  # One pass shows that all are usable numbers.
+            return math.hypot(*filter(None, cells)) < LARGEST
+        except OverflowError:
+            return False
 
     def number(self, value: Any, feature: Feature) -> Any:
         if type(value) in (float, int) and -LARGEST < value < LARGEST:

@@ -10,6 +10,7 @@ import numpy as np
 from backtrail.coding import NUMBERS, Coding
 from backtrail.coding.raw import RawCoding
 from backtrail.episodes import Column, Episodes
+from backtrail.logs import read_action_table
 from backtrail.policy.baselines import Answers, FixedDistribution, Function
 from backtrail.policy.policy import Policy, load
 from backtrail.spec import (
@@ -84,6 +85,19 @@ def as_policy(
     else:
         return _answering(given, spec, setting).replace(read_options=options)
     return Policy.of(coding, scorer, read_options=options)
+
+
+def with_actions_on_offer(given: PolicyLike, options: ReadOptions) -> Policy:
+    """`as_policy`, choosing among the actions of `options.action_table` if there is one."""
+    source, options = options.action_table, options.replace(action_table=None)
+    if source is None:
+        return as_policy(given, options)
+    if is_baseline(given):
+        source = read_action_table(source, next(iter(options.action), None), options=options)
+        options = options.replace(actions=source.labels)
+    return as_policy(given, options).with_action_table(
+        source, storage_options=options.storage_option
+    )
 
 
 def _argument(text: str) -> str:

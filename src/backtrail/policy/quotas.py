@@ -17,22 +17,34 @@ _RULED_OUT = -1e20
 """Below this, a score says that a model rules an action out. It is then the last resort."""
 
 
-def within_quotas(
-    action: Column, scores: Column, quotas: Mapping[int, int], actions: Actions
-) -> Column:
+class Shortlist:
+    """All that quotas need of each row's scores: the limited labels', and one other label's."""
+
+    def __init__(self, quotas: Mapping[int, int], rows: int) -> None:
+        self.limited, self.most = np.array(list(quotas)), np.array([*quotas.values(), rows], float)
+        self.scores, self.other = np.empty((rows, len(quotas) + 1)), np.empty(rows, np.int32)
+
+    def put(self, where: Column | slice, action: Column, scores: Column) -> None:
+        """The other label is the row's action or, if that is limited, its best without a limit."""
+        self.scores[where, :-1] = scores[:, self.limited]
+        scores[:, self.limited] = -np.inf
+        self.other[where] = other = np.where(
+            np.isin(action, self.limited), scores.argmax(1), action
+        )
+        self.scores[where, -1] = scores[np.arange(len(action)), other]
+
+
+def within_quotas(action: Column, shortlist: Shortlist, actions: Actions) -> Column:
     """The actions, with rows moved so that no label exceeds its quota. A score of -inf forbids."""
-    limited, most = np.array(list(quotas)), np.array([*quotas.values(), len(action)], float)
+    limited, most = shortlist.limited, shortlist.most
     if (np.bincount(action, minlength=actions.size)[limited] <= most[:-1]).all():
         return action
-    rows, scores = np.arange(len(action)), _on_unit_scale(scores)
+    rows, gains = np.arange(len(action)), _on_unit_scale(shortlist.scores)
+    labels = np.column_stack([np.broadcast_to(limited, (len(rows), len(limited))), shortlist.other])
+    place = (labels == action[:, None]).argmax(axis=1)
     # A row that explored keeps what it drew, as far as the quotas allow.
-    drawn = scores[rows, action][:, None]
-    scores = np.where(scores > drawn, drawn - 1e-9 * (2 - scores), scores)
-    others = np.where(np.isin(np.arange(actions.size), limited), -np.inf, scores)
-    other = np.where(np.isin(action, limited), others.argmax(axis=1), action)
-    gains = np.column_stack([scores[:, limited], others[rows, other]])
-    labels = np.column_stack([np.broadcast_to(limited, (len(rows), len(limited))), other])
-    place = _rebalanced((labels == action[:, None]).argmax(axis=1), gains, most)
+    drawn = gains[rows, place][:, None]
+    place = _rebalanced(place, np.where(gains > drawn, drawn - 1e-9 * (2 - gains), gains), most)
     counts = np.bincount(place, minlength=len(most))
     if (counts > most).any():
         over = int((counts > most).argmax())

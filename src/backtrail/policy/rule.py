@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.policy.distribution import Distribution, Layout
+from backtrail.policy.distribution import Distribution, Layout, one_hot
 from backtrail.policy.scorer import NEVER, Arrays, namespace
 from backtrail.spec import Actions
 
@@ -95,9 +95,8 @@ class Rule:
         if self.actions.kind != "discrete":
             return self._over_numbers(outputs)
         if self.certain:
-            scores = outputs[0]["scores"]
-            best = best_labels(scores, allowed)
-            return Distribution.over_labels(self.actions, self.layout, _all_on(best, scores), best)
+            best = best_labels(outputs[0]["scores"], allowed)
+            return Distribution.all_on(self.actions, self.layout, best)
         probabilities = self.probabilities(outputs, allowed)
         return Distribution.over_labels(self.actions, self.layout, probabilities)
 
@@ -140,9 +139,7 @@ def _masked(scores: Any, allowed: Any) -> Any:
 def _all_on(best: Any, scores: Any) -> Any:
     if not isinstance(scores, np.ndarray):
         return 1.0 * (best[..., None] == namespace(scores).arange(scores.shape[-1]))
-    chances = np.zeros(scores.shape)
-    chances[(0, best.item()) if len(best) == 1 else (np.arange(len(best)), best)] = 1
-    return chances
+    return one_hot(best, scores.shape[-1])
 
 
 def _softmax(scores: Any, temperature: float) -> Any:

@@ -1,13 +1,14 @@
 """Deciding every row of a table or file."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from backtrail.coding import REWARD
 from backtrail.episodes import Column
@@ -15,20 +16,15 @@ from backtrail.logs.destination import check_not_read, column_names
 from backtrail.logs.ingest.names import match_group
 from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.rows import Rows, read_rows
-from backtrail.policy.act_options import ActOptions
+from backtrail.policy.act_options import ActOptions, Part
 from backtrail.policy.agents import Agents
-from backtrail.policy.decisions import (
-    Decisions,
-    OutputColumns,
-    is_set,
-    label_places,
-    merge,
-    own_places,
-)
+from backtrail.policy.decisions import Decisions, OutputColumns, is_set, label_places, own_places
 from backtrail.policy.history import decide
-from backtrail.policy.subpolicy import Subpolicy
-from backtrail.spec import Actions, DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
+from backtrail.spec import DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
 from backtrail.storage import Location
+
+_BLOCK_CELLS = 1 << 24
+"""Pairs of a row and a label whose scores or probabilities are held at one time."""
 
 
 @dataclass(slots=True)
@@ -71,6 +67,19 @@ class Acted:
     decisions: Decisions
     output: OutputColumns
     notes: RowWarnings
+    by_label: Callable[[slice], dict[str, Column]] | None = None
+    """Makes the arrays by label for some rows, if `decisions` leaves them out."""
+
+    def blocks(self, table: Any) -> Iterator[Any]:
+        """The rows' Arrow table with the decisions as its last columns, in one or more parts."""
+        if self.by_label is None:
+            yield with_columns(table, self.output, self.decisions)
+            return
+        size = max(_BLOCK_CELLS // 2 // self.output.actions.size, 1)
+        for start in range(0, len(table), size):
+            part = self.decisions.take(block := slice(start, min(start + size, len(table))))
+            part.by_label = self.by_label(block)
+            yield with_columns(table[block], self.output, part)
 
     def counts(self) -> dict[str, int]:
         """How often each label was chosen. Empty unless actions are discrete."""
@@ -80,31 +89,39 @@ class Acted:
         return dict(zip(map(spell, actions.labels), counts, strict=True))
 
 
-def act_on_table(policy: Agents, source: Any, given: ReadOptions, asked: ActOptions) -> Acted:
-    """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers."""
+def act_on_table(
+    policy: Agents, source: Any, given: ReadOptions, asked: ActOptions, in_blocks: bool = False
+) -> Acted:
+    """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers.
+
+    With `in_blocks`, large arrays by label are left out of the decisions, for `Acted.blocks` to make.
+    """
     spec, notes = policy.spec, RowWarnings()
     rows = read_rows(source, policy.read_options, spec, _for_reading(policy, given))
     output = OutputColumns(spec.actions, policy.read_options, given)
     if not rows.rows:
-        return Acted(rows, asked.finish(merge(spec.actions, 0, [], asked.wanted)), output, notes)
+        return Acted(rows, asked.gather(0, []), output, notes)
     if policy.has_memory:
         _check_history(policy, given, rows)
     if is_set(policy.read_options.allowed) and rows.allowed is None and not given.allowed:
         notes.unmasked = policy.read_options.allowed
-    parts = [
-        (
-            where,
-            subpolicy.coding.actions,
-            _decide(subpolicy, rows, spec.actions, where, offsets, asked, notes),
+
+    def decided(block: slice, asked: ActOptions, notes: RowWarnings) -> Decisions:
+        groups = _groups(policy, rows, block)
+        parts = (
+            part for own in groups for part in _decide(policy, rows, block, *own, asked, notes)
         )
-        for subpolicy, where, offsets in _groups(policy, rows)
-    ]
-    if len(policy.subpolicies) == 1 and not policy.has_memory:
-        decisions = parts[0][2]
-    else:
-        decisions = merge(spec.actions, rows.rows, parts, asked.wanted)
+        return asked.gather(block.stop - block.start, parts)
+
+    def by_label(block: slice) -> dict[str, Column]:
+        return decided(block, asked.only_columns(), RowWarnings()).by_label
+
+    # With memory a row's scores depend on the other rows, so a block cannot be decided alone.
+    is_large = rows.rows * spec.actions.size * len(asked.columns) > _BLOCK_CELLS
+    later = in_blocks and is_large and not policy.has_memory
+    decisions = decided(slice(0, rows.rows), asked.without_columns() if later else asked, notes)
     notes.warn()
-    return Acted(rows, asked.finish(decisions), output, notes)
+    return Acted(rows, decisions, output, notes, by_label if later else None)
 
 
 def check_output(policy: Agents, sources: Sequence[str], out: str, given: ReadOptions) -> None:
@@ -169,56 +186,68 @@ def _check_history(policy: Agents, given: ReadOptions, rows: Rows) -> None:
         warn("This policy sees its last reward, but the rows have none, so each counts as 0.")
 
 
-def _groups(policy: Agents, rows: Rows) -> Iterator[tuple[Subpolicy, Column, Column | None]]:
-    """Each subpolicy with its rows, and where they are in episode order, the episodes' offsets."""
-    order, offsets = np.arange(rows.rows), None
-    if policy.has_memory and rows.order is not None:
-        order, offsets = rows.order, rows.offsets
+def _groups(
+    policy: Agents, rows: Rows, block: slice
+) -> Iterator[tuple[str, Column | slice, Column | None]]:
+    """Each subpolicy with its rows of a block, and where they are in episode order, their offsets."""
+    order, offsets = (rows.order, rows.offsets) if policy.has_memory else (None, None)
     if len(policy.subpolicies) == 1 or rows.agent is None:
-        yield policy.subpolicies[policy.name_for()], order, offsets
+        yield policy.name_for(), slice(None) if order is None else order, offsets
         return
-    for name, places in policy.route(rows.agent.tolist()).items():
-        mine = np.isin(order, places)
-        own = (
-            None if offsets is None else np.append(0, np.diff(offsets)[mine[offsets[:-1]]].cumsum())
-        )
-        yield policy.subpolicies[name], order[mine], own
+    for name, places in policy.route(rows.agent[block].tolist()).items():
+        if order is None or offsets is None:
+            yield name, np.array(places), None
+        else:
+            mine = np.isin(order, places)
+            yield name, order[mine], np.append(0, np.diff(offsets)[mine[offsets[:-1]]].cumsum())
 
 
 def _decide(
-    subpolicy: Subpolicy,
+    policy: Agents,
     rows: Rows,
-    joint: Actions,
-    where: Column,
+    block: slice,
+    name: str,
+    chosen: Column | slice,
     offsets: Column | None,
     asked: ActOptions,
     notes: RowWarnings,
-) -> Decisions:
-    coding = subpolicy.coding
-    pick = slice(None) if offsets is None and len(where) == rows.rows else where
-    columns = {feature.name: rows.columns[feature.name][pick] for feature in coding.features}
-    coded = coding.encode(columns, len(where), rows.features, notes.unseen)
-    places, allowed, taken = label_places(coding.actions, joint), None, None
-    if rows.allowed is not None:
-        allowed = rows.allowed[pick][:, places]
-        if not (some := allowed.any(axis=1)).all():
-            raise LogError(f"Row {where[some.argmin()] + 1} allows none of its agent's actions.")
+) -> Iterator[Part]:
+    """For the `chosen` rows of a block."""
+    subpolicy, joint = policy.subpolicies[name], policy.spec.actions
+    coding, where = subpolicy.coding, np.arange(block.start, block.stop)[chosen]
+    columns = {
+        feature.name: rows.columns[feature.name][block][chosen] for feature in coding.features
+    }
+    coded, taken = coding.encode(columns, len(where), rows.features, notes.unseen), None
     if rows.action is not None and subpolicy.sees_actions:
         if isinstance(joint, DiscreteActions):
-            taken = own_places(places, joint.size + 1, -1)[rows.action[pick]]
+            places = label_places(coding.actions, joint)
+            taken = own_places(places, joint.size + 1, -1)[rows.action[where]]
         else:
-            taken = rows.action[pick][:, : coding.actions.size]
+            taken = rows.action[where][:, : coding.actions.size]
     if rows.reward is not None and subpolicy.sees_rewards:
-        coded[REWARD] = coding.reward_inputs(np.nan_to_num(rows.reward[pick]))
-    return decide(subpolicy, coded, allowed, offsets, taken, asked.rng, asked.wanted)
+        coded[REWARD] = coding.reward_inputs(np.nan_to_num(rows.reward[where]))
+    allowed = None
+    if rows.allowed is not None:
+        allowed = partial(_allowed, rows.allowed, where, policy.label_places[name])
+    for entries, part in decide(subpolicy, coded, allowed, offsets, taken, asked.rng, asked.wanted):
+        yield entries if isinstance(chosen, slice) else chosen[entries], name, part
+
+
+def _allowed(masks: Any, where: Column, places: Column | None, entries: Column | slice) -> Column:
+    mask: Column = masks[where[entries]] if places is None else masks[where[entries]][:, places]
+    if not (some := mask.any(axis=1)).all():
+        raise LogError(
+            f"Row {where[entries][some.argmin()] + 1} allows none of its agent's actions."
+        )
+    return mask
 
 
 def with_columns(table: Any, output: OutputColumns, decisions: Decisions) -> Any:
     """An Arrow table or batch with the decisions as its last columns."""
     added = output.arrow(decisions)
-    moved = output.renames(table.column_names, added)
-    if moved:
-        table = table.rename_columns([moved.get(name, name) for name in table.column_names])
-    for name, column in added.items():
-        table = table.append_column(name, column)
-    return table
+    moved = output.renames(set(table.column_names), added)
+    fields = [own.with_name(moved.get(own.name, own.name)) for own in table.schema]
+    fields += [pa.field(name, column.type) for name, column in added.items()]
+    schema = pa.schema(fields, None if moved else table.schema.metadata)
+    return table.from_arrays([*table.columns, *added.values()], schema=schema)

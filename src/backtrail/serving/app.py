@@ -27,10 +27,9 @@ def build_app(service: Service, token: str | None) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        following = service.project and asyncio.create_task(service.follow(service.project))
+        following = asyncio.create_task(service.follow())
         yield
-        if following:
-            following.cancel()
+        following.cancel()
         service.close()
 
     # The OpenAPI page comes with its own scripts, and so asks no other host for anything.

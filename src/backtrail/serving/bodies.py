@@ -1,6 +1,7 @@
 """What the two routes accept, checked before anything is decided or written."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json
@@ -14,20 +15,26 @@ from backtrail.spec import spell, suggest
 LARGEST = 1e30
 """Of a reward. Even a sum of many stays below what the log's reader would refuse."""
 LONGEST_KEY = 1_000
+MOST_PROBABILITIES = 2_000_000
+"""In one answer."""
 
 _UNUSED_VALUES = 300
 """Room in each row for fields that the policy does not use."""
 _ANY_BODY_VALUES = 1_000_000
-_ACT_FIELDS = frozenset({"rows", "probabilities"})
+_ACT_FIELDS = frozenset({"rows", "probabilities", "candidates"})
 _REWARD_FIELDS = ("id", "reward", "terminated", "truncated", "idempotency_key")
 _FLAGS = {True: True, False: False, None: False}
 
 
-def parse_act(body: bytes, max_rows: int, row_values: int) -> tuple[list[dict[str, Any]], bool]:
-    """The rows, and whether every action's probability is wanted.
+@dataclass(slots=True)
+class Asked:
+    rows: list[dict[str, Any]]
+    probabilities: bool
+    candidates: list[Any] | None
 
-    A row of this policy holds about `row_values` values.
-    """
+
+def parse_act(body: bytes, max_rows: int, row_values: int) -> Asked:
+    """A row of this policy, with one candidate, holds about `row_values` values."""
     # Parsed, a value takes up to 40 times its text, so they are counted first.
     most = max(max_rows * (2 * row_values + _UNUSED_VALUES), _ANY_BODY_VALUES)
     if len(body) > most and sum(map(body.count, b",[{")) > most:
@@ -42,7 +49,24 @@ def parse_act(body: bytes, max_rows: int, row_values: int) -> tuple[list[dict[st
     for place, row in enumerate(rows):
         if type(row) is not dict:
             raise RowError(place, "rows", "each row is an object from feature to value.")
-    return rows, _flag(given, "probabilities")
+    if len(given) == 1:
+        return Asked(rows, False, None)
+    if (candidates := given.get("candidates")) is not None:
+        if type(candidates) is not list or not candidates:
+            raise _wrong("candidates", "give a list of one or more actions, with their features")
+        if len(candidates) > max_rows:
+            message = f"'candidates': there are {len(candidates):,}; the limit is {max_rows:,}."
+            raise Refusal(413, message, "candidates")
+    return Asked(rows, _flag(given, "probabilities"), candidates)
+
+
+def check_answer_size(rows: int, actions: int) -> None:
+    if rows * actions > MOST_PROBABILITIES:
+        message = (
+            f"'probabilities': {rows:,} rows of {actions:,} actions are over the limit of "
+            f"{MOST_PROBABILITIES:,} probabilities. Send fewer rows at a time."
+        )
+        raise Refusal(413, message, "probabilities")
 
 
 def parse_reward(body: bytes, header_key: str | None) -> Reward:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from backtrail.episodes import ActionTable
 from backtrail.logs.formats.decision_tables import (
     APPLICATION_ID,
     BUSY_SECONDS,
@@ -19,6 +20,7 @@ from backtrail.logs.formats.decision_tables import (
     TABLES,
     VERSION,
     Description,
+    OfferRecorder,
     check_format,
     database_errors,
     description,
@@ -82,7 +84,7 @@ class DecisionLog:
             check_format(self._database, str(self.path))
             self._database.execute("PRAGMA journal_mode = WAL")
             self._database.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
-            self._ids = Ids()
+            self._ids, self._offers = Ids(), OfferRecorder()
             self._catch_up()
         self._name, self._inode = str(self.path), self.path.stat().st_ino
 
@@ -109,6 +111,10 @@ class DecisionLog:
     ) -> list[str]:
         """Log all of these decisions or none, and return their ids."""
         return self._attempt(self._insert, policy, propensities, contents)
+
+    def offer(self, table: ActionTable) -> int:
+        """The number under which decisions among these actions are logged."""
+        return self._attempt(self._record, table)
 
     def reward(self, reward: Reward) -> bool:
         """Attach a reward. False if it is a retry, which changes nothing."""
@@ -166,6 +172,15 @@ class DecisionLog:
                 self._catch_up()
             else:
                 return ids
+
+    def _record(self, table: ActionTable) -> int:
+        try:
+            with self._database:
+                self._database.execute("BEGIN IMMEDIATE")
+                return self._offers.record(self._database, table)
+        except sqlite3.Error:
+            self._offers = OfferRecorder()  # What it remembers may not have been written.
+            raise
 
     def _attach(self, reward: Reward) -> bool:
         decision = None

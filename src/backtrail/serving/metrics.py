@@ -20,7 +20,7 @@ class Metrics:
         self.unseen = counter("unseen_categories", "Values that training never saw.", "feature")
         self.afresh = counter("episodes_started", "Keyed rows decided without any history.")
         self.dropped = counter("histories_dropped", "Histories dropped for their number or age.")
-        self.failed_loads = counter("policy_load_failures", "Live policies that did not load.")
+        self.failed_loads = counter("policy_load_failures", "Policies or tables that did not load.")
         self.policy = Info("backtrail_policy", "The policy that answers.", registry=registry)
         histories = Gauge("backtrail_histories", "Episodes with a history.", registry=registry)
         histories.set_function(episodes)

@@ -34,11 +34,20 @@ class ServeOptions(Frozen):
         (), description="For uniform, always:LABEL or column:NAME: the labels, as a,b,c."
     )
     action_bounds: Numbers = Field((), description="The same for a continuous action: LOW,HIGH.")
+    action_table: Annotated[str, BeforeValidator(str)] | None = Field(
+        None,
+        description="A file of the actions on offer and their features, which is read again when it "
+        "changes. Default: a project's, or else the policy's own.",
+    )
     seed: int | None = Field(None, ge=0, description="Fixes the random choices.")
-    max_rows: PositiveInt = Field(10_000, description="Rows per request.")
+    max_rows: PositiveInt = Field(
+        10_000, description="The most rows, or candidates, in one request."
+    )
     max_body: Size = Field("32MB", description="Size of a request.")
     max_episodes: PositiveInt = Field(10_000, description="Episodes whose history is kept.")
     max_age: Duration | None = Field(
         None, description="Silence after which a history is dropped. Default: --idle, or else 1d."
     )
-    poll: Duration = Field("0.5s", description="Time between looks at a project's live policy.")
+    poll: Duration = Field(
+        "0.5s", description="Time between looks at a project's live policy and at the action table."
+    )

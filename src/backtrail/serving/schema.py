@@ -12,7 +12,7 @@ from backtrail.spec import Actions, DiscreteActions, Feature
 
 Schema = dict[str, Any]
 
-_EXAMPLES = 20
+_EXAMPLES, _MOST_LISTED = 20, 200
 _NUMBER = {"type": ["number", "null"], "minimum": -LARGEST, "maximum": LARGEST}
 _KEY = {"type": ["string", "number", "null"], "maxLength": LONGEST_KEY}
 _TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
@@ -20,7 +20,7 @@ _TEXT_OR_NULL = {"type": ["string", "null"]}
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The token is missing or wrong.",
-    "413": "Too many rows or bytes.",
+    "413": "Too many rows, candidates, probabilities or bytes.",
     "422": "A field is missing or cannot be used.",
     "503": "The decision log cannot be written.",
 }
@@ -28,7 +28,9 @@ _REFUSALS = {
 
 def openapi(served: Served, max_rows: int, has_token: bool) -> Schema:
     rows = {"type": "array", "items": _named("Row"), "maxItems": max_rows}
-    asked = _object({"rows": rows, "probabilities": _FLAG}, ["rows"])
+    asked = _object(
+        {"rows": rows, "probabilities": _FLAG} | _candidates(served, max_rows), ["rows"]
+    )
     decisions = {"type": "array", "items": _named("Decision")}
     reward = {
         "id": _TEXT,
@@ -50,6 +52,7 @@ def openapi(served: Served, max_rows: int, has_token: bool) -> Schema:
     )
     flags = {"logging": _FLAG, "stale": _FLAG}
     state = _object({"status": _TEXT, "version": _TEXT, **flags, "error": _TEXT_OR_NULL})
+    state["properties"]["actions"] = {"type": "integer", "description": "In the action table."}
     health = {"200": _answer(state), "503": _answer(state, _REFUSALS["503"])}
     error = {"error": _TEXT, "field": _TEXT_OR_NULL, "row": {"type": ["integer", "null"]}}
     counts = {"200": {"description": "Prometheus text.", "content": {"text/plain": {}}}}
@@ -116,11 +119,34 @@ def _row(served: Served) -> Schema:
     if isinstance(spec.actions, DiscreteActions):
         properties[names.allowed] = {
             "type": ["array", "null"],
-            "items": {"enum": list(spec.actions.labels)},
+            "items": _label(served, spec.actions),
             "minItems": 1,
             "description": "The actions to choose from, or one flag per action. Default: all.",
         }
     return _object(properties, required)
+
+
+def _label(served: Served, actions: DiscreteActions) -> Schema:
+    """Labels are listed only while they are few and fixed."""
+    if (table := served.offer.table) is None and actions.size <= _MOST_LISTED:
+        return {"enum": list(actions.labels)}
+    labels = actions.labels if table is None else table.labels
+    return {"type": ["string", "number", "boolean", "array"], "examples": labels[:_EXAMPLES]}
+
+
+def _candidates(served: Served, most: int) -> Schema:
+    if (table := served.offer.table) is None:
+        return {}
+    label = _KEY | {"type": ["string", "number", "boolean"], "minLength": 1}
+    described = _object({table.key: label} | {own.name: _feature(own) for own in table.features})
+    candidates = {
+        "type": ["array", "null"],
+        "items": {"anyOf": [described, label | {"description": "An action of the table."}]},
+        "minItems": 1,
+        "maxItems": most,
+        "description": "The actions to choose from in this request. Default: the action table's.",
+    }
+    return {"candidates": candidates}
 
 
 def _feature(feature: Feature) -> Schema:
@@ -160,7 +186,7 @@ def _example(served: Served) -> Schema:
 def _decision(served: Served) -> Schema:
     properties: Schema = {
         "id": _TEXT | {"description": "What /reward takes."},
-        "action": _action(served.description.spec.actions),
+        "action": _action(served, served.description.spec.actions),
         "propensity": {
             "type": ["number", "null"],
             "description": "The action's probability, or its density; null if it has none.",
@@ -174,9 +200,9 @@ def _decision(served: Served) -> Schema:
     return _object(properties, ["id", "action", "propensity", "version"])
 
 
-def _action(actions: Actions) -> Schema:
+def _action(served: Served, actions: Actions) -> Schema:
     if isinstance(actions, DiscreteActions) and not isinstance(actions.labels[0], tuple):
-        return {"enum": list(actions.labels)}
+        return _label(served, actions)
     if len(actions.parts) > 1:
         return _object({part: {} for part in actions.parts})
     return {"type": ["number", "array"]}

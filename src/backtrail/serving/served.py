@@ -3,33 +3,38 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from backtrail.episodes import Column
+from backtrail.episodes import ActionTable, Column
 from backtrail.policy import Policy, RowError
-from backtrail.policy.labels import json_actions
 from backtrail.policy.live import NEW, LivePolicy, Move
+from backtrail.policy.parser import AllowedLabels
 from backtrail.serving.bodies import episode_key, key_part, optional
 from backtrail.serving.describing import describe
 from backtrail.serving.histories import Histories, History
+from backtrail.serving.offers import Choosing, Offer
 from backtrail.serving.options import ServeOptions
-from backtrail.spec import Feature, parse_duration, spell
+from backtrail.spec import Feature, parse_duration
 
 _DEFAULT_AGE = "1d"
 _WARM_ROWS = (1, 2, 16, 256)
+_ALLOWED_VALUES = 500
+"""Room in each row of a full request for its allowed actions."""
+_NO_HANDLES = np.zeros(0, np.int64)
 
 
-@dataclass(slots=True)
 class Decided:
     """Each row's answer, what the log will hold of it, and the history that it adds to."""
 
-    answers: list[dict[str, Any]]
-    contents: list[dict[str, Any]]
-    histories: dict[int, History] = field(default_factory=dict)
-    unseen: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    __slots__ = ("answers", "contents", "histories", "unseen")
+
+    def __init__(self, contents: list[dict[str, Any]]) -> None:
+        self.contents, self.answers = contents, contents.copy()
+        self.histories: dict[int, History] = {}
+        self.unseen: defaultdict[str, int] = defaultdict(int)
 
 
 @dataclass(slots=True)
@@ -37,12 +42,22 @@ class _Group:
     """The rows that one subpolicy answers."""
 
     live: LivePolicy
-    places: list[int]
+    choosing: Choosing
+    places: Sequence[int]
     coded: dict[str, Column]
-    allowed: Column | None
+    allowed: AllowedLabels | None
+
+    def decide(self, rows: Any, handles: Column, rng: Any) -> Move:
+        coded = self.coded
+        if rows != slice(0, len(self.places)):
+            coded = {name: column[rows] for name, column in coded.items()}
+        allowed = self.allowed and self.allowed.masks(rows)
+        return self.live.decide(coded, allowed, handles, rng, self.choosing.subpolicy)
 
 
 class Served:
+    """`offer` may be replaced at any time, which keeps the histories and the version."""
+
     def __init__(self, policy: Policy, options: ServeOptions) -> None:
         self.policy = policy = policy.with_rule(options.sample, options.explore)
         self.version = policy.version
@@ -50,70 +65,76 @@ class Served:
         self.description = describe(policy, wait)
         age = options.max_age or self.description.options.get("idle", _DEFAULT_AGE)
         self.histories = Histories(options.max_episodes, parse_duration(age))
-        spec = self.description.spec
-        self.row_values = spec.actions.size + sum(feature.size for feature in spec.features)
+        self.offer, spec = Offer(policy), self.description.spec
+        features = (*spec.features, *(policy.action_table.features if policy.action_table else ()))
+        self.row_values = min(spec.actions.size, _ALLOWED_VALUES) + sum(f.size for f in features)
         self._names = self.description.names
         self._live_policies = {
             name: LivePolicy(subpolicy) for name, subpolicy in policy.subpolicies.items()
         }
         self._takes_agent = bool(policy.policy_of or policy.read_options.agent)
-        self._as_json = {
-            live: json_actions(live.subpolicy.coding.actions)
-            for live in self._live_policies.values()
-        }
         self._arrays = [feature.name for feature in spec.features if feature.shape]
-        self._labels = {
-            name: [spell(label) for label in getattr(subpolicy.coding.actions, "labels", ())]
-            for name, subpolicy in policy.subpolicies.items()
-        }
 
-    def warm_up(self) -> None:
-        """Compile now, so that no request waits for it, and a broken policy is never taken up."""
-        for live in self._live_policies.values():
-            subpolicy, labels = live.subpolicy, getattr(live.subpolicy.coding.actions, "labels", ())
+    def prepare(self, table: ActionTable | None = None) -> Offer:
+        """Its offer of a table's actions, or else of its own.
+
+        It is tried out now, so that no request waits for compiling and nothing broken is taken up.
+        """
+        offer = Offer(self.policy if table is None else self.policy.with_action_table(table))
+        for choosing in offer.choosing.values():
+            subpolicy, labels = choosing.subpolicy, len(choosing.labels)
             blank = {feature.name: _blank(feature) for feature in subpolicy.coding.features}
-            for count in _WARM_ROWS:
+            for count in (min(count, choosing.rows_at_once) for count in _WARM_ROWS):
                 masked = labels and self.policy.read_options.allowed
-                allowed = np.ones((count, len(labels)), bool) if masked else None
-                coded, rng = (
-                    subpolicy.coding.encode_values([blank] * count),
-                    np.random.default_rng(0),
-                )
+                allowed = np.ones((count, labels), bool) if masked else None
+                coded = subpolicy.coding.encode_values([blank] * count)
+                rng = np.random.default_rng(0)
                 LivePolicy(subpolicy).decide(coded, allowed, np.full(count, NEW), rng)
+        return offer
 
-    def decide(self, rows: Sequence[dict[str, Any]], probabilities: bool, rng: Any) -> Decided:
+    def decide(
+        self, rows: Sequence[dict[str, Any]], offer: Offer, probabilities: bool, rng: Any
+    ) -> Decided:
         """Every row is checked before any is decided, so a refusal leaves no trace in a history."""
-        decided = Decided([{} for _ in rows], [{} for _ in rows])
-        groups = {
-            name: self._group(name, places, rows, decided)
-            for name, places in self._route(rows, decided.contents).items()
-        }
-        for name, group in groups.items():
-            labels = self._labels[name] if probabilities else []
+        decided = Decided([self._keys(row, place) for place, row in enumerate(rows)])
+        routes: dict[str, Any] = dict.fromkeys(offer.choosing, range(len(rows)))
+        if self._takes_agent or len(routes) > 1:
+            routes = self.policy.agents.route([own.get("agent") for own in decided.contents])
+        groups = [self._group(name, offer, own, rows, decided) for name, own in routes.items()]
+        for group in groups:
             if group.live.subpolicy.has_memory:
-                self._with_history(group, decided, labels, rng)
-            else:
-                handles = np.zeros(len(group.places), np.int64)
-                move = group.live.decide(group.coded, group.allowed, handles, rng)
-                self._answer(group.live, move, group.places, decided, labels)
+                self._with_history(group, decided, probabilities, rng)
+                continue
+            count, size = len(group.places), group.choosing.rows_at_once
+            for start in range(0, count, size):
+                move = group.decide(
+                    block := slice(start, min(start + size, count)), _NO_HANDLES, rng
+                )
+                self._answer(group.choosing, move, group.places[block], decided, probabilities)
         return decided
 
-    def _route(
-        self, rows: Sequence[dict[str, Any]], contents: list[dict[str, Any]]
-    ) -> dict[str, list[int]]:
-        names = self._names
-        for place, (row, content) in enumerate(zip(rows, contents, strict=True)):
-            if key := episode_key(row, place, names.episode):
-                content["episode"] = key
-            if self._takes_agent and (agent := key_part(row, place, names.agent)):
-                content["agent"] = agent
-        return self.policy.agents.route([content.get("agent") for content in contents])
+    def _keys(self, row: dict[str, Any], place: int) -> dict[str, Any]:
+        """The start of what the log will hold of a row."""
+        content: dict[str, Any] = {}
+        if key := episode_key(row, place, self._names.episode):
+            content["episode"] = key
+        if self._takes_agent and (agent := key_part(row, place, self._names.agent)):
+            content["agent"] = agent
+        return content
 
     def _group(
-        self, name: str, places: list[int], rows: Sequence[dict[str, Any]], decided: Decided
+        self,
+        name: str,
+        offer: Offer,
+        places: Sequence[int],
+        rows: Sequence[dict[str, Any]],
+        decided: Decided,
     ) -> _Group:
-        live, field = self._live_policies[name], self._names.allowed
-        parser, own = self.policy.agents.parsers[name], [rows[place] for place in places]
+        choosing, field, contents = offer.choosing[name], self._names.allowed, decided.contents
+        parser, own = (
+            choosing.parser,
+            rows if len(places) == len(rows) else [rows[at] for at in places],
+        )
         try:
             values = parser.values(own)
             allowed = parser.allowed([optional(row, field) for row in own], field)
@@ -124,25 +145,21 @@ class Served:
             for feature in self._arrays:
                 if feature in features:
                     features[feature] = _flat(features[feature])
-            decided.contents[place]["features"] = features
-        if allowed is not None:
-            for place, mask in zip(places, allowed.tolist(), strict=True):
-                pairs = zip(self._labels[name], mask, strict=True)
-                decided.contents[place]["allowed"] = [label for label, may in pairs if may]
-        return _Group(live, places, coded, allowed)
+            contents[place]["features"] = features
+        for place, positions in zip(places, allowed.positions if allowed else (), strict=False):
+            if positions is not None:
+                contents[place]["allowed"] = [choosing.labels[at] for at in positions]
+        return _Group(self._live_policies[name], choosing, places, coded, allowed)
 
-    def _with_history(self, group: _Group, decided: Decided, labels: list[str], rng: Any) -> None:
+    def _with_history(self, group: _Group, decided: Decided, probabilities: bool, rng: Any) -> None:
         live, histories = group.live, self.histories
         contents = [decided.contents[place] for place in group.places]
         keys = [(c["episode"], c.get("agent")) if "episode" in c else None for c in contents]
-        for rows in _waves(keys):
+        for rows in _waves(keys, group.choosing.rows_at_once):
             known = [histories.get(keys[row]) for row in rows]
             handles = np.array([NEW if history is None else history.handle for history in known])
-            coded = {name: column[rows] for name, column in group.coded.items()}
-            allowed = None if group.allowed is None else group.allowed[rows]
-            move = live.decide(coded, allowed, handles, rng)
-            places = [group.places[row] for row in rows]
-            self._answer(live, move, places, decided, labels)
+            move, places = group.decide(rows, handles, rng), [group.places[row] for row in rows]
+            self._answer(group.choosing, move, places, decided, probabilities)
             if lone := [at for at, row in enumerate(rows) if keys[row] is None]:
                 live.forget(move.handles[lone])
             for row, place, handle in zip(rows, places, move.handles.tolist(), strict=True):
@@ -153,9 +170,14 @@ class Served:
                 decided.answers[place] |= {"afresh": step == 0, "step": step}
 
     def _answer(
-        self, live: LivePolicy, move: Move, places: list[int], decided: Decided, labels: list[str]
+        self,
+        choosing: Choosing,
+        move: Move,
+        places: Sequence[int],
+        decided: Decided,
+        probabilities: bool,
     ) -> None:
-        actions = self._as_json[live](move.action)
+        actions = choosing.as_json(move.action)
         for place, action, chance in zip(places, actions, move.propensity.tolist(), strict=True):
             decided.contents[place]["action"] = action
             decided.answers[place] = {
@@ -164,10 +186,9 @@ class Served:
                 "propensity": chance if math.isfinite(chance) else None,
                 "version": self.version,
             }
-        if labels:
-            for place, chances in zip(
-                places, move.distribution.probabilities.tolist(), strict=True
-            ):
+        if probabilities and (labels := choosing.labels):
+            every = move.distribution.probabilities.tolist()
+            for place, chances in zip(places, every, strict=True):
                 decided.answers[place]["probabilities"] = dict(zip(labels, chances, strict=True))
 
 
@@ -182,11 +203,12 @@ def _flat(entries: Column | list[Any]) -> list[Any]:
     return [*map(float, entries)] if isinstance(entries, list) else entries.ravel().tolist()
 
 
-def _waves(keys: Sequence[Hashable | None]) -> Iterator[list[int]]:
+def _waves(keys: Sequence[Hashable | None], most: int) -> Iterator[list[int]]:
     """Rows of one episode are consecutive steps, so each wave holds at most one of them."""
     waves: dict[int, list[int]] = {}
     met: dict[Hashable, int] = defaultdict(int)
     for row, key in enumerate(keys):
         waves.setdefault(met[key], []).append(row)
         met[key] += key is not None
-    yield from waves.values()
+    for wave in waves.values():
+        yield from (wave[start : start + most] for start in range(0, len(wave), most))

@@ -16,7 +16,7 @@ from backtrail.spec import OptionError, import_extra
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from backtrail.serving.service import Source
+    from backtrail.serving.following import Source
 
 _NEEDED = ("fastapi", "fastapi_offline", "uvicorn", "httptools", "prometheus_client")
 _GRACE_SECONDS = 10
