@@ -1,5 +1,7 @@
 """A catalogue small enough to score by hand: score = taste * (sweetness + own slope) + own level."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 import backtrail as bt
@@ -43,3 +45,13 @@ def towers(coding):
 def policy(**roles) -> bt.Policy:
     options = ReadOptions(action=("item",), reward="spend", **roles)
     return Policy.of(own := coding(), towers(own), read_options=options)
+
+
+@bt.register_scorer
+@dataclass(frozen=True)
+class Closest(bt.Scorer):
+    kind = "closest"
+    scale: float
+
+    def pair_scores(self, inputs, actions):
+        return -((inputs["numbers"] - self.scale * actions["numbers"].T) ** 2)

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from backtrail.policy import Component, Policy, Regression, Subpolicy, Tower, We
 from backtrail.regression import AdditiveModel
 from backtrail.spec import PolicyError
 from tests.policy import catalogues
-from tests.policy.catalogues import ITEMS, NEWER
+from tests.policy.catalogues import ITEMS, NEWER, Closest
 
 
 def by_label(policy, taste=1.0, what="score", **more):
@@ -101,16 +101,6 @@ def test_exploration_favours_plausible_and_rare_actions():
     )
 
 
-@bt.register_scorer
-@dataclass(frozen=True)
-class Closest(bt.Scorer):
-    kind = "closest"
-    scale: float
-
-    def pair_scores(self, inputs, actions):
-        return -((inputs["numbers"] - self.scale * actions["numbers"].T) ** 2)
-
-
 def test_a_scorer_of_ones_own_reads_the_features_of_actions(tmp_path):
     log = pd.DataFrame({"taste": [-1.0, 1.0], "item": ["lemon", "cake"], "spend": [0.0, 1.0]})
     logs = bt.read(log, action="item", reward="spend", action_table=ITEMS)
@@ -122,4 +112,58 @@ def test_a_scorer_of_ones_own_reads_the_features_of_actions(tmp_path):
     Policy.of(coding, scorer, read_options=logs.options).save(tmp_path / "policy")
     assert bt.load(tmp_path / "policy").act({"taste": 2.0}, action_table=NEWER)["item"] == "honey"
     with pytest.raises(PolicyError, match="needs logs with an action table"):
-        Policy.of(coding.as_trained(), replace(scorer))
+        Policy.of(coding.as_trained(), scorer)
+
+
+def test_act_takes_a_newer_table_and_what_it_writes_is_a_log(tmp_path, cli):
+    catalogues.policy().save(tmp_path / "policy")
+    pd.DataFrame(NEWER).to_csv(table := tmp_path / "items.csv", index=False)
+    pd.DataFrame({"taste": np.linspace(-1, 1, 200)}).to_csv(tmp_path / "rows.csv", index=False)
+    out, given = tmp_path / "out.csv", [tmp_path / "rows.csv", "--action-table", table]
+    cli("act", tmp_path / "policy", *given, "--out", out, "--explore", 0.3, "--seed", 0)
+    acted = pd.read_csv(out).assign(spend=1.0)
+    logs = bt.read(acted, action="item", reward="spend", action_table=table).load()
+    explorer = catalogues.policy().with_rule(explore=0.3).with_action_table(logs.action_table)
+    ((_, distribution),) = explorer.distributions_over(logs)
+    assert set(acted.item) == {"honey", "bread", "lemon"}
+    assert logs.propensity == pytest.approx(distribution.propensity_of(logs.action))
+    cli("act", "uniform", *given, "--action", "item", "--out", out := tmp_path / "even.csv")
+    assert pd.read_csv(out).propensity.tolist() == pytest.approx([1 / 3] * 200)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_many_labels(tmp_path, cli, monkeypatch):
+    """The best of a thousand items is the sweetest, and no array of rows by items is ever made."""
+    monkeypatch.setattr("backtrail.policy.history._SLAB_BYTES", 1 << 20)
+    monkeypatch.setattr("backtrail.policy.tables._BLOCK_CELLS", 1 << 20)
+    sweetness = np.linspace(0, 1, 1000)
+    items = pd.DataFrame({"item": np.arange(1000), "sweetness": sweetness, "brand": "plain"})
+    policy, rows = (
+        catalogues.policy().with_action_table(items),
+        pd.DataFrame({"taste": np.arange(1.0, 4001)}),
+    )
+    policy.save(tmp_path / "policy")
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    logs = bt.read(
+        rows.assign(item=7, spend=0), action="item", reward="spend", action_table=items
+    ).load()
+    command = "act", tmp_path / "policy", tmp_path / "rows.csv", "--out", tmp_path / "out.arrow"
+    cli(*command)  # Imports take memory too.
+    for work in (
+        lambda: policy.with_rule(explore=0.1).act(rows),
+        lambda: policy.act(rows.to_dict("records"), at_most={999: 10}),
+        lambda: [len(own.probabilities) for _, own in policy.distributions_over(logs)],
+        lambda: cli(*command, "--scores", "--at-most", "999=10"),
+    ):
+        assert peak_bytes(work) < 8 * len(rows) * len(items) * 0.6
+    written = pd.read_feather(tmp_path / "out.arrow")
+    assert written.item.tolist() == [998] * 3990 + [999] * 10
+    np.testing.assert_allclose(written.filter(like="score_"), np.outer(rows.taste, sweetness), 1e-4)

@@ -63,7 +63,7 @@ class Catalogue:
     @property
     def rarities(self) -> Column:
         """1 / (1 + the times that it was logged): for a new action, and then each one at training."""
-        return 1 / (1 + np.append(0, self.logged))
+        return np.reciprocal(1.0 + np.append(0, self.logged))
 
     @cached_property
     def inputs(self) -> dict[str, Column]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from backtrail.policy import Grid, Regression, Scorer, Subpolicy, WeightedSum
 from backtrail.policy.baselines import FixedDistribution
+from backtrail.policy.offered import ByLabel, Product
 from backtrail.policy.parser import RowParser
 from backtrail.policy.scorer import NETWORK, Arrays
 
@@ -28,7 +29,7 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         self.coding, self.views, self.rule = subpolicy.coding, subpolicy.views, subpolicy.rule
         self._subpolicy, self._parser = subpolicy, parser
-        self._scorers = [self._translated(scorer) for scorer in subpolicy.scorers]
+        self._scorers = [self._translated(scorer) for scorer in subpolicy.offered]
         self.eval()
 
     def _translated(self, scorer: Any) -> Scorer:
@@ -40,10 +41,12 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
             return _Actor(actor)
         if isinstance(scorer, WeightedSum):
             return replace(scorer, scorers=tuple(map(self._translated, scorer.scorers)))
-        if isinstance(scorer, Grid):
+        if isinstance(scorer, Grid | ByLabel):
             return replace(scorer, scorer=self._translated(scorer.scorer))
         return (
-            scorer if isinstance(scorer, Regression | FixedDistribution) else _ThroughNumPy(scorer)
+            scorer
+            if isinstance(scorer, Regression | FixedDistribution | Product)
+            else _ThroughNumPy(scorer)
         )
 
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensors:
@@ -63,8 +66,7 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
         `action`: that scorer's numbers in the log's units, without noise.
         """
         with self._anchor.device:
-            steps = [scorer.step for scorer in self._scorers]
-            outputs, after = self._subpolicy.outputs(inputs, state or {}, allowed, steps)
+            outputs, after = self._subpolicy.outputs(inputs, state or {}, allowed, self._scorers)
             outputs = self._subpolicy.offset(outputs)
             main = outputs[self.rule.shares.index(max(self.rule.shares))]
             if self.coding.actions.kind == "discrete":

@@ -178,7 +178,7 @@ class Acting:
             notes.unmasked = self.allowed
             values = [None if value is ABSENT else value for value in values]
         named = parser.allowed(values, self.allowed, notes.unknown)
-        return named and named.masks
+        return None if named is None else named.masks
 
 
 def _is_one_value(value: Any, feature: Feature) -> bool:

@@ -56,7 +56,7 @@ class Agents:
     @property
     def action_table(self) -> ActionTable | None:
         catalogue = next(iter(self.subpolicies.values())).coding.catalogue
-        return catalogue and catalogue.table
+        return None if catalogue is None else catalogue.table
 
     @cached_property
     def parsers(self) -> dict[str, RowParser]:

@@ -150,7 +150,7 @@ class Distribution:
     def propensity_of(self, action: Column) -> Column:
         """The probability of each row's action, or its density. NaN where there is no density."""
         if self.choice is not None:
-            return (action == self.choice).astype(float)
+            return np.asarray(action == self.choice, float)
         if self.discrete:
             known = (action >= 0) & (action < self.chances.shape[1])
             chance = self.chances[np.arange(len(action)), np.where(known, action, 0)]

@@ -30,17 +30,17 @@ def over_actions(scorer: Scorer, actions: Arrays, trained: int, is_part: bool = 
     score, as an offset is, it adds its average to a new action's.
     """
     if isinstance(scorer, Towers):
-        return _Product(scorer.rows, scorer.action_vectors(actions).T)
+        return Product(scorer.rows, scorer.action_vectors(actions).T)
     if isinstance(scorer, WeightedSum) and reads_actions(scorer):
         parts = tuple(over_actions(part, actions, trained, True) for part in scorer.scorers)
         return WeightedSum(scorer.weights, parts)
     if reads_actions(scorer):
         return _Pairs(scorer, actions)
-    return _ByLabel(scorer, actions[KNOWN], trained, is_part or is_uniform(scorer))
+    return ByLabel(scorer, actions[KNOWN], trained, is_part or is_uniform(scorer))
 
 
 @dataclass(frozen=True, eq=False)
-class _Product(Scorer):
+class Product(Scorer):
     """The actions' vectors are worked out once, which leaves one product for each block of rows."""
 
     rows: Tower
@@ -61,7 +61,9 @@ class _Pairs(Scorer):
 
 
 @dataclass(frozen=True, eq=False)
-class _ByLabel(Scorer):
+class ByLabel(Scorer):
+    """A scorer of the labels at training, picked out in the order of the actions on offer."""
+
     scorer: Scorer
     known: Any
     trained: int

@@ -89,7 +89,8 @@ def as_policy(
 
 def with_actions_on_offer(given: PolicyLike, options: ReadOptions) -> Policy:
     """`as_policy`, choosing among the actions of `options.action_table` if there is one."""
-    source, options = options.action_table, options.replace(action_table=None)
+    source: Any = options.action_table
+    options = options.replace(action_table=None)
     if source is None:
         return as_policy(given, options)
     if is_baseline(given):

@@ -67,7 +67,8 @@ class Rule:
         even = 1 / scores.shape[-1] if allowed is None else _normalised(1.0 * allowed)
         if self.rarity is None:
             return even
-        rarity = namespace(scores).asarray(self.rarity)
+        xp = namespace(scores)
+        rarity = self.rarity if xp is np else xp.asarray(self.rarity, dtype=xp.float32)
         rare = _normalised(rarity if allowed is None else rarity * allowed)
         return _PLAUSIBLE * _plausible(scores, allowed) + (_RARE * rare + _EVEN * even)
 
@@ -126,10 +127,11 @@ def _plausible(scores: Any, allowed: Any) -> Any:
     xp, usable = namespace(scores), _masked(scores, allowed)
     scored = usable > NEVER / 2
     gaps = usable - xp.amax(usable, axis=-1, keepdims=True)
-    count = (1.0 * scored).sum(axis=-1, keepdims=True) + 1e-9
+    count = xp.asarray(scored.sum(axis=-1, keepdims=True), dtype=gaps.dtype) + 1e-9
     known = xp.where(scored, gaps, 0.0)
     mean, square = (power.sum(axis=-1, keepdims=True) / count for power in (known, known * known))
-    return _normalised(xp.exp(gaps * (_SHARPNESS / (xp.sqrt(abs(square - mean * mean)) + 1e-7))))
+    weights = xp.exp(gaps * (_SHARPNESS / (xp.sqrt(abs(square - mean * mean)) + 1e-7)))
+    return _normalised(weights.astype(float) if xp is np else weights)
 
 
 def _masked(scores: Any, allowed: Any) -> Any:

@@ -162,21 +162,21 @@ class Subpolicy:
         inputs: Mapping[str, Any],
         state: Mapping[str, Any],
         allowed: Any,
-        steps: Sequence[Any] | None = None,
+        scorers: Sequence[Scorer] | None = None,
     ) -> tuple[list[Arrays], Arrays]:
         """What each scorer gives for one step, and the next state.
 
-        `steps` stand in for the scorers' own `step` methods.
+        `scorers` stand in for its own, as in an export.
         """
         outputs, next_state = [], {}
-        for place, (scorer, names) in enumerate(zip(self.scorers, self.input_names, strict=True)):
-            step = self.offered[place].step if steps is None else steps[place]
-            given = {name: inputs[key] for name, key in names.items()}
-            output, own = step(given, below(f"{place}.", state) if state else {}, allowed)
-            if self._labels and (shape := output["scores"].shape)[-1] != self._labels:
+        labels = self._labels if allowed is None else allowed.shape[-1]
+        for place, scorer in enumerate(scorers or self.offered):
+            given = {name: inputs[key] for name, key in self.input_names[place].items()}
+            output, own = scorer.step(given, below(f"{place}.", state) if state else {}, allowed)
+            if labels and (shape := output["scores"].shape)[-1] != labels:
                 raise PolicyError(
-                    f"{type(scorer).__name__} gave scores of shape {tuple(shape)}. A scorer gives "
-                    f"one for each row and each of the {self._labels} actions."
+                    f"{type(self.scorers[place]).__name__} gave scores of shape {tuple(shape)}. A scorer gives "
+                    f"one for each row and each of the {labels} actions."
                 )
             outputs.append(output)
             for name, values in own.items():

@@ -88,9 +88,8 @@ class Following:
         return None
 
     def _state(self) -> tuple[Any, ...]:
-        self.table_file = self._options.action_table or (
-            self.project and action_table_of(self.project)
-        )
+        file = self._options.action_table
+        self.table_file = action_table_of(self.project) if self.project and not file else file
         if self.table_file is None:
             return ()
         found = Location(self.table_file).info()

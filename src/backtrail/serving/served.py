@@ -51,7 +51,7 @@ class _Group:
         coded = self.coded
         if rows != slice(0, len(self.places)):
             coded = {name: column[rows] for name, column in coded.items()}
-        allowed = self.allowed and self.allowed.masks(rows)
+        allowed = None if self.allowed is None else self.allowed.masks(rows)
         return self.live.decide(coded, allowed, handles, rng, self.choosing.subpolicy)
 
 

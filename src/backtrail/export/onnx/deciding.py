@@ -6,6 +6,7 @@ inverse of the normal distribution.
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from backtrail.coding import ACTION, REWARD
+from backtrail.coding import ACTION, KNOWN, REWARD
 from backtrail.models import ModelSpec
 from backtrail.policy.rule import Rule
 from backtrail.policy.subpolicy import Subpolicy
@@ -72,6 +73,7 @@ def decide(
     packed: Array | None,
     allowed: Bool[Array, "batch labels"] | None,
     uniform: Float[Array, "batch draws"],
+    candidates: Arrays | None = None,
 ) -> Arrays:
     """`action` and `propensity`, and where they apply `probabilities` and the next `state`."""
     memory = PackedState(subpolicy)
@@ -87,14 +89,20 @@ def decide(
         now = latest[view.column].shape[1] - 1 + (view.column in (ACTION, REWARD))
         frames = [latest[view.column][:, now + shift] for shift in view.shifts]
         inputs[name] = frames[0] if isinstance(view.shift, int) else jnp.stack(frames, 1)
-    outputs, state = subpolicy.outputs(
-        inputs, {name: held[name] for name in memory.initial}, allowed
-    )
+    rule, scorers = subpolicy.rule, None
+    if candidates is not None and (catalogue := subpolicy.coding.catalogue):
+        scorers, known = subpolicy.scorers_over(candidates), candidates[KNOWN]
+        # A mask makes the rule count the candidates, whose number is not known yet.
+        allowed = jnp.ones((len(uniform), len(known)), bool) if allowed is None else allowed
+        if rule.rarity is not None:
+            rule = replace(rule, rarity=jnp.asarray(catalogue.rarities)[known + 1])
+    state = {name: held[name] for name in memory.initial}
+    outputs, state = subpolicy.outputs(inputs, state, allowed, scorers)
     outputs, held = subpolicy.offset(outputs), held | state
     if subpolicy.coding.actions.kind == "discrete":
-        decision = _among_labels(subpolicy.rule, outputs, allowed, uniform)
+        decision = _among_labels(rule, outputs, allowed, uniform)
     else:
-        decision = _among_numbers(subpolicy.rule, outputs, uniform)
+        decision = _among_numbers(rule, outputs, uniform)
     return decision | ({"state": memory.pack(held)} if memory.size else {})
 
 

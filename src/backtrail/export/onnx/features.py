@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.coding import CATEGORIES, CLIP, IMAGE, MISSING, NUMBERS, UNKNOWN, Coding
+from backtrail.coding import CATEGORIES, CLIP, IMAGE, MISSING, NUMBERS, UNKNOWN, FeatureCoding
 from backtrail.export.onnx.graph import BATCH, Graph
 from backtrail.export.onnx.tracing import Value
-from backtrail.policy import Subpolicy
-from backtrail.policy.scorer import NETWORK
 from backtrail.spec import Feature
 
 _FLOAT32_REACH = 4096
@@ -19,21 +17,25 @@ _TYPES: dict[str, Any] = {"category": np.str_, "image": np.uint8}
 
 
 def declare_features(
-    graph: Graph, features: Sequence[Feature], codings: Sequence[Coding]
+    graph: Graph,
+    features: Sequence[Feature],
+    codings: Sequence[FeatureCoding],
+    prefix: str = "",
+    count: int = BATCH,
 ) -> dict[str, Value]:
     """One input per feature, as float32 unless that would blur it for one of the codings."""
     precise = {name for coding in codings for name in _needing_doubles(coding)}
     inputs = {}
     for feature in features:
-        name = feature.name
+        name, shape = feature.name, feature.shape
         dtype = _TYPES.get(feature.kind, np.float64 if name in precise else np.float32)
         inputs[name] = Value(
-            graph.input(name, dtype, feature.shape), (BATCH, *feature.shape), dtype
+            graph.input(prefix + name, dtype, shape, count), (count, *shape), dtype
         )
     return inputs
 
 
-def _needing_doubles(coding: Coding) -> list[str]:
+def _needing_doubles(coding: FeatureCoding) -> list[str]:
     centre, scale = np.abs(coding.centre), np.array(coding.scale)
     coarse = (centre > _FLOAT32_REACH * scale) | (scale > 1e30) | (scale < 1e-30)
     owners = [feature.name for feature in coding.numeric_features for _ in range(feature.size)]
@@ -41,31 +43,38 @@ def _needing_doubles(coding: Coding) -> list[str]:
 
 
 def code_features(
-    graph: Graph, subpolicy: Subpolicy, inputs: Mapping[str, Value]
+    graph: Graph,
+    coding: FeatureCoding,
+    inputs: Mapping[str, Value],
+    has_trees: bool,
+    count: int = BATCH,
 ) -> dict[str, Value]:
-    """What `Coding.encode` gives."""
-    coding = subpolicy.coding
+    """What `FeatureCoding.encode` gives."""
     width = len(coding.centre) + len(coding.flagged)
     numbers = (
-        _numbers(graph, subpolicy, inputs) if width else graph.filled(np.float32(0), (BATCH, 0))
+        _numbers(graph, coding, inputs, has_trees)
+        if width
+        else graph.filled(np.float32(0), (count, 0))
     )
-    coded = {NUMBERS: Value(numbers, (BATCH, width), np.float32)}
+    coded = {NUMBERS: Value(numbers, (count, width), np.float32)}
     if codes := [
         graph("Unsqueeze", graph.look_up(inputs[name].name, {"": MISSING} | known, UNKNOWN), [1])
         for name, known in coding.vocabularies.items()
     ]:
         joined = graph.cast(graph("Concat", *codes, axis=1), np.int32)
-        coded[CATEGORIES] = Value(joined, (BATCH, len(codes)), np.int32)
+        coded[CATEGORIES] = Value(joined, (count, len(codes)), np.int32)
     return coded | {IMAGE + f.name: inputs[f.name] for f in coding.features if f.kind == "image"}
 
 
-def _numbers(graph: Graph, subpolicy: Subpolicy, inputs: Mapping[str, Value]) -> str:
-    coding, features = subpolicy.coding, subpolicy.coding.numeric_features
+def _numbers(
+    graph: Graph, coding: FeatureCoding, inputs: Mapping[str, Value], has_trees: bool
+) -> str:
+    features = coding.numeric_features
     dtype = np.result_type(*(inputs[feature.name].dtype for feature in features)).type
     parts = []
     for feature in features:
         given = inputs[feature.name]
-        part = graph.reshape(given.name, (BATCH, size := int(np.prod(given.shape[1:]))))
+        part = graph.reshape(given.name, (given.shape[0], size := int(np.prod(given.shape[1:]))))
         if size > feature.size:
             part = graph("Slice", part, [0], [feature.size], [1])
         parts.append(part if given.dtype == dtype else graph.cast(part, dtype))
@@ -73,7 +82,7 @@ def _numbers(graph: Graph, subpolicy: Subpolicy, inputs: Mapping[str, Value]) ->
     missing = graph("IsNaN", values)
     centred = graph("Sub", values, np.array(coding.centre, dtype))
     scaled = graph.cast(graph("Div", centred, np.array(coding.scale, dtype)), np.float32)
-    if any(scorer.kind != NETWORK for scorer in subpolicy.scorers):
+    if has_trees:
         # A tree's threshold is often a logged value, which rounding must not lift over it.
         coarse = [inputs[f.name].dtype == np.float32 for f in features for _ in range(f.size)]
         blur = 2 * np.abs(coding.centre) / coding.scale * coarse

@@ -1,6 +1,7 @@
 """An ONNX graph under construction, whose first axis is a batch of any size."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from itertools import count
 from typing import Any
 
@@ -13,16 +14,16 @@ from backtrail._version import __version__
 OPSET, ML_OPSET, IR_VERSION = 18, 2, 8
 """Old enough for runtimes from 2023 on."""
 
-BATCH = 1_000_003
-"""The batch size with which JAX traces: a large prime, so that its multiples stand for the batch.
-
-A symbolic size would break any encoder that calls `len`.
+BATCH, CANDIDATES = 1_000_003, 999_983
+"""The numbers of rows and candidates with which JAX traces: large primes, so that their multiples
+stand for them. A symbolic size would break any encoder that calls `len`.
 """
+_AXES = {BATCH: "batch", CANDIDATES: "candidates"}
 
 
-def per_row(size: int) -> int:
-    """How many times the batch a dimension is, or 0 if it is fixed."""
-    return 0 if size % BATCH else size // BATCH
+def varies(size: int) -> bool:
+    """Whether a dimension depends on the number of rows or candidates."""
+    return size > 0 and any(size % prime == 0 for prime in _AXES)
 
 
 def element_type(dtype: Any) -> int:
@@ -40,7 +41,7 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._numbers = count()
-        self._rows: str | None = None
+        self._sizes: dict[int, str] = {}
 
     def __call__(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
         """Inputs that are not names become constants."""
@@ -56,20 +57,20 @@ class Graph:
         self._constants[name] = numpy_helper.from_array(np.asarray(value), name)
         return name
 
-    def input(self, name: str, dtype: Any, shape: Sequence[int] = ()) -> str:
+    def input(self, name: str, dtype: Any, shape: Sequence[int] = (), count: int = BATCH) -> str:
         """Its name gets underscores if a feature has taken it."""
         name = self._free(name)
-        self._inputs.append(
-            helper.make_tensor_value_info(name, element_type(dtype), ["batch", *shape])
-        )
+        axes = [_AXES.get(size, size) for size in (count, *shape)]
+        self._inputs.append(helper.make_tensor_value_info(name, element_type(dtype), axes))
+        if count not in self._sizes:
+            self._sizes[count] = self("Shape", name, end=1)
         return name
 
     def output(self, name: str, value: str, dtype: Any, shape: Sequence[int] = ()) -> str:
         name = self._free(name)
         self._nodes.append(helper.make_node("Identity", [value], [name], f"/output_{name}"))
-        self._outputs.append(
-            helper.make_tensor_value_info(name, element_type(dtype), ["batch", *shape])
-        )
+        axes = [_AXES.get(size, size) for size in (BATCH, *shape)]
+        self._outputs.append(helper.make_tensor_value_info(name, element_type(dtype), axes))
         return name
 
     def _free(self, name: str) -> str:
@@ -81,19 +82,18 @@ class Graph:
         return self("Cast", value, to=element_type(dtype))
 
     def shape(self, dimensions: Sequence[Any]) -> str:
-        """A shape as a value, in which multiples of `BATCH` follow the real batch."""
-        factors = np.array([per_row(size) for size in dimensions], np.int64)
-        fixed = np.array(dimensions, np.int64) - factors * BATCH
-        if not factors.any():
-            return self.constant(fixed)
-        if self._rows is None:
-            self._rows = self("Shape", self._inputs[0].name, end=1)
-        return self("Add", self("Mul", self._rows, factors), fixed)
+        """A shape as a value, which follows the real numbers of rows and candidates."""
+        fixed, scales = np.array(dimensions, np.int64), []
+        for prime, real in self._sizes.items():
+            while (has := (fixed % prime == 0) & (fixed != 0)).any():
+                fixed = np.where(has, fixed // prime, fixed)
+                scales.append(self("Where", has, real, 1))
+        return reduce(partial(self, "Mul"), scales, self.constant(fixed))
 
     def reshape(self, value: str, dimensions: Sequence[Any]) -> str:
-        if 0 not in dimensions and sum(per_row(size) > 0 for size in dimensions) <= 1:
+        if 0 not in dimensions and sum(varies(size) for size in dimensions) <= 1:
             # A constant shape lets the runtime merge and drop reshapes.
-            sizes = np.array([-1 if per_row(size) else size for size in dimensions], np.int64)
+            sizes = np.array([-1 if varies(size) else size for size in dimensions], np.int64)
             return self("Reshape", value, sizes)
         return self("Reshape", value, self.shape(dimensions), allowzero=1)
 

@@ -11,18 +11,21 @@ from jaxtyping import Array
 
 from backtrail.coding import ACTION, CLIP, REWARD
 from backtrail.episodes import Column
+from backtrail.export.onnx.candidates import Candidates
 from backtrail.export.onnx.deciding import Arrays, PackedState, decide, draws_needed
 from backtrail.export.onnx.features import code_features, declare_features
-from backtrail.export.onnx.graph import BATCH, Graph
+from backtrail.export.onnx.graph import BATCH, CANDIDATES, Graph
 from backtrail.export.onnx.tracing import Value, trace
 from backtrail.export.target import check_target
 from backtrail.policy import DEFAULT, Policy
 from backtrail.policy.decisions import is_set, label_array, label_places, own_places
+from backtrail.policy.scorer import NETWORK
 from backtrail.policy.subpolicy import Subpolicy
-from backtrail.spec import DiscreteActions, OptionError
+from backtrail.spec import DiscreteActions, Feature, OptionError, PolicyError
 from backtrail.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A graph that takes no candidates is laid out as in version 1, and says so."""
 
 
 def export_onnx(policy: Policy, location: Location, mask: bool | None) -> dict[str, Any]:
@@ -46,6 +49,13 @@ class _Export:
         self.discrete = isinstance(self.actions, DiscreteActions)
         if mask and not self.discrete:
             raise OptionError("Only discrete actions can be masked.")
+        catalogues = [own.coding.catalogue for own in self.subpolicies if own.coding.catalogue]
+        if catalogues and any(subpolicy.sees_actions for subpolicy in self.subpolicies):
+            raise PolicyError(
+                "A policy that sees its earlier actions cannot take candidates in ONNX. Use "
+                "`backtrail serve`, or train it without --action-table."
+            )
+        self.size = CANDIDATES if catalogues else self.actions.size
         self.state_size = max(PackedState(subpolicy).size for subpolicy in self.subpolicies)
         self.graph = graph = Graph()
         self.features = declare_features(
@@ -53,8 +63,14 @@ class _Export:
         )
         self.inputs: dict[str, str] = {}
         self.outputs: dict[str, str] = {}
+        self.candidates = Candidates(graph, catalogues) if catalogues else None
         given = self._declare(is_set(policy.read_options.allowed) if mask is None else mask)
-        given["coded"] = [code_features(graph, d, self.features) for d in self.subpolicies]
+        given["coded"] = [
+            code_features(graph, d.coding, self.features, any(s.kind != NETWORK for s in d.scorers))
+            for d in self.subpolicies
+        ]
+        if self.candidates is not None:
+            given["candidates"] = list(map(self.candidates.coded, catalogues))
         self._finish(trace(graph, self._decide, given))
 
     def _input(self, role: str, dtype: Any, shape: tuple[int, ...] = ()) -> Value:
@@ -65,7 +81,7 @@ class _Export:
         self.outputs[role] = self.graph.output(role, value, dtype, shape)
 
     def _declare(self, mask: bool) -> dict[str, Any]:
-        graph, size, given = self.graph, self.actions.size, dict[str, Any]()
+        graph, size, given = self.graph, self.size, dict[str, Any]()
         if len(self.subpolicies) > 1:
             given["route"] = Value(self._route(self._input("agent", np.str_)), (BATCH,), np.int32)
         if mask and self.discrete:
@@ -85,6 +101,8 @@ class _Export:
             given[REWARD] = self._input("previous_reward", np.float32)
         if not self.features and not self.inputs:
             self._input("rows", np.float32)  # Something must tell the graph how many are wanted.
+        if self.candidates is not None:
+            self.inputs |= self.candidates.inputs
         draws = max(map(draws_needed, self.subpolicies))
         uniform = graph.filled(np.float32(0), (BATCH, max(draws, 1)))
         if draws:  # A draw that rounds to 1 would choose no action.
@@ -106,10 +124,7 @@ class _Export:
         return graph.cast(graph("Add", route, check), np.int32)
 
     def _decide(self, given: Mapping[str, Any]) -> Arrays:
-        answers = [
-            self._decide_one(d, coded, given)
-            for d, coded in zip(self.subpolicies, given["coded"], strict=True)
-        ]
+        answers = [self._decide_one(place, given) for place in range(len(self.subpolicies))]
         chosen = answers[0]
         for place, answer in enumerate(answers[1:], 1):
             for name, values in answer.items():
@@ -117,19 +132,21 @@ class _Export:
                 chosen[name] = jnp.where(here, values, chosen[name])
         return chosen
 
-    def _decide_one(self, subpolicy: Subpolicy, coded: Arrays, given: Mapping[str, Any]) -> Arrays:
+    def _decide_one(self, place: int, given: Mapping[str, Any]) -> Arrays:
         """One subpolicy's answer, with actions numbered and padded as those of the whole policy."""
-        coded, allowed, size = dict(coded), given.get("allowed"), self.actions.size
+        subpolicy, coded = self.subpolicies[place], dict(given["coded"][place])
+        allowed, size = given.get("allowed"), self.actions.size
+        candidates = given["candidates"][place] if "candidates" in given else None
         places = label_places(subpolicy.coding.actions, self.actions)
-        if allowed is not None:
+        if allowed is not None and candidates is None:
             allowed = allowed[:, places]
         if subpolicy.sees_actions:
             coded[ACTION] = self._previous_action(subpolicy, given[ACTION], places)
         if subpolicy.sees_rewards:
             reward = jnp.where(jnp.isnan(given[REWARD]), 0, given[REWARD])
             coded[REWARD] = jnp.clip(reward / subpolicy.coding.reward_scale, -CLIP, CLIP)
-        answer = decide(subpolicy, coded, given.get("state"), allowed, given["uniform"])
-        if self.discrete and len(self.subpolicies) > 1:
+        answer = decide(subpolicy, coded, given.get("state"), allowed, given["uniform"], candidates)
+        if self.discrete and len(self.subpolicies) > 1 and candidates is None:
             answer["action"] = jnp.asarray(places)[answer["action"]]
             spare = _widened(answer["probabilities"], len(places) + 1, 0)
             answer["probabilities"] = spare[:, own_places(places, size, len(places))]
@@ -162,8 +179,12 @@ class _Export:
             if "possible" in answer:
                 check = graph.require(answer["possible"].name, "a row allows none of the actions")
                 index = graph("Add", index, check)
-            self._label("action", actions, index)
-            self._output("probabilities", answer["probabilities"].name, np.float32, [actions.size])
+            if self.candidates is None:
+                self._label("action", actions, index)
+            else:
+                labels = self.candidates.labels
+                self._output("action", graph("Gather", labels.name, index), labels.dtype)
+            self._output("probabilities", answer["probabilities"].name, np.float32, [self.size])
             self._output("propensity", answer["propensity"].name, np.float32)
             self._output("action_index", index, np.int64)
         else:
@@ -186,16 +207,25 @@ class _Export:
 
     def describe(self) -> dict[str, Any]:
         actions = self.actions.model_dump(mode="json", exclude={"declared"})
-        labels = {"labels": actions["labels"]} if self.discrete else {}
-        return labels | {
-            "format_version": FORMAT_VERSION,
+        offered = {"labels": actions["labels"]} if self.discrete else {}
+        if self.candidates is not None:
+            actions, offered = (
+                {"kind": "discrete"},
+                {"candidates": _kinds(self.candidates.features)},
+            )
+        return offered | {
+            "format_version": 1 if self.candidates is None else FORMAT_VERSION,
             "policy_version": self.policy.version,
             "actions": actions,
             "acting_rule": {name: d.describe_rule() for name, d in self.policy.subpolicies.items()},
-            "features": [{"name": f.name, "kind": f.kind} for f in self.policy.spec.features],
+            "features": _kinds(self.policy.spec.features),
             "inputs": self.inputs,
             "outputs": self.outputs,
         }
+
+
+def _kinds(features: Sequence[Feature]) -> list[dict[str, str]]:
+    return [{"name": feature.name, "kind": feature.kind} for feature in features]
 
 
 def _widened(values: Array, width: int, filler: float) -> Array:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from backtrail.export.onnx.graph import Graph, per_row
+from backtrail.export.onnx.graph import CANDIDATES, Graph, varies
 from backtrail.policy.direct import CALLS
 from backtrail.spec import PolicyError
 
@@ -60,9 +60,11 @@ def _emit(graph: Graph, traced: Any, inputs: Sequence[Value]) -> list[Value]:
 def _constant(graph: Graph, given: Any) -> str:
     values = np.asarray(given)
     values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
-    if not any(map(per_row, values.shape)):
+    if values.shape == () and values == CANDIDATES:  # As in a mean over them.
+        return graph.cast(graph.reshape(graph.shape([CANDIDATES]), ()), values.dtype)
+    if not any(map(varies, values.shape)):
         return graph.constant(values)
-    one_row = values[tuple(slice(1 if per_row(size) else None) for size in values.shape)]
+    one_row = values[tuple(slice(1 if varies(size) else None) for size in values.shape)]
     if (values != one_row).any():
         raise _unsupported("NumPy constant that differs from row to row")
     return graph.filled(one_row, values.shape)
@@ -287,7 +289,7 @@ def _gather(graph: Graph, inputs: list[Value], result: Any, options: Any) -> str
     ):
         raise _unsupported("gather along several axes")
     picks = graph.cast(graph.reshape(indices.name, indices.shape[:-1]), np.int64)
-    last = graph.reshape(graph.shape([table.shape[axis] - 1]), ())
+    last = graph("Sub", graph.reshape(graph.shape([table.shape[axis]]), ()), 1)
     picked = graph("Gather", table.name, graph("Min", graph("Max", picks, 0), last), axis=axis)
     # ONNX puts the axes of the indices where the picked axis was; JAX says where slices go.
     count = len(indices.shape) - 1
@@ -305,7 +307,7 @@ def _gather(graph: Graph, inputs: list[Value], result: Any, options: Any) -> str
 def _scan(graph: Graph, inputs: list[Value], result: Any, options: Any) -> list[str]:
     """Unrolled: a recurrent encoder takes one step per decision."""
     fixed, carried, length = options["num_consts"], options["num_carry"], options["length"]
-    if per_row(length) or not length:
+    if varies(length) or not length:
         raise _unsupported("scan over the batch")
     carry, steps = inputs[fixed : fixed + carried], {}
     for step in reversed(range(length)) if options["reverse"] else range(length):
