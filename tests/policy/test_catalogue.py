@@ -148,7 +148,7 @@ def test_many_labels(tmp_path, cli, monkeypatch):
     items = pd.DataFrame({"item": np.arange(1000), "sweetness": sweetness, "brand": "plain"})
     policy, rows = (
         catalogues.policy().with_action_table(items),
-        pd.DataFrame({"taste": np.arange(1.0, 4001)}),
+        pd.DataFrame({"taste": np.linspace(1, 20, 4000)}),
     )
     policy.save(tmp_path / "policy")
     rows.to_csv(tmp_path / "rows.csv", index=False)

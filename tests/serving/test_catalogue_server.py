@@ -86,7 +86,7 @@ def test_the_log_has_each_decisions_candidates_as_they_were_and_its_exact_chance
     policy = catalogues.policy().with_rule(explore=0.5)
     client, rows = (
         serve(policy, log=tmp_path, seed=0),
-        [{"taste": t} for t in np.linspace(-1, 1, 9)],
+        [{"taste": t} for t in np.linspace(-1, 1.1, 9)],
     )
     odd = [NEWER[0] | {"item": label, "brand": None} for label in (7, "a|b", "lemon@1", "=1", "NA")]
     answers = client.act(*rows) + client.act(*rows, candidates=NEWER)

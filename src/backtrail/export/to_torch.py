@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backtrail.policy import Grid, Regression, Scorer, Subpolicy, WeightedSum
+from backtrail.policy import Grid, Network, Regression, Scorer, Subpolicy, WeightedSum
 from backtrail.policy.baselines import FixedDistribution
 from backtrail.policy.offered import ByLabel, Product
 from backtrail.policy.parser import RowParser
-from backtrail.policy.scorer import NETWORK, Arrays
+from backtrail.policy.scorer import Arrays
 
 Tensors = dict[str, Tensor]
 
@@ -33,7 +33,7 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
         self.eval()
 
     def _translated(self, scorer: Any) -> Scorer:
-        if scorer.kind == NETWORK:
+        if isinstance(scorer, Network):
             from backtrail.models.torch_build import carry_weights
 
             self.actors.append(actor := scorer.config.build("torch"))

@@ -175,8 +175,8 @@ class Subpolicy:
             output, own = scorer.step(given, below(f"{place}.", state) if state else {}, allowed)
             if labels and (shape := output["scores"].shape)[-1] != labels:
                 raise PolicyError(
-                    f"{type(self.scorers[place]).__name__} gave scores of shape {tuple(shape)}. A scorer gives "
-                    f"one for each row and each of the {labels} actions."
+                    f"{type(self.scorers[place]).__name__} gave scores of shape {tuple(shape)}. A "
+                    f"scorer gives one for each row and each of the {labels} actions."
                 )
             outputs.append(output)
             for name, values in own.items():

@@ -112,9 +112,12 @@ class DecisionLog:
         """Log all of these decisions or none, and return their ids."""
         return self._attempt(self._insert, policy, propensities, contents)
 
-    def offer(self, table: ActionTable) -> int:
-        """The number under which decisions among these actions are logged."""
-        return self._attempt(self._record, table)
+    def offer(self, table: ActionTable, served: bool) -> int:
+        """The number under which decisions among these actions are logged.
+
+        `served` tells the server's own table from a request's candidates.
+        """
+        return self._attempt(self._record, table, served)
 
     def reward(self, reward: Reward) -> bool:
         """Attach a reward. False if it is a retry, which changes nothing."""
@@ -173,14 +176,10 @@ class DecisionLog:
             else:
                 return ids
 
-    def _record(self, table: ActionTable) -> int:
-        try:
-            with self._database:
-                self._database.execute("BEGIN IMMEDIATE")
-                return self._offers.record(self._database, table)
-        except sqlite3.Error:
-            self._offers = OfferRecorder()  # What it remembers may not have been written.
-            raise
+    def _record(self, table: ActionTable, served: bool) -> int:
+        with self._database:
+            self._database.execute("BEGIN IMMEDIATE")
+            return self._offers.record(self._database, table, served)
 
     def _attach(self, reward: Reward) -> bool:
         decision = None

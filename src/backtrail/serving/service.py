@@ -120,7 +120,9 @@ class Service:
         propensities = [answer["propensity"] for answer in decided.answers]
         try:
             if offer.table is not None and decided.contents:
-                offer.number = offer.number or self.log.offer(offer.table)
+                offer.number = offer.number or self.log.offer(
+                    offer.table, offer is self.served.offer
+                )
                 for content in decided.contents:
                     content["offer"] = offer.number
             contents = [to_json(content, inf_nan_mode="null") for content in decided.contents]

@@ -108,7 +108,7 @@ def decide(
 
 def _choose(probabilities: Array, uniform: Array) -> Array:
     cumulative = jnp.cumsum(probabilities, axis=1)
-    return jnp.argmax(cumulative > uniform[:, None] * cumulative[:, -1:], axis=1)
+    return jnp.argmax(cumulative > uniform[:, None] * cumulative.max(1, keepdims=True), axis=1)
 
 
 def _at(values: Array, index: Array) -> Array:
