@@ -128,9 +128,13 @@ def train_from(
             logs = source
         elif start is not None:
             spec = next(iter(start.subpolicies.values())).spec
-            known = {"known_actions": start.action_table} if start.action_table else {}
             logs = machines.read_for(
-                source, start.read_options, spec, reading, memory=options.memory, **known
+                source,
+                start.read_options,
+                spec,
+                reading,
+                memory=options.memory,
+                known_actions=start.action_table,
             )
         else:
             logs = machines.read(source, memory=options.memory, **reading.given())

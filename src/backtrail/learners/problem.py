@@ -44,11 +44,12 @@ class Problem:
             actions = DiscreteActions(labels=tuple(range(MOST_PERSONALISED + 1)))
             episodes = episodes.replace(
                 spec=episodes.spec.replace(actions=actions),
+                action_table=None,
                 action=np.where(self._column < 0, MOST_PERSONALISED, self._column).astype(np.int32),
                 allowed=None,
                 after_allowed=None,
             )
-        return Study(Steps.of(episodes, 0, None, self.rows.seed))
+        return Study(Steps.of(episodes.replace(action_table=None), 0, None, self.rows.seed))
 
     @cached_property
     def looks_ahead(self) -> bool:
@@ -88,8 +89,7 @@ class Problem:
         if not (self.looks_ahead and is_few):
             return stack.model
         study = Study(steps_of(rows.episodes, None, self.gamma, None, rows.seed), effect_steps=0)
-        chances = (np.tile(one_hot, (len(rows.x), 1)) for one_hot in np.eye(rows.options))
-        values = [study.compare(study.choosing("always", each)).value.value for each in chances]
+        values = [study.compare(study.taking("always", k)).value.value for k in range(rows.options)]
         return rows.constant(np.array(values))
 
     def avoiding_untried(self, model: AdditiveModel) -> AdditiveModel:
@@ -150,7 +150,9 @@ class Problem:
             scores=scores[:, : len(labels)] - usual[:, None],
             propensity=np.ones(len(rows)) if propensity is None else propensity,
             weight=rows.weight * ~np.isnan(target),
-            allowed=None if rows.allowed is None else rows.allowed[: len(rows), labels],
+            allowed=None
+            if rows.allowed is None
+            else rows.allowed[np.arange(len(rows))[:, None], labels],
         )
 
     def fit_labels(self, target: Column, earlier: AdditiveModel | None) -> Stack:

@@ -11,7 +11,8 @@ from backtrail.episodes import Column
 from backtrail.learners.rows import FOLDS, CodedRows
 from backtrail.regression import AdditiveModel, stacking_weights, weighted_sum
 
-CONSTANT, LINEAR, TREES, TABLE, TOWERS = "constant", "linear", "trees", "table", "two towers"
+CONSTANT, LINEAR, TREES, TABLE = "constant", "linear", "trees", "table"
+SPLINES, TOWERS = "splines", "two towers"
 EARLIER, STACK = "earlier policy", "stack"
 
 
@@ -86,12 +87,8 @@ def fit_stack(
 
 
 def shares_of(predictions: list[Column], target: Column, weights: Column) -> Column:
-    """Each member's weight. One that predicts NaN gets none, and nor does one that would get little."""
-    usable = [at for at, each in enumerate(predictions) if not np.isnan(each).all()]
-    shares = np.zeros(len(predictions))
-    shares[usable] = stacking_weights(
-        np.stack([predictions[at] for at in usable], 1), target, weights
-    )
+    """Each member's weight. One that would get little gets none, so that it need not be kept."""
+    shares = stacking_weights(np.stack(predictions, axis=1), target, weights)
     shares[shares < 0.01] = 0
     return np.asarray(shares / shares.sum())
 

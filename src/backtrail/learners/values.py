@@ -17,7 +17,7 @@ from backtrail.learners.record import learned_from, stack_rows
 from backtrail.learners.rows import CodedRows
 from backtrail.learners.rules import RULES, depth_of, fit_rules, rules_of
 from backtrail.learners.sample import sample_users
-from backtrail.learners.stack import CONSTANT, LINEAR, TABLE, TOWERS, TREES, Stack
+from backtrail.learners.stack import CONSTANT, LINEAR, SPLINES, TABLE, TOWERS, TREES, Stack
 from backtrail.logs import Logs
 from backtrail.policy import (
     Component,
@@ -40,7 +40,7 @@ from backtrail.spec import (
     warn,
 )
 
-_ALL_KINDS = (LINEAR, TREES, TABLE, TOWERS)
+_ALL_KINDS = (LINEAR, TREES, TABLE, SPLINES, TOWERS)
 KINDS = {CONSTANT: (), LINEAR: (LINEAR,), TREES: (TREES, TABLE), RULES: _ALL_KINDS}
 """What each learner stacks with the constant. Rules are then searched for with the stack's help."""
 NETWORK_OPTIONS = ("updates", "hidden", "batch_size", "n_step", "sampler", "devices", "env")

@@ -4,7 +4,8 @@ The products are never formed. Each pass over the rows gives every product's mom
 between passes their Gram matrix is taken to be the Kronecker product of the two sides' own.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from backtrail.episodes import Column
 
-_PASSES, _SETTLED = 15, 2e-3
+_PASSES, _SETTLED, _LONGEST_STEP = 15, 2e-3, 1.5
 _SOFTENING = 0.05
 """Added to the eigenvalues before whitening, so that near copies of a column stay near copies."""
 _PRIOR_SIZES = np.array([0, 0.1, 0.3, 1, 3, 10, 30, 100, 1e3, 1e4, 1e6], np.float32)[:, None, None]
@@ -49,13 +50,28 @@ class Taken:
     def of(cls, action: Column, weight: Column, x: Column, z: Column) -> "Taken":
         """The leanings are the canonical variates of x and z that chance does not explain."""
         plain = cls(action, len(z), weight, np.ones((len(action), 1), np.float32))
-        shares = (weight / weight.sum()).astype(np.float32)
-        row_root, action_root = _whitening(x, shares), _whitening(z, plain.totals(shares))
+        shares = plain.shares
+        row_root, action_root = (
+            _whitening(_gram(x, shares)),
+            _whitening(_gram(z, plain.action_shares)),
+        )
         cross = row_root @ (plain.sums(x * shares[:, None]).T @ z) @ action_root
         directions, sizes, _ = np.linalg.svd(cross, full_matrices=False)
         by_chance = 1.2 * np.sqrt(shares @ shares) * np.sqrt(cross.shape).sum()
         found = x @ (row_root @ directions[:, sizes > by_chance][:, :_MOST_LEANINGS])
         return cls(action, len(z), weight, np.hstack([plain.leanings, found]))
+
+    def among(self, rows: Column) -> "Taken":
+        """As if the log had only these rows."""
+        return replace(self, weight=self.weight * rows)
+
+    @cached_property
+    def shares(self) -> Column:
+        return (self.weight / self.weight.sum()).astype(np.float32)
+
+    @cached_property
+    def action_shares(self) -> Column:
+        return np.bincount(self.action, self.shares, self.actions)
 
     @cached_property
     def _indicators(self) -> Any:
@@ -72,9 +88,6 @@ class Taken:
         weighted = self.leanings * self.weight[:, None]
         found = np.linalg.lstsq(weighted.T @ self.leanings, (self._indicators @ weighted).T)[0]
         return found.astype(np.float32)
-
-    def totals(self, values: Column) -> Column:
-        return np.bincount(self.action, values, self.actions).astype(np.float32)
 
     def usual(self, by_action: Column) -> Column:
         """`leanings @ usual(v)` is the mean of v over the actions that each row might have got."""
@@ -93,44 +106,72 @@ class Taken:
 
 @dataclass(frozen=True, eq=False)
 class Interactions:
-    """`rows` has a line for each row, and `actions` one for each action. y has mean 0 in every state."""
+    """`rows` has a line for each row, and `actions` one for each action. y has mean 0 in every state.
+
+    Each way of fitting gives W, from the rows to which `taken` gives weight.
+    """
 
     rows: Columns
     actions: Columns
-    taken: Taken
     y: Column
+    weight: Column
 
-    def predict(self, coefficients: Column) -> Column:
-        return self.taken.products(self.rows.values, self.actions.values @ coefficients.T)
+    def predict(self, taken: Taken, coefficients: Column) -> Column:
+        return taken.products(self.rows.values, self.actions.values @ coefficients.T)
 
-    def ridge(self, weight: Column) -> Column:
-        """W with a penalty for each pair of blocks, by empirical Bayes."""
-        shares = (weight / weight.sum()).astype(np.float32)
-        row_root = self._row_root
-        action_root = _whitening(self.actions.values, self.taken.totals(shares))
-        z, residual = self.actions.values @ action_root, self.y.astype(np.float32)
+    def ridge(self, taken: Taken) -> Column:
+        """With a penalty for each pair of blocks, by empirical Bayes."""
+
+        def shrunk(estimates: Column, noise: Column) -> tuple[Column, Column]:
+            kept = self._kept_shares(estimates, noise)
+            return kept * estimates, kept
+
+        return self._denoised(taken, shrunk)
+
+    def low_rank(self, taken: Taken) -> Column:
+        """With the singular values shrunk as Gavish and Donoho (2017) show is best."""
+
+        def shrunk(estimates: Column, noise: Column) -> tuple[Column, Column]:
+            left, sizes, right = np.linalg.svd(estimates, full_matrices=False)
+            rows, columns = (np.quantile(noise.sum(axis=axis), 0.8) for axis in (0, 1))
+            excess = np.maximum(sizes**2 - rows - columns, 0) ** 2 - 4 * rows * columns
+            sizes = np.sqrt(np.maximum(excess, 0)) / (sizes + 1e-30)
+            return left * sizes @ right, np.ones_like(noise)
+
+        return self._denoised(taken, shrunk)
+
+    def _denoised(
+        self, taken: Taken, shrunk: Callable[[Column, Column], tuple[Column, Column]]
+    ) -> Column:
+        """Proximal gradient descent on whitened columns, where a whole step is nearly right.
+
+        `shrunk` also gives the share of each estimate that a ridge penalty of its own would keep.
+        """
+        row_root = _whitening(self._row_gram)
+        action_root = _whitening(_gram(self.actions.values, taken.action_shares))
+        z, residual = self.actions.values @ action_root, self._standard
         found = np.zeros((len(row_root), len(action_root)), np.float32)
         for _ in range(_PASSES):
-            moments, noise = _moments(self._sums(shares * residual) @ row_root, z)
-            kept = self._kept_shares(found + moments, noise)
-            step = kept * (found + moments) - found
-            change = self.predict(row_root @ step @ action_root)
-            curvature = shares @ change**2 + (step**2 * (1 - kept) / kept).sum()
-            size = (step**2 / kept).sum() / (curvature + 1e-30)
+            moments, noise = _moments(self._sums(taken, residual) @ row_root, z)
+            target, kept = shrunk(found + moments, noise)
+            step = target - found
+            change = self.predict(taken, row_root @ step @ action_root)
+            curvature = taken.shares @ change**2 + (step**2 * (1 - kept) / kept).sum()
+            size = min((step**2 / kept).sum() / (curvature + 1e-30), _LONGEST_STEP)
             found, residual = found + size * step, residual - size * change
             if (step**2).sum() <= _SETTLED * (found**2).sum():
                 break
-        return np.asarray(row_root @ found @ action_root)
+        return np.asarray(row_root @ found @ action_root) * self._scale
 
-    def boosted(self, weight: Column) -> Column:
-        """A sparse W: each round adds the one product that explains most, until chance could."""
-        shares, z = (weight / weight.sum()).astype(np.float32), self.actions.values
-        row_gram, action_gram = self._row_gram, _gram(z, self.taken.totals(shares))
+    def boosted(self, taken: Taken) -> Column:
+        """Sparse: each round adds the one product that explains most, until chance could."""
+        shares, z = taken.shares, self.actions.values
+        row_gram, action_gram = self._row_gram, _gram(z, taken.action_shares)
         lengths = np.outer(np.diag(row_gram), np.diag(action_gram)) + 1e-6
-        found, residual = np.zeros(lengths.shape, np.float32), self.y.astype(np.float32)
+        found, residual = np.zeros(lengths.shape, np.float32), self._standard
         by_chance = 1.3 * np.log(found.size + 3)
         for _ in range(2 * _PASSES):
-            moments, noise = _moments(self._sums(shares * residual), z)
+            moments, noise = _moments(self._sums(taken, residual), z)
             step = np.zeros_like(found)
             for _ in range(_ROUNDS):
                 evidence = moments**2 / noise
@@ -142,21 +183,26 @@ class Interactions:
                 moments -= added * np.outer(row_gram[i], action_gram[j])
             if not step.any():
                 break
-            change = self.predict(step)
+            change = self.predict(taken, step)
             size = min(shares @ (change * residual) / (shares @ change**2 + 1e-30), 1)
             found, residual = found + size * step, residual - size * change
-        return found
+        return found * self._scale
 
-    def _sums(self, weighted_residual: Column) -> Column:
-        return self.taken.sums(self.rows.values * weighted_residual[:, None])
+    @cached_property
+    def _scale(self) -> float:
+        return float(self.y.std()) or 1.0
+
+    @cached_property
+    def _standard(self) -> Column:
+        """y in units at which float32 is safe."""
+        return (self.y / self._scale).astype(np.float32)
+
+    def _sums(self, taken: Taken, residual: Column) -> Column:
+        return taken.sums(self.rows.values * (taken.shares * residual)[:, None])
 
     @cached_property
     def _row_gram(self) -> Column:
-        return _gram(self.rows.values, self.taken.weight)
-
-    @cached_property
-    def _row_root(self) -> Column:
-        return _inverse_root(self._row_gram)
+        return _gram(self.rows.values, self.weight)
 
     def _kept_shares(self, estimates: Column, noise: Column) -> Column:
         """How much of each estimate to believe. The prior of a block's size is fitted by family."""
@@ -199,11 +245,7 @@ def _gram(values: Column, weight: Column) -> Column:
     return np.asarray(values.T * (weight / weight.sum()).astype(np.float32) @ values)
 
 
-def _whitening(values: Column, weight: Column) -> Column:
-    return _inverse_root(_gram(values, weight))
-
-
-def _inverse_root(gram: Column) -> Column:
+def _whitening(gram: Column) -> Column:
     """Of all whitenings, the symmetric one keeps each column nearest to itself."""
     sizes, axes = np.linalg.eigh(gram)
     return np.asarray(axes / np.sqrt(np.maximum(sizes, 0) + _SOFTENING) @ axes.T, np.float32)

@@ -92,7 +92,7 @@ def _advantages(rows: CodedRows, y: Column, weight: Column) -> tuple[Column, Col
     pairs = Pairs.of(rows, y, weight * balance(rows))
     bases, model = (pairs.rows.splines, pairs.actions.splines), pairs.nothing
     if bases[1].columns.values.size:
-        found = pairs.interactions(*bases).ridge(pairs.weight)
+        found = pairs.interactions(*bases).ridge(pairs.taken)
         model = pairs.compressed(pairs.product(bases[0], found, bases[1]))
     vectors, best = model.action_vectors(pairs.catalogue.inputs).T, []
     for block, own in _blocks(model, rows, len(rows.x), 2**20 // rows.options + 1):

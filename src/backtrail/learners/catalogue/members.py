@@ -10,12 +10,22 @@ from backtrail.learners.catalogue import towers
 from backtrail.learners.catalogue.bases import Basis, Side
 from backtrail.learners.catalogue.pairs import Pairs
 from backtrail.learners.rows import FOLDS
-from backtrail.learners.stack import CONSTANT, EARLIER, LINEAR, TOWERS, TREES, Share, shares_of
+from backtrail.learners.stack import (
+    CONSTANT,
+    EARLIER,
+    LINEAR,
+    SPLINES,
+    TOWERS,
+    TREES,
+    Share,
+    shares_of,
+)
 from backtrail.policy import Tower, Towers
-from backtrail.regression import AdditiveModel, Interactions, Perceptron, fit_two_towers
+from backtrail.regression import AdditiveModel, Interactions, Perceptron, Taken, fit_two_towers
 
 NOTHING = "no effect of features"
-_NETWORK_ROWS, _PROMISING = 2000, 0.15
+_NETWORK_ROWS, _NETWORK_ACTIONS, _PROMISING = 2000, 30, 0.15
+_Solver = Callable[[Interactions, Taken], Column]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,66 +40,65 @@ class Fitted:
 def stack_features(
     pairs: Pairs, kinds: Collection[str], earlier: Towers | None
 ) -> tuple[Towers, dict[str, Share]]:
-    """The stack, and each member's kind and weight."""
-    rows, actions, ridge, boosted = (
-        pairs.rows,
-        pairs.actions,
-        Interactions.ridge,
-        Interactions.boosted,
-    )
     members = {NOTHING: _given(pairs, CONSTANT, pairs.nothing)}
     if earlier is not None:
         members[EARLIER] = _given(pairs, EARLIER, earlier)
-    if actions.linear.columns.values.size and pairs.fold.max() == FOLDS - 1 and pairs.y.any():
-        if not kinds:
-            members["ridge"] = _regressed(pairs, CONSTANT, ridge, rows.constant, actions.splines)
-        if LINEAR in kinds:
-            members["ridge"] = _regressed(pairs, LINEAR, ridge, rows.linear, actions.linear)
-            members["sparse linear"] = _regressed(
-                pairs, LINEAR, boosted, rows.linear, actions.linear
-            )
-        if TREES in kinds:
-            members[TREES] = _regressed(pairs, TREES, boosted, rows.steps, actions.steps)
+    if pairs.folds and pairs.actions.linear.columns.values.size:
+        members |= _regressions(pairs, kinds)
         if TOWERS in kinds:
-            members["splines"] = _regressed(pairs, LINEAR, ridge, rows.splines, actions.splines)
             members |= _network(pairs, [each.held_out for each in members.values()])
-    shares = shares_of([each.held_out for each in members.values()], pairs.y, pairs.weight)
-    own = list(zip(members.items(), shares.tolist(), strict=True))
-    model = towers.total((share, each.model()) for (_, each), share in own if share)
-    return model, {name: Share(each.kind, share) for (name, each), share in own}
+    useful = {
+        name: m.held_out for name, m in members.items() if name == NOTHING or m.held_out.any()
+    }
+    weights = shares_of([*useful.values()], pairs.y, pairs.weight).tolist()
+    shares = dict.fromkeys(members, 0.0) | dict(zip(useful, weights, strict=True))
+    model = towers.total((share, members[name].model()) for name, share in shares.items() if share)
+    return model, {name: Share(members[name].kind, share) for name, share in shares.items()}
 
 
 def _given(pairs: Pairs, kind: str, model: Towers) -> Fitted:
     return Fitted(kind, pairs.predict(model), lambda: model)
 
 
-def _regressed(
-    pairs: Pairs,
-    kind: str,
-    solve: Callable[[Interactions, Column], Column],
-    rows: Basis,
-    actions: Basis,
-) -> Fitted:
-    problem, held_out = pairs.interactions(rows, actions), np.zeros(len(pairs.y))
-    for own in pairs.fold == np.arange(FOLDS)[:, None]:
-        held_out[own] = problem.predict(solve(problem, pairs.weight * ~own))[own]
-    return Fitted(
-        kind, held_out, lambda: pairs.product(rows, solve(problem, pairs.weight), actions)
-    )
+def _regressions(pairs: Pairs, kinds: Collection[str]) -> dict[str, Fitted]:
+    rows, actions, found = pairs.rows, pairs.actions, {}
+
+    def add(name: str, kind: str, solve: _Solver, of_rows: Basis, of_actions: Basis) -> None:
+        problem, held_out = pairs.interactions(of_rows, of_actions), np.zeros(len(pairs.y))
+        for fitting, checking in pairs.folds:
+            held_out += problem.predict(checking, solve(problem, fitting)) * (checking.weight > 0)
+        found[name] = Fitted(
+            kind, held_out, lambda: pairs.product(of_rows, solve(problem, pairs.taken), of_actions)
+        )
+
+    if not kinds:
+        add("ridge", CONSTANT, Interactions.ridge, rows.constant, actions.splines)
+    if LINEAR in kinds:
+        add("ridge", LINEAR, Interactions.ridge, rows.linear, actions.linear)
+        add("sparse linear", LINEAR, Interactions.boosted, rows.linear, actions.linear)
+        add("low-rank linear", LINEAR, Interactions.low_rank, rows.linear, actions.linear)
+    if SPLINES in kinds:
+        add(SPLINES, SPLINES, Interactions.ridge, rows.splines, actions.splines)
+    if TREES in kinds:
+        add(TREES, TREES, Interactions.boosted, rows.steps, actions.steps)
+    return found
 
 
 def _network(pairs: Pairs, others: list[Column]) -> dict[str, Fitted]:
     """The mean of a network for each fold. It is slow, so it is dropped if the first adds little."""
     x, z, scale = pairs.rows.design, pairs.actions.design, float(pairs.y.std())
-    if len(x) < _NETWORK_ROWS or not x.size:
+    is_small = len(x) < _NETWORK_ROWS or np.count_nonzero(pairs.actions.weight) < _NETWORK_ACTIONS
+    if is_small or not (x.size and z.size and scale):
         return {}
-    y, held_out, models = (pairs.y / scale).astype(np.float32), np.zeros(len(x)), []
-    for own in pairs.fold == np.arange(FOLDS)[:, None]:
-        of_rows, of_actions = fit_two_towers(x, z, pairs.taken, y, pairs.weight, own, pairs.seed)
-        held_out[own] = scale * pairs.taken.products(of_rows(x[own]), of_actions(z), own)
-        shares = shares_of([*others, held_out], pairs.y, pairs.weight * own)
-        if not models and (shares[-1] < _PROMISING or not held_out.any()):
-            return {TOWERS: Fitted(TOWERS, held_out * np.nan, lambda: pairs.nothing)}
+    y, held_out = (pairs.y / scale).astype(np.float32), np.zeros(len(x))
+    models: list[tuple[float, Towers]] = []
+    for fitting, checking in pairs.folds:
+        of_rows, of_actions = fit_two_towers(x, z, y, fitting, checking, pairs.seed)
+        own = np.flatnonzero(checking.weight)
+        held_out[own] = scale * checking.products(of_rows(x[own]), of_actions(z), own)
+        share = shares_of([*others, held_out], pairs.y, checking.weight)[-1] * held_out.any()
+        if not models and share < _PROMISING:
+            return {TOWERS: _given(pairs, TOWERS, pairs.nothing)}
         sides = _as_tower(of_rows, pairs.rows), _as_tower(of_actions, pairs.actions)
         models.append((scale / FOLDS, towers.product(*sides, pairs.labels)))
     return {TOWERS: Fitted(TOWERS, held_out, lambda: towers.total(models))}

@@ -67,12 +67,16 @@ class Pairs:
         return Taken.of(self.action, self.weight, x, z)
 
     @cached_property
-    def fold(self) -> Column:
-        """Whole actions are held out, so that a model gets credit only for what carries over to new ones."""
+    def folds(self) -> list[tuple[Taken, Taken]]:
+        """The rows to fit on and those to check on. Whole actions are held out, so that a model gets
+        credit only for what carries over to new ones. With too few actions, there are no folds."""
         own = self.catalogue.inputs[KNOWN][self.action]
         counts = np.bincount(own)
         order = np.argsort(-counts - np.random.default_rng([self.seed, 22]).random(len(counts)))
-        return np.asarray(np.argsort(order)[own] % FOLDS)
+        held_out = np.argsort(order)[own] % FOLDS == np.arange(FOLDS)[:, None]
+        if np.count_nonzero(counts) <= FOLDS:
+            return []
+        return [(self.taken.among(~rows), self.taken.among(rows)) for rows in held_out]
 
     @cached_property
     def one(self) -> Towers:
@@ -91,7 +95,7 @@ class Pairs:
         return less
 
     def interactions(self, rows: Basis, actions: Basis) -> Interactions:
-        return Interactions(rows.columns, actions.columns, self.taken, self.y)
+        return Interactions(rows.columns, actions.columns, self.y, self.weight)
 
     def product(self, rows: Basis, coefficients: Column, actions: Basis) -> Towers:
         used = np.eye(len(coefficients))[:, coefficients.any(axis=1)]
