@@ -74,7 +74,7 @@ def main() -> None:
         ],
         table,
     )
-    print(f"Target at 10 million rows: at most 1.5. Measured on {hardware()}.")
+    print(f"Measured on {hardware()}.")
 
 
 if __name__ == "__main__":

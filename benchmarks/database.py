@@ -69,7 +69,7 @@ def main() -> None:
         ["Rows", "ADBC fetch and DuckDB sort", "backtrail convert", "Time against the peer"],
         [[f"{rows:,}", *costs, f"{ours['seconds'] / theirs['seconds']:.2f}"]],
     )
-    print(f"Target at 5 million rows: at most 1.5, within 1 GB. Measured on {hardware()}.")
+    print(f"Measured on {hardware()}.")
 
 
 if __name__ == "__main__":

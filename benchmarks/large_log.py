@@ -65,7 +65,7 @@ def main() -> None:
         )
     cap = f"with --memory {arguments.memory}"
     print_table(["Rows", f"Convert {cap}", f"Train {cap}", "Train in memory", "Speed kept"], table)
-    print(f"Targets at 1GB: peaks under 1.5 GB, and 70% of the speed. Measured on {hardware()}.")
+    print(f"Measured on {hardware()}.")
 
 
 if __name__ == "__main__":

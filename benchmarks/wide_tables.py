@@ -71,7 +71,7 @@ def main() -> None:
                 ]
             )
     print_table(["Size", "Format", "A tenth of it", "All of it", "Ratio"], rows)
-    print(f"Target: a ratio of about 10 or less. Measured on {hardware()}.")
+    print(f"Measured on {hardware()}.")
 
 
 if __name__ == "__main__":

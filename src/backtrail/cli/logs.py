@@ -141,10 +141,12 @@ def _show_summary(summary: Mapping[str, Any]) -> None:
     for title, key in (("Lengths:", "lengths"), ("Returns:", "returns")):
         show(f"{title:10}{_span(summary[key])}, median {_number(summary[key]['median'])}")
     show(
-        f"Chances:  {_span(summary['propensities']) if summary['propensities'] else 'no propensities logged'}"
+        f"Propensities: {_span(summary['propensities']) if summary['propensities'] else 'none logged'}"
     )
     for name, about in summary["outcomes"].items():
         show(f"Outcome:  {name}, {_span(about)}")
+    if table := summary["action_table"]:
+        _show_action_totals(table)
     if period := summary["period"]:
         show(f"Time:     {period['first']} to {period['last']}")
     roles = {k: v if isinstance(v, str) else ", ".join(v) for k, v in summary["roles"].items()}
@@ -157,7 +159,11 @@ def _show_summary(summary: Mapping[str, Any]) -> None:
         by_share = sorted(taken, key=lambda row: -row[1])
         _show_rows(
             ("Action", "Share", "Mean reward"),
-            [(spell(x), f"{p:.1%}", _number(r)) for x, p, r in by_share],
+            [
+                (spell(x), f"{p:.1%}" if p >= 0.01 or not p else f"{100 * p:.2g}%", _number(r))
+                for x, p, r in by_share
+            ],
+            most=10 if table else _ROWS_SHOWN,
         )
     _show_rows(
         ("Agent", "Decisions", "Episodes", "Mean return"),
@@ -171,6 +177,23 @@ def _show_summary(summary: Mapping[str, Any]) -> None:
         [*map(_feature_row, summary["features"])],
         most=200,
     )
+    if table:
+        header = ("Action feature", "Kind", "Missing", "Values")
+        _show_rows(header, [*map(_feature_row, table["features"])], most=200)
+
+
+def _show_action_totals(table: Mapping[str, Any]) -> None:
+    rows = {name: _number(count) for name, count in table["rows_per_action"].items()}
+    parts = [
+        f"{table['actions']:,} actions by {table['key']}",
+        f"{rows['min']} to {rows['max']} rows each (median {rows['median']})",
+        f"{len(table['never_logged']):,} never logged",
+    ]
+    if table["not_listed"]:
+        parts.append(f"{len(table['not_listed']):,} more that it no longer lists")
+    if table["earlier_descriptions"]:
+        parts.append(f"{table['earlier_descriptions']:,} earlier descriptions (written id@1)")
+    show(f"Table:    {', '.join(parts)}")
 
 
 def _feature_row(feature: Mapping[str, Any]) -> tuple[str, ...]:

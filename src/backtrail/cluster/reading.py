@@ -104,7 +104,7 @@ class _Reading:
         if {one.format for one in listing.inputs} != {"store"}:
             logs = self._in_parts(listing, [file.size for file in found])
         elif (store := Store(found)).is_one and not changes_asked(
-            self.request, store.header.options, store.header.stated
+            self.request, store.header.options, store.header.stated, store.action_table
         ):
             logs = _announced(open_store(store, 0, listing.warnings))
         return logs or self._on_one_worker(lambda: source)

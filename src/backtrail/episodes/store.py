@@ -48,12 +48,16 @@ class Episodes:
     """
 
     spec: LogSpec
+    """The kinds of the features, and the actions."""
     action_table: ActionTable | None = None
     """A row for each of the spec's labels, in their order."""
     offsets: NDArray[np.int64]
+    """Each episode's first row, and then the number of rows."""
 
     features: Columns
+    """A column for each feature, by name."""
     action: Column
+    """Positions in `spec.actions.labels`, or numbers of shape (rows, size)."""
     reward: NDArray[np.float64]
     """Finite, net of any cost, and more is better. `sign * reward` is in the user's terms."""
     minimise: bool = False
@@ -77,6 +81,7 @@ class Episodes:
     trainable: NDArray[np.bool_] | None = None
     """False for rows that only serve as history or as a next state."""
     extras: Columns = field(default_factory=dict)
+    """Columns that are carried along, and are no features."""
     source: NDArray[np.int32] | None = None
     """Each row's file, as a position in `source_names`, if there were several."""
     source_names: tuple[str, ...] = ()
@@ -84,11 +89,13 @@ class Episodes:
     """For the audit, columns without a role: floats, times, or hashes of text with 0 for none."""
 
     ends: NDArray[np.int8]
+    """How each episode ends: 0 terminated, 1 truncated, 2 still open."""
     key_hash: Hashes
     """Of the key without the agent, or else of the file and position. Decides splits."""
     identity: Hashes
     """Of key, first time and first row; or else of file content and position."""
     key: Column | None = None
+    """Each episode's value in the episode column."""
     agent: Column | None = None
     """Each episode's agent, as text."""
     is_start: NDArray[np.bool_] | None = None
@@ -97,6 +104,7 @@ class Episodes:
     after_rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     """Ascending."""
     after: Columns = field(default_factory=dict)
+    """The features that follow each of `after_rows`."""
     after_allowed: Allowed | None = None
     """Where this is unknown, the mask of the row before stands in."""
 
@@ -108,6 +116,7 @@ class Episodes:
 
     @property
     def rows(self) -> int:
+        """The number of decisions. `len` gives that of episodes."""
         return int(self.offsets[-1])
 
     @property
@@ -120,6 +129,7 @@ class Episodes:
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
+        """The number of rows in each episode."""
         return np.diff(self.offsets)
 
     @property
@@ -146,6 +156,7 @@ class Episodes:
 
     @cached_property
     def truncated(self) -> NDArray[np.bool_]:
+        """True on the last row of each episode that was cut off."""
         return self._flag(End.TRUNCATED)
 
     def _flag(self, end: End) -> NDArray[np.bool_]:
@@ -187,7 +198,13 @@ class Episodes:
         return np.add.reduceat(self.reward, self.first_rows) if len(self) else np.zeros(0)
 
     def view(self, column: str, shift: int | Sequence[int] = 0) -> Column:
-        """A feature, `action`, `reward`, an outcome or an extra column at each row plus `shift`."""
+        """A feature, `action`, `reward`, an outcome or an extra column at each row plus `shift`.
+
+        Args:
+            column: Its name.
+            shift: How many steps later, such as -1 for the step before, or several of these.
+                Beyond the episode's edge the values are 0.
+        """
         known = {**self.outcomes, **self.extras, "action": self.action, "reward": self.reward}
         known |= self.features
         if column not in known:
@@ -201,10 +218,19 @@ class Episodes:
         return np.asarray(gather(values, shifts, np.arange(self.rows), first, last, following))
 
     def replace(self, **changes: Any) -> "Episodes":
+        """A copy with some columns changed.
+
+        Args:
+            **changes: New values by attribute, such as `reward=2 * episodes.reward`.
+        """
         return replace(self, **changes)
 
     def take(self, episodes: Column) -> "Episodes":
-        """The episodes at these positions, in that order, or those that a mask marks."""
+        """The episodes at these positions, in that order, or those that a mask marks.
+
+        Args:
+            episodes: An array of positions, or one True or False for each episode.
+        """
         chosen = np.flatnonzero(episodes) if episodes.dtype == bool else episodes
         lengths = self.lengths[chosen]
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
@@ -221,7 +247,12 @@ class Episodes:
         return self.replace(offsets=offsets, after_rows=after_rows, **picked)
 
     def split(self, share: float, seed: int = 0) -> tuple["Episodes", "Episodes"]:
-        """About `share` of the episodes, and the rest. Only an episode's key and the seed decide."""
+        """About `share` of the episodes, and the rest. Only an episode's key and the seed decide.
+
+        Args:
+            share: The share that goes to the first part, in 0..1.
+            seed: Another seed gives another split.
+        """
         if not 0 <= share <= 1:
             raise OptionError(f"The share to split off must lie in 0..1, not {share}.")
         first = unit_interval(self.key_hash, seed) < share

@@ -94,5 +94,10 @@ def discounted_sums(
 
 
 def returns_to_go(episodes: Episodes, gamma: float) -> NDArray[np.float64]:
-    """The discounted sum of each row's reward and the later ones of its episode."""
+    """The discounted sum of each row's reward and the later ones of its episode.
+
+    Args:
+        episodes: As from `Logs.load`.
+        gamma: The discount for each step, in 0..1.
+    """
     return discounted_sums(episodes.reward, step_discounts(episodes, gamma), episodes.last_rows)

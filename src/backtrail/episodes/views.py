@@ -12,7 +12,9 @@ class View:
     """`View("obs", 1)` is the next observation, and `View("obs", (-2, -1, 0))` a frame stack."""
 
     column: str
+    """A feature's name, `action` or `reward`."""
     shift: int | tuple[int, ...] = 0
+    """How many steps later, such as -1 for the step before, or several of these."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.shift, int):

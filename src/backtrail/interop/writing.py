@@ -19,6 +19,7 @@ _OPTIONAL = {
     "discount": "the logged discounts",
     "elapsed": "the discounting by elapsed time",
     "weight": "the sampling weights",
+    "action_table": "the action table",
     "observed": "the mark on unknown rewards (they are written as 0)",
 }
 

@@ -49,7 +49,13 @@ def of_totals(summary: Mapping[str, Any]) -> Iterator[str]:
         unused = [
             spell(x) for x, n in zip(actions["labels"], actions["counts"], strict=True) if not n
         ]
-        if unused:
+        if table := summary["action_table"]:
+            if new := [*map(spell, table["never_logged"])]:
+                yield (
+                    f"{len(new):,} of the action table's {table['actions']:,} actions were never "
+                    f"logged, so only their features can say how good they are: {_some(new)}."
+                )
+        elif unused:
             yield f"Never taken, so the log says nothing of them: {_some(unused)}."
         if len(actions["labels"]) == 1:
             yield "Only one action was ever taken, so there is nothing to choose between."

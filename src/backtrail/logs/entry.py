@@ -69,12 +69,29 @@ def read(
     now: datetime | np.datetime64 | None = None,
     **options: Any,
 ) -> Logs:
-    """Read files, folders, globs or URLs; a frame, an Arrow table or stream; or a dict of arrays.
+    """Read logged decisions, and put them in order as episodes.
 
-    The roles and reading options are named as the flags are: see `backtrail inspect --help`.
-    Gymnasium spaces, if given, are checked against the logs. `spec` gives features and actions the
-    kinds that a policy expects. `now` is the time up to which `idle` and `reward_window` count, by
-    default the latest in the logs. Logs that would take more than `memory` are kept on disk.
+    The column roles and reading options have the names of the flags of `backtrail inspect`.
+    `action_table` and `rewards` also take a table that is in memory.
+
+    Args:
+        source: A file, folder, glob or URL, or a list of them; a pandas or Polars frame; an Arrow
+            table or stream; a dict of arrays; or `Logs` to join or to read with other options.
+        spec: A policy's `spec`, so that features and actions get the kinds that it expects.
+        memory: How much memory reading may take, such as `"1GB"`. Larger logs are kept on disk.
+        filesystem: A PyArrow or fsspec file system on which the paths lie.
+        observation_space: A Gymnasium space that the features must fit.
+        action_space: A Gymnasium space that the actions must fit.
+        now: The time up to which `idle` and `reward_window` count. Default: the latest in the logs.
+        **options: `storage_options` and `read_options`, as other spellings of their singulars.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        logs = bt.read("decisions.csv", episode="user", time="sent_at", action="offer", reward="spend")
+        print(logs.rows, logs.episodes, logs.spec.actions.labels)
+        ```
     """
     given = {k: v for k, v in locals().items() if k not in ("source", "memory", "options")}
     return read_request(source, make_request(**given, **options), memory)

@@ -28,7 +28,9 @@ class Logs:
     options: ReadOptions
     """The roles that were taken, and the other options on how to read. A policy remembers them."""
     format: str
+    """The name of the format that was read, such as `csv`."""
     warnings: list[str] = field(default_factory=list)
+    """What reading found doubtful, or left out."""
     unflagged: Literal["terminated", "truncated", "open"] | None = None
     """What a last row without an end flag was taken to be."""
     stated: dict[str, Any] = field(default_factory=dict)
@@ -59,6 +61,7 @@ class Logs:
 
     @property
     def spec(self) -> LogSpec:
+        """The kinds of the features, and the actions."""
         return self._blocks.spec
 
     @property
@@ -73,10 +76,12 @@ class Logs:
 
     @property
     def episodes(self) -> int:
+        """The number of episodes. Without an episode key, each row is one."""
         return self._blocks.episodes
 
     @property
     def agents(self) -> tuple[str, ...]:
+        """The names in the agent column, if there is one."""
         return self._blocks.agents
 
     @property
@@ -90,13 +95,19 @@ class Logs:
 
     @property
     def block_rows(self) -> Sequence[int]:
+        """The number of rows in each block."""
         return self._blocks.block_rows
 
     def block(self, index: int) -> Episodes:
-        """One block of whole episodes."""
+        """One block of whole episodes.
+
+        Args:
+            index: Its position in `block_rows`.
+        """
         return self._blocks.block(index)
 
     def blocks(self) -> Iterator[Episodes]:
+        """Each block in turn, so that logs on disk need not fit in memory."""
         return map(self.block, range(len(self.block_rows)))
 
     def load(self) -> Episodes:
@@ -108,23 +119,41 @@ class Logs:
         return concatenate(list(self.blocks()))
 
     def map(self, change: Callable[[Episodes], Episodes]) -> "Logs":
-        """Logs on disk are changed block by block as they are read, so `change` must be repeatable."""
+        """These logs with a change applied to them.
+
+        Args:
+            change: From episodes to other episodes. Logs on disk are changed block by block each
+                time that they are read, so it must always give the same result.
+        """
         blocks = Held(change(self.load())) if self.in_memory else Changed(self._blocks, change)
         return replace(self, _blocks=blocks)
 
     def select(self, choose: Callable[[Episodes], Column]) -> "Logs":
-        """The episodes that `choose` marks, as in `logs.select(lambda e: e.returns() > 0)`."""
+        """The episodes that `choose` marks, as in `logs.select(lambda e: e.returns() > 0)`.
+
+        Args:
+            choose: From episodes to one True or False for each of them.
+        """
         return self.map(partial(selected, choose))
 
     def split(self, share: float, seed: int = 0) -> tuple["Logs", "Logs"]:
-        """About `share` of the episodes, and the rest. Only an episode's key and the seed decide."""
+        """About `share` of the episodes, and the rest. Only an episode's key and the seed decide.
+
+        Args:
+            share: The share that goes to the first part, in 0..1.
+            seed: Another seed gives another split.
+        """
         if not 0 <= share <= 1:
             raise OptionError(f"The share to split off must lie in 0..1, not {share}.")
         first, rest = (self.select(partial(on_side, share, seed, side)) for side in (True, False))
         return first, rest
 
     def windows(self, n: int) -> dict[str, Any]:
-        """Every run of n + 1 timesteps, as arrays of shape (windows, n + 1, ...)."""
+        """Every run of n + 1 timesteps, as arrays of shape (windows, n + 1, ...).
+
+        Args:
+            n: The number of transitions in each window.
+        """
         return windows(self.load(), n)
 
     @cached_property
@@ -166,7 +195,15 @@ class Logs:
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> list[str]:
-        """Write a store, or another format. Returns the warnings on what that format cannot hold."""
+        """Write a store, or another format. Returns the warnings on what that format cannot hold.
+
+        Args:
+            path: A path or URL.
+            to: `store`, `csv`, `parquet`, `jsonl`, `xlsx`, `minari` or `rllib`.
+            escape: In CSV and xlsx, keep text from running as a formula in a spreadsheet.
+            storage_options: Keys and other settings for a URL's file system.
+            filesystem: A PyArrow or fsspec file system on which `path` lies.
+        """
         location = Location(path, storage_options, filesystem)
         if to == "store":
             write_store(location, self._blocks, self.header())

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from backtrail.episodes import Allowed, Column
+from backtrail.episodes import ActionTable, Allowed, Column
 from backtrail.logs import ingest
 from backtrail.logs.ingest import InputBatch, Plan, Profile, Request, typed
 from backtrail.logs.ingest.actions import action_values
@@ -52,6 +52,8 @@ class Rows:
     features: tuple[Feature, ...] = ()
     allowed: Allowed | None = None
     """A mask over the policy's labels."""
+    action_table: ActionTable | None = None
+    """One that came with the rows. `allowed` and `action` are then among its labels."""
     agent: Column | None = None
     action: Column | None = None
     """As `Episodes` would hold it under the policy's spec: -1 or NaN where missing or unknown."""
@@ -86,6 +88,7 @@ def read_rows(
     spec: LogSpec,
     given: ReadOptions | None = None,
     filesystem: Any = None,
+    known_actions: ActionTable | None = None,
 ) -> Rows:
     """Read rows for a policy that remembers `options`. They need only its features."""
     own = ReadOptions.parse(
@@ -93,7 +96,12 @@ def read_rows(
     )
     remembered = {k: v for k, v in options.given().items() if k not in ("rewards", "step_type")}
     request = Request(
-        options=own, remembered=ReadOptions.parse(remembered), spec=spec, filesystem=filesystem
+        options=own,
+        remembered=ReadOptions.parse(remembered),
+        spec=spec,
+        filesystem=filesystem,
+        known_actions=known_actions,
+        only_features=True,
     )
     originals: list[pa.Table] = []
     profile, batches = _scan(source, request, originals)
@@ -104,7 +112,10 @@ def read_rows(
             f"{profile.where} has a row for each episode. Make it a row for each step first, with "
             "`backtrail convert --to parquet`."
         )
-    plan = ingest.make_plan(request, profile, only_features=True)
+    plan = ingest.make_plan(request, profile)
+    brought = plan.catalogue.table if known_actions and profile.action_tables else None
+    if brought:
+        spec = spec.model_copy(update={"actions": DiscreteActions(labels=brought.labels)})
     table = pa.concat_tables(
         _typed(Cells(batch, profile, plan.settings), plan) for batch in batches
     )
@@ -123,6 +134,7 @@ def read_rows(
         columns={f.name: feature_values(table[typed.FEATURE + f.name], f) for f in features},
         features=features,
         allowed=allowed,
+        action_table=brought,
         agent=text_array(table["agent"]) if "agent" in names else None,
         action=action,
         reward=to_numpy(table["reward"]) if "reward" in names else None,
@@ -139,9 +151,9 @@ def raw_rows(
     Written to Parquet, whole or in part, the table reads as the source would. Only its time column
     is settled here, since a part of it may no longer show whether the day or the month comes first.
     """
-    request = Request(options=options, filesystem=filesystem)
+    request = Request(options=options, filesystem=filesystem, only_features=True)
     profile, batches = _scan(source, request, [])
-    plan = ingest.make_plan(request, profile, only_features=True)
+    plan = ingest.make_plan(request, profile)
     tables, times = [plan.catalogue.applied(x.table, x.source, plan.options) for x in batches], None
     if name := plan.column("time"):
         every = [Cells(batch, profile, plan.settings) for batch in batches]
@@ -174,6 +186,7 @@ def _scan(
     def keeping(input: ingest.Input) -> ingest.Input:
         def read(options: ReadOptions) -> Content:
             content = input.read(options)
+            content.wanted = request.wanted
             batches = list(content.batches)
             content.batches = tables = list(joined_batches(batches))
             originals.extend(with_partitions(table, input) for table in tables)

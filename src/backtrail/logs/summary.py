@@ -1,12 +1,13 @@
 """What is in a log, in one pass over its blocks."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from backtrail.episodes import Column, End, Episodes, concatenate
+from backtrail.episodes import ActionTable, Column, Columns, End, Episodes, concatenate
 from backtrail.episodes.blocks import episode_range
 from backtrail.logs import diagnosis
 from backtrail.logs.ingest.facts import near_twins
@@ -106,9 +107,9 @@ class _Totals:
             for agent, found in zip(agents.tolist(), sums, strict=True):
                 self.agents[agent] = self.agents.get(agent, 0) + found
 
-    def add_features(self, block: Episodes) -> None:
-        for feature in block.spec.features:
-            values = block.features[feature.name]
+    def add_features(self, features: Sequence[Feature], columns: Columns) -> None:
+        for feature in features:
+            values = columns[feature.name]
             if feature.kind == "category":
                 self.count(f"feature/{feature.name}", values + 1, len(feature.categories) + 1)
             else:
@@ -136,7 +137,7 @@ def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
     for block in logs.blocks():
         totals.add(block, every=logs.episodes // _SAMPLE_EPISODES + 1)
         if feature_statistics:
-            totals.add_features(block)
+            totals.add_features(block.spec.features, block.features)
         if sum(sample.rows for sample in samples) < 2 * share * logs.rows:
             head = episode_range(block, 0, min(len(block), int(np.ceil(share * len(block)))))
             samples.append(head.take(np.arange(len(head))))  # A copy, so that the block can go.
@@ -152,6 +153,7 @@ def summarise(logs: "Logs", feature_statistics: bool = True) -> dict[str, Any]:
         "transitions": logs.rows - totals.sums["without_target"],
         "roles": _roles(logs),
         "actions": _actions(logs, totals),
+        "action_table": logs.action_table and _action_table(logs.action_table, totals),
         "features": [totals.described(feature) for feature in logs.spec.features],
         "lengths": _spread(totals.range("length"), totals.lengths),
         "returns": _spread(totals.range("return"), totals.returns),
@@ -198,6 +200,26 @@ def _actions(logs: "Logs", totals: _Totals) -> dict[str, Any]:
             rewards = totals.counts["action_reward"] / totals.counts["action_observed"]
         about |= {"counts": counts, "shares": counts / counts.sum(), "mean_rewards": rewards}
     return about
+
+
+def _action_table(table: ActionTable, logged: _Totals) -> dict[str, Any]:
+    """Of the listed actions. Rows that were logged under an earlier description count for them."""
+    current, totals = table.current(), _Totals()
+    totals.add_features(current.features, current.columns)
+    owners = current.places(table.ids)
+    rows = np.bincount(owners + 1, logged.counts.get("action"), len(current) + 1)[1:].astype(int)
+    return {
+        "key": table.key,
+        "actions": len(current),
+        "features": [totals.described(feature) for feature in current.features] if current else [],
+        "rows_per_action": {
+            name: measure(rows) if current else None
+            for name, measure in (("min", np.min), ("median", np.median), ("max", np.max))
+        },
+        "never_logged": [current.labels[place] for place in np.flatnonzero(rows == 0)],
+        "not_listed": [*dict.fromkeys(table.ids[place] for place in np.flatnonzero(owners < 0))],
+        "earlier_descriptions": sum(a != b for a, b in zip(table.ids, table.labels, strict=True)),
+    }
 
 
 def _spread(found: _Range, samples: list[Column]) -> dict[str, Any]:

@@ -26,11 +26,12 @@ class ReadOptions(Frozen):
     truncated: str | None = Field(None, description="Flag: the episode was cut off here.")
     propensity: Annotated[str | None, BeforeValidator(join_pairs)] = Field(
         None,
-        description="Column with the probability of the action taken; or the chances of a "
+        description="Column with the probability of the action taken; or the probabilities of a "
         "randomised log, as uniform or a=0.2,b=0.8.",
     )
     propensity_of: Scalar | None = Field(
-        None, description="With two actions: the label whose chance the propensity column holds."
+        None,
+        description="With two actions: the label whose probability the propensity column holds.",
     )
     log_propensity: str | None = Field(None, description="Natural log of that probability.")
     features: Names = Field((), description="Feature columns. Default: all without a role.")

@@ -1,13 +1,13 @@
 """The one interface behind every log format, and the list of formats."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from backtrail.spec import OptionError, ReadOptions, suggest
+from backtrail.spec import Feature, OptionError, ReadOptions, suggest
 
 if TYPE_CHECKING:
     from backtrail.episodes import ActionTable
@@ -22,6 +22,16 @@ OFFER = "__offer"
 
 KEY_HASH, IDENTITY = "__key_hash", "__identity"
 """Optional columns, set on each episode's first row, that keep the hashes of an earlier reading."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a policy needs of a format that must choose its own columns or rows."""
+
+    features: Sequence[Feature] | None = None
+    action_features: Sequence[Feature] | None = None
+    every_row: bool = False
+    """To act on, whether or not it holds a decision."""
 
 
 @dataclass(kw_only=True)
@@ -53,6 +63,9 @@ class Content:
     repeats_episodes: bool = False
     """Whether the recorder writes whole episodes again, which then count once."""
     warnings: list[str] = field(default_factory=list)
+    """What the user should know, such as rows that were left out."""
+    wanted: Wanted = field(default_factory=Wanted, init=False)
+    """Set for the format before its first batch is drawn."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,60 +73,63 @@ class Format:
     """A kind of log file. Hand one to `register_format` to read files of your own."""
 
     name: str
+    """What `--format` and `Logs.format` call it."""
     detect: "Callable[[LogFile], bool]"
     """Whether a file is of this format, by its content. It should be quick."""
     read: "Callable[[LogFile, ReadOptions], Content]"
+    """From a file and the user's options to its rows."""
     choose: "Callable[[list[LogFile]], list[LogFile]] | None" = None
     """For data sets of several files: given all files listed, drop those that `read` opens itself."""
 
 
-# Module name to format name, most specific first. Each module has a `FORMAT`, and imports heavy
+# Most specific first. Each module has a `FORMAT`, or several as `FORMATS`, and imports heavy
 # libraries only once a file's first bytes say that they are needed.
 _BUILT_IN = {
-    "interop.delta": "delta",
-    "logs.formats.store": "store",
-    "logs.formats.decision_log": "decisions",
-    "interop.minari": "minari",
-    "interop.d3rlpy": "d3rlpy",
-    "interop.d4rl": "d4rl",
-    "interop.lerobot": "lerobot",
-    "interop.rllib_episodes": "rllib-episodes",
-    "interop.rllib_json": "rllib-json",
-    "interop.rllib_columns": "rllib-columns",
-    "interop.reagent": "reagent",
-    "interop.npz": "npz",
-    "tables.parquet": "parquet",
-    "tables.arrow": "arrow",
-    "tables.xlsx": "xlsx",
-    "tables.jsonl": "jsonl",
-    "tables.csv": "csv",
+    "delta": "interop.delta",
+    "store": "logs.formats.store",
+    "decisions": "logs.formats.decision_log",
+    "minari": "interop.minari",
+    "d3rlpy": "interop.d3rlpy",
+    "d4rl": "interop.d4rl",
+    "lerobot": "interop.lerobot",
+    "rllib-episodes": "interop.rllib_episodes",
+    "rllib-json": "interop.rllib_json",
+    "rllib-columns": "interop.rllib_columns",
+    "reagent": "interop.reagent",
+    "npz": "interop.npz",
+    "parquet": "tables.parquet",
+    "arrow": "tables.arrow",
+    "xlsx": "tables.xlsx",
+    "dsjson": "interop.vw.dsjson",
+    "jsonl": "tables.jsonl",
+    "vw-adf": "interop.vw.text",
+    "vw": "interop.vw.text",
+    "csv": "tables.csv",
 }
 _registered: dict[str, Format] = {}
 
 
 def register_format(format: Format) -> None:
-    """Add a format. It is tried before the built-in ones, and replaces one of the same name."""
+    """Add a format. It is tried before the built-in ones, and replaces one of the same name.
+
+    Args:
+        format: How to recognise and read its files.
+    """
     _registered[format.name] = format
 
 
 def known_formats() -> Iterator[Format]:
     """Every format, in the order in which they are tried."""
     yield from reversed(_registered.values())
-    for module, name in _BUILT_IN.items():
-        if name not in _registered:
-            yield _built_in(module)
+    yield from (format_named(name) for name in _BUILT_IN if name not in _registered)
 
 
 def format_named(name: str) -> Format:
-    modules = {known: module for module, known in _BUILT_IN.items()}
     if name in _registered:
         return _registered[name]
-    if name not in modules:
-        hint = suggest(name, [*_registered, *modules], "formats")
+    if name not in _BUILT_IN:
+        hint = suggest(name, [*_registered, *_BUILT_IN], "formats")
         raise OptionError(f"There is no format {name!r}. {hint}")
-    return _built_in(modules[name])
-
-
-def _built_in(module: str) -> Format:
-    found: Format = import_module(f"backtrail.{module}").FORMAT
-    return found
+    module = import_module(f"backtrail.{_BUILT_IN[name]}")
+    formats: Sequence[Format] = getattr(module, "FORMATS", None) or [module.FORMAT]
+    return next(format for format in formats if format.name == name)

@@ -18,6 +18,7 @@ from backtrail.spec import OptionError, suggest
 from backtrail.storage import AnyPath, Location, StorageOptions, compression
 from backtrail.tables import escaping
 from backtrail.tables.arrays import is_untyped
+from backtrail.tables.frames import frame_batches
 from backtrail.tables.text_cells import join, json_objects, json_text, simplified
 
 TABLE_FORMATS = ("csv", "tsv", "parquet", "jsonl", "arrow", "xlsx")
@@ -42,7 +43,7 @@ def table_format(path: AnyPath) -> str:
 
 
 def write_table(
-    table: pa.Table | Iterable[pa.Table],
+    table: Any,
     path: AnyPath,
     escape: bool = True,
     *,
@@ -50,16 +51,36 @@ def write_table(
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> int:
-    """Write a table, or one or more tables of one schema, atomically.
+    """Write a table to a file, which appears whole or not at all.
 
-    In CSV and xlsx, structs become dotted columns and lists become JSON text. Returns the number
-    of cells escaped there so as not to run as a formula: see `escape_note`.
+    In CSV and xlsx, structs become dotted columns and lists become JSON text.
+
+    Args:
+        table: An Arrow table, a pandas or Polars frame, a dict of columns, or several of these
+            that have the same columns.
+        path: A path or URL. An ending such as `.gz` compresses the file.
+        escape: In CSV and xlsx, keep text from running as a formula in a spreadsheet.
+        format: `csv`, `tsv`, `parquet`, `arrow`, `jsonl` or `xlsx`. Default: by the path's ending.
+        storage_options: Keys and other settings for a URL's file system.
+        filesystem: A PyArrow or fsspec file system on which `path` lies.
+
+    Returns:
+        The number of cells that were escaped.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        bt.write_table({"offer": ["tips", "discount"], "cost": [0, 0.5]}, "offers.csv")
+        ```
     """
     format = format or table_format(path)
     out = Location(path, storage_options, filesystem)
     if out.local is not None and out.local.is_dir():
         raise OptionError(f"{out} is a folder. Name a file to write.")
-    tables = [_whole_seconds(table, format)] if isinstance(table, pa.Table) else table
+    is_stream = isinstance(table, Iterator | list | tuple | pa.RecordBatchReader)
+    tables: Iterable[pa.Table] = map(pa.table, frame_batches(table))
+    tables = tables if is_stream else [_whole_seconds(pa.concat_tables(tables), format)]
     with out.errors("write"), out.uploading() as draft, _compressing(draft, out.name) as sink:
         if format in ("parquet", "arrow"):
             _write_typed(iter(tables), sink, format)

@@ -68,6 +68,25 @@ def test_many_whole_numbers_are_labels_where_a_table_describes_them():
         read(action_kind="continuous")
 
 
+def test_uniform_chances_leave_out_the_actions_that_came_later():
+    few = read(propensity="uniform")
+    assert few.load().propensity.tolist() == [1 / 3] * 3
+    many = read({name: values * 20 for name, values in LOG.items()}, propensity="uniform")
+    assert many.load().propensity.tolist() == [1 / 2] * 60
+    assert warned(many, "taken to mean 1 in 2")
+
+
+def test_inspect_counts_the_rows_of_each_action(tmp_path, cli):
+    bt.write_table(LOG | {"item": [8, 8, 5]}, tmp_path / "log.csv")
+    bt.write_table(ITEMS, tmp_path / "items.csv")
+    flags = ["--action", "item", "--action-table", tmp_path / "items.csv"]
+    shown = cli("inspect", tmp_path / "log.csv", *flags).out
+    assert "3 actions by item, 0 to 2 rows each (median 0), 2 never logged, 1 more" in shown
+    assert "1.5 to 3, mean 2.167" in shown
+    about = read().summary()["action_table"]
+    assert (about["never_logged"], about["not_listed"]) == ([9], [])
+
+
 def test_a_logged_action_that_the_table_lacks_is_named_and_not_listed():
     logs = read(LOG | {"item": ["8", "007", "7"]})
     assert warned(logs, "lacks: '007'")

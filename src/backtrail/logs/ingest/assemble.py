@@ -86,7 +86,7 @@ def _without_features(
     propensity = None
     if facts.has_propensity:
         logged = column("propensity")
-        propensity = propensities(logged, action, allowed, origins, spec.actions, facts.plan)
+        propensity = propensities(logged, action, allowed, origins, facts)
     extras = {x.removeprefix(EXTRA): _extra(table, x, facts) for x in names if x.startswith(EXTRA)}
     carried = {name: values[rows] for name, values in extras.items()}
     if "step_type" in names:

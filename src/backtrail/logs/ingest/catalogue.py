@@ -1,6 +1,6 @@
 """A log's actions as a whole: one table from all that describe them, and the sets that rows share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from backtrail.episodes import ActionTable, Column
 from backtrail.episodes.history import merge_tables
 from backtrail.logs.ingest.action_table import ActionRows, conformed
 from backtrail.logs.ingest.inputs import Request
+from backtrail.logs.ingest.names import ColumnNames
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import KINDS
 from backtrail.spec import LogError, ReadOptions, spell
@@ -71,20 +72,27 @@ class Catalogue:
         return with_details(rows, action_table=self.table, offers=[x.values for x in self.offers])
 
 
-def scan_action_table(request: Request, profile: Profile) -> tuple[Request, ActionRows | None]:
-    """Options may name the action table's columns. Those that the log lacks are left to that table."""
-    given = request.options
-    if not given.action_table:
-        return request, None
-    for_table = given.replace(ignore=[x for x in given.ignore if not profile.names.find(x)])
-    source = given.action_table if request.action_table is None else request.action_table
-    rows = ActionRows(source, replace(request, options=for_table))
+def scan_action_table(
+    request: Request, profile: Profile
+) -> tuple[Request, Request, ActionRows | None]:
+    """The request for the log and that for the action table, since options may name columns of both."""
+    options, rows = request.options, None
+    ignored = [name for name in options.ignore if not profile.names.find(name)]
+    for_table = replace(request, options=options.replace(ignore=ignored))
+    columns = [name for table in profile.action_tables.values() for name in table.columns]
+    if options.action_table and not request.only_features:
+        rows = ActionRows(
+            options.action_table if request.action_table is None else request.action_table,
+            for_table,
+        )
+        columns += rows.profile.columns
+    of_actions = ColumnNames(columns)
     for_log = {
-        option: [x for x in names if profile.names.find(x) or not rows.profile.names.find(x)]
+        option: [x for x in names if profile.names.find(x) or not of_actions.find(x)]
         for option in ("ignore", *KINDS)
-        if (names := getattr(given, option))
+        if (names := getattr(options, option))
     }
-    return replace(request, options=given.replace(**for_log)), rows
+    return replace(request, options=options.replace(**for_log)), for_table, rows
 
 
 def plan_catalogue(
@@ -96,7 +104,10 @@ def plan_catalogue(
     if not brought:
         return _catalogue(newest or known, {}, profile)
     tables = list(dict.fromkeys(brought.values()))
-    table, rows = merge_tables(tables, lists_all=not profile.is_sparse)
+    described = [_without(table, request.options.ignore) for table in tables]
+    if profile.is_sparse:
+        described = _with_zeros(described, known)
+    table, rows = merge_tables(described, lists_all=not profile.is_sparse)
     is_one = all(len(found) == len(table) for found in rows) and table.ids == table.labels
     if newest and is_one and set(profile.formats) == {"store"}:
         # A store of one period is only a quicker copy of its logs, so its table can be replaced.
@@ -139,6 +150,30 @@ def _catalogue(
         return catalogue
     lists = with_lengths(pa.concat_arrays(offers), np.array([len(offer) for offer in offers]))
     return replace(catalogue, offers=lists, first_offers=first_offers)
+
+
+def _without(table: ActionTable, ignored: Sequence[str]) -> ActionTable:
+    names = ColumnNames(table.columns)
+    dropped = names.leaves(*filter(None, map(names.find, ignored)))
+    return replace(table, features=tuple(x for x in table.features if x.name not in dropped))
+
+
+def _with_zeros(tables: list[ActionTable], known: ActionTable | None) -> list[ActionTable]:
+    """Sparse tables, each with the features of all."""
+    every = {x.name: x for table in [*([known] if known else []), *tables] for x in table.features}
+    filled = []
+    for table in tables:
+        lacking = [x for x in every.values() if x.name not in table.columns]
+        zeros = {
+            x.name: np.full(len(table), -1, np.int32)
+            if x.kind == "category"
+            else np.zeros(len(table), np.float32)
+            for x in lacking
+        }
+        filled.append(
+            replace(table, features=(*table.features, *lacking), columns={**table.columns, **zeros})
+        )
+    return filled
 
 
 def _texts(table: ActionTable) -> pa.Array:

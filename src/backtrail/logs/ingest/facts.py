@@ -14,7 +14,7 @@ from backtrail.logs.ingest.names import fold, match
 from backtrail.logs.ingest.ordering import goes_by_time
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.reward_table import RewardTable, read_reward_table
-from backtrail.logs.ingest.roles import flag
+from backtrail.logs.ingest.roles import UNIFORM, flag
 from backtrail.logs.ingest.survey import Survey
 from backtrail.logs.ingest.time_units import (
     doubts_on_dates,
@@ -62,6 +62,8 @@ class Facts:
     window: float | None
     gamma_per: float | None
     reward_table: RewardTable | None
+    on_offer: int | None
+    """Among how many actions the log drew uniformly, where that was not all of the table's."""
     action_costs: Column | None
     """For each label."""
     source_names: tuple[str, ...]
@@ -85,6 +87,7 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
     )
     warnings += near_twins(spec)
     action_table = _described(plan, spec, warnings)
+    on_offer = _on_offer(plan, survey, len(action_table), warnings) if action_table else None
     rewards = read_reward_table(request, plan)
     warnings += rewards.warnings if rewards else ()
     propensity = plan.column("propensity") or plan.column("log_propensity")
@@ -92,8 +95,8 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
     if with_propensity and "propensity" in plan.stated:
         warnings.append(
             f"{with_propensity:,} of {survey.decisions:,} rows have a logged {propensity!r}, which "
-            "stands in place of the stated chances. If that column holds something else, name it "
-            "in --ignore."
+            "stands in place of the probabilities that you state. If that column holds something "
+            "else, name it in --ignore."
         )
     elif 0 < with_propensity < survey.decisions:
         warnings.append(
@@ -137,6 +140,7 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
         window=window,
         gamma_per=gamma_per,
         reward_table=rewards,
+        on_offer=on_offer,
         action_costs=_action_costs(request, plan, spec.actions),
         source_names=_source_names(plan, survey),
         warnings=tuple(warnings),
@@ -162,6 +166,24 @@ def _described(plan: Plan, spec: LogSpec, warnings: list[str]) -> ActionTable | 
             "which leaves the table's column as it is."
         )
     return table.describing(labels)
+
+
+def _on_offer(plan: Plan, survey: Survey, actions: int, warnings: list[str]) -> int | None:
+    """A table may have gained actions since the log was drawn. Then too many were never taken."""
+    if plan.stated.get("propensity") != UNIFORM or survey.allowed or survey.mask_widths:
+        return None
+    taken, sizes = len(survey.entries[0].values or ()), np.arange(1, actions + 1)
+    expected = sizes * (1 - (1 - 1 / sizes) ** survey.decisions)
+    by_chance = actions - expected[-1]
+    if actions - taken <= by_chance + 4 * np.sqrt(by_chance):
+        return None
+    count = int(np.abs(expected - taken).argmin()) + 1
+    warnings.append(
+        f"{actions - taken:,} of the {actions:,} actions were never taken, which is too many for "
+        f"chance, so --propensity uniform is taken to mean 1 in {count:,}. If that is wrong, name a "
+        "column of propensities, or of the actions on offer with --allowed."
+    )
+    return count
 
 
 def _some(names: Sequence[Any]) -> str:

@@ -66,7 +66,7 @@ def plan_features(
         strict = request.observation_space is not None
         plans.append(plan if space is None else _declared(plan, space, strict, known is not None))
         lacking = sorted(profile.sources.keys() - profile.columns.get(column, found).files)
-        if lacking and not _has_agents(request, options):
+        if lacking and not (profile.is_sparse or _has_agents(request, options)):
             warnings.append(
                 f"The feature {column!r} is missing from {len(lacking):,} of "
                 f"{len(profile.sources):,} files, such as {profile.sources[lacking[0]]}."
@@ -93,7 +93,7 @@ def _expected(
     found = {names.find(feature.name) or feature.name: feature for feature in known}
     if request.remembered is None or request.spec is None:
         return {column: found.get(column) for column in columns}
-    lacking = [name for name in found if name not in profile.columns]
+    lacking = [name for name in found if name not in profile.columns and not profile.is_sparse]
     renamed = request.options.features or profile.roles.get("features")
     if lacking and renamed and len(columns) == len(known):
         others = iter([column for column in columns if column not in found])
@@ -263,6 +263,11 @@ def feature_column(cells: Cells, name: str, wanted: FeaturePlan, ragged: bool) -
     else:
         flags = cells.flags(name).cast(kind) if feature.kind == "boolean" else None
         values = to_numpy(cells.numbers(name, kind) if flags is None else flags)
+        values = (
+            np.nan_to_num(values, posinf=np.inf, neginf=-np.inf)
+            if cells.profile.is_sparse
+            else values
+        )
         cells.finite(name, values)
     if wanted.bounds:
         low, high = (np.asarray(bound, np.float32) for bound in wanted.bounds)

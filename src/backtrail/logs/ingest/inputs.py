@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from backtrail.episodes import ActionTable
 from backtrail.interop.databases import Query, dialect_of, is_database
-from backtrail.logs.ingest.frames import frame_batches
 from backtrail.spec import BacktrailError, LogError, LogSpec, OptionError, ReadOptions
 from backtrail.storage import Location, LogFile, distinct, list_files, natural_order
 from backtrail.tables.arrays import untyped_field
 from backtrail.tables.details import content_of
-from backtrail.tables.format import Content, Format, format_named, known_formats
+from backtrail.tables.format import Content, Format, Wanted, format_named, known_formats
+from backtrail.tables.frames import frame_batches
 from backtrail.tables.options import TableOptions
 
 PLAIN_FORMATS = ("csv", "xlsx", "jsonl", "parquet", "arrow", "delta", "npz", "table")
@@ -46,8 +46,16 @@ class Request:
     """The same for the table of actions."""
     known_actions: ActionTable | None = None
     """A policy's table. It stands in where there is no other, and any other must have its features."""
+    only_features: bool = False
+    """As when acting, the rows need neither action nor reward."""
     action_name: str | None = None
     """What the action's column was called, where these rows are those of a store."""
+
+    @property
+    def wanted(self) -> Wanted:
+        features = self.spec.features if self.spec and self.remembered else None
+        actions = self.known_actions.features if self.known_actions else None
+        return Wanted(features, actions, every_row=self.only_features and features is not None)
 
     @property
     def stated(self) -> ReadOptions:

@@ -143,8 +143,8 @@ class Plan:
         )
 
 
-def make_plan(request: Request, profile: Profile, only_features: bool = False) -> Plan:
-    """With `only_features`, as when acting, rows need neither action nor reward."""
+def make_plan(request: Request, profile: Profile) -> Plan:
+    only_features = request.only_features
     if not profile.rows:
         raise LogError(f"There are no rows in {', '.join(profile.empty[:5]) or 'the logs'}.")
     warnings = list(dict.fromkeys(profile.warnings))
@@ -153,10 +153,10 @@ def make_plan(request: Request, profile: Profile, only_features: bool = False) -
     if profile.empty:
         more = f" and {len(profile.empty) - 5:,} more" if profile.empty[5:] else ""
         warnings.append(f"Skipped as empty: {', '.join(profile.empty[:5])}{more}.")
-    request, given = (request, None) if only_features else scan_action_table(request, profile)
+    request, for_table, given = scan_action_table(request, profile)
     options = resolve_roles(request, profile, warnings, only_features)
     key = request.action_name or next(iter(options.action), "action")
-    catalogue = plan_catalogue(request, key, profile, given, warnings)
+    catalogue = plan_catalogue(for_table, key, profile, given, warnings)
     features = plan_features(request, options, profile, warnings)
     settings = TableOptions.of(options, strict=False)
     if only_features:
@@ -230,7 +230,9 @@ def _check_needs(plan: Plan) -> None:
         if len(names := plan.columns(role)) > 1:
             raise LogError(f"{flag(role)} takes one column, not several: {', '.join(names)}.")
     if "propensity" in plan.stated and "propensity_of" in plan.stated:
-        raise OptionError("--propensity-of is about a column, so it cannot go with stated chances.")
+        raise OptionError(
+            "--propensity-of is about a column, so it cannot go with probabilities that you state."
+        )
     has_column = plan.column("propensity") or plan.column("log_propensity")
     if "propensity_of" in plan.stated and not (has_column or plan.profile.by_policy):
         raise OptionError("--propensity-of needs a column of chances. Name it with --propensity.")

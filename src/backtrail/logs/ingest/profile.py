@@ -173,6 +173,7 @@ def read_batches(
     input: Input, content: Content, shapes: Shapes, request: Request
 ) -> Iterator[InputBatch]:
     """One input's rows, flat. The shapes of nested lists are put in `shapes`."""
+    content.wanted = request.wanted
     is_table = input.format in PLAIN_FORMATS
     missing = (
         TableOptions.of(request.stated, strict=False).missing if input.format != "store" else ()

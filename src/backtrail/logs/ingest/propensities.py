@@ -7,6 +7,7 @@ import numpy as np
 
 from backtrail.episodes import Allowed, Column
 from backtrail.logs.ingest.actions import Origins, by_label, label_place
+from backtrail.logs.ingest.facts import Facts
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.roles import UNIFORM
 from backtrail.spec import Actions, DiscreteActions, OptionError
@@ -21,10 +22,10 @@ def propensities(
     action: Column,
     allowed: Allowed | None,
     origins: Origins,
-    actions: Actions,
-    plan: Plan,
+    facts: Facts,
 ) -> Column:
     """NaN where there is none. What the user states never changes what a policy wrote."""
+    actions, plan = facts.spec.actions, facts.plan
     chances = np.full(len(action), np.nan) if logged is None else logged
     if plan.stated:
         inputs = origins(slice(None)) >> ROW_BITS
@@ -36,6 +37,7 @@ def propensities(
         chances = _checked(chances, logged, origins, actions, plan)
     if "propensity" in plan.stated:
         stated = _stated(plan.stated["propensity"], action, allowed, actions, plan)
+        stated = np.full(len(action), 1 / facts.on_offer) if facts.on_offer else stated
         chances = np.where(is_users & np.isnan(chances), stated, chances)
         if (impossible := chances == 0).any():
             problem = "this action was taken, but --propensity gives it no chance"

@@ -16,6 +16,7 @@ from backtrail.interop.writing import (
     names_of,
     tally_block,
 )
+from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS
 from backtrail.spec import CompositeActions, DiscreteActions, Feature, ReadOptions, spell
 from backtrail.tables.arrays import from_ndarray, label_array, with_lengths
@@ -59,7 +60,11 @@ def flat_losses(source: WritableLogs, tally: Tally, format: str) -> list[str]:
         flags.append("--missing-reward unknown")
     if tally["minimise"]:
         flags.append("--minimise")
-    if actions.kind != "continuous" and source.options.action_kind and not _looks_discrete(actions):
+    if (
+        actions.kind != "continuous"
+        and (source.options.action_kind or tally["action_table"])
+        and not _looks_discrete(actions)
+    ):
         flags.append("--action-kind discrete")
     if format in ("csv", "tsv"):
         numeric = [
@@ -97,6 +102,8 @@ def _table(episodes: Episodes, options: ReadOptions, tally: Tally, before: int) 
     if options.format in ("reagent", "lerobot"):
         # Its names mean something only in its own format. The roles' names need no flags.
         options = ReadOptions.parse({})
+    switched_off = (NONE, (NONE,))
+    options = ReadOptions.parse({k: v for k, v in options.given().items() if v not in switched_off})
     columns: list[tuple[str, pa.Array]] = []
     taken = {feature.name for feature in episodes.spec.features}
 

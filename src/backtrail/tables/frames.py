@@ -38,7 +38,7 @@ def frame_batches(source: Any) -> Iterator[pa.Table | pa.RecordBatch]:
             yield from frame_batches(part)
     else:
         raise LogError(
-            f"Cannot read logs from a {type(source).__name__}. Give paths, a pandas or Polars "
+            f"Cannot read rows from a {type(source).__name__}. Give paths, a pandas or Polars "
             "frame, an Arrow table or stream, or a dict of arrays."
         )
 
