@@ -1,5 +1,6 @@
 """The public API as the site shows it: the names in `tests/surface.json`, with their docstrings."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import griffe
 
 ROOT = Path(__file__).parents[2]
 SURFACE = json.loads((ROOT / "tests" / "surface.json").read_text())
-NAMES = [name for name in SURFACE["python"] if "(" not in name]
+NAMES = [name.removeprefix("backtrail.") for name in SURFACE["python"] if "(" not in name]
+# These functions take each field of an option class as a keyword.
+OPTIONS = {"read": "spec.ReadOptions", "train": "spec.TrainOptions"}
 
 
 class FieldDescriptions(griffe.Extension):
@@ -21,7 +24,46 @@ class FieldDescriptions(griffe.Extension):
         positional = [a for a in call.arguments if not isinstance(a, griffe.ExprKeyword)]
         attr.value = positional[0] if positional else keywords.get("default")
         if "description" in keywords and not attr.docstring:
-            attr.docstring = griffe.Docstring(str(keywords["description"])[1:-1], parent=attr)
+            text = griffe.dynamic_import(attr.parent.path).model_fields[attr.name].description
+            attr.docstring = griffe.Docstring(text, parent=attr, parser="google")
+
+
+class PublicAPI(FieldDescriptions):
+    """Classes show their public members alone, and `read` and `train` show their options."""
+
+    def on_package(self, *, pkg, **_):
+        for name, options in OPTIONS.items():
+            _add_options(find(pkg, name), find(pkg, options))
+        classes = {name: cls for name in NAMES if (cls := lookup(pkg, name)) and cls.is_class}
+        kept = {name: dict(_public_members(name, cls)) for name, cls in classes.items()}
+        for name, cls in classes.items():
+            cls.members = kept[name]
+
+
+def _add_options(function, options):
+    fields = [name for name in options.members if name in function.parameters]
+    entries = [
+        f"    {name}: {' '.join(description(options, name).split())}"
+        for name in fields
+        if name not in listed(function)
+    ]
+    function.docstring.value += "\n\nKeyword Args:\n" + "\n".join(entries)
+
+
+def _public_members(name, cls):
+    if "__init__" in cls.members:
+        yield "__init__", cls.members["__init__"]
+    for member in (each.rpartition(".")[2] for each in NAMES if each.rpartition(".")[0] == name):
+        if member in listed(cls):
+            continue
+        if text := description(cls, member):
+            definitions = [each.members[member] for each in lineage(cls) if member in each.members]
+            shown = copy.copy(documented(cls, member) or definitions[0])
+            shown.parent = cls
+            shown.docstring = griffe.Docstring(text, parent=shown, parser="google")
+            if shown.is_attribute:
+                shown.value = getattr(definitions[0], "value", None)
+            yield member, shown
 
 
 def load():
@@ -31,15 +73,28 @@ def load():
     )
 
 
-def sections(thing, *kinds):
-    parsed = thing.docstring.parse("google", warnings=False) if thing.docstring else []
-    return [section for section in parsed if section.kind.value in kinds]
+def find(package, path):
+    thing = package[path]
+    return thing.final_target if thing.is_alias else thing
+
+
+def lookup(package, name):
+    """What a public name stands for. A member may be inherited, and is None if undocumented."""
+    parent, _, last = name.rpartition(".")
+    if parent and (owner := find(package, parent)).is_class:
+        return documented(owner, last)
+    return find(package, name)
 
 
 def listed(thing):
     """The entries of a docstring's `Args:` and `Attributes:`, by name."""
-    found = sections(thing, "parameters", "other parameters", "attributes")
-    return {entry.name.lstrip("*"): entry.description for part in found for entry in part.value}
+    sections = thing.docstring.parse("google", warnings=False) if thing.docstring else []
+    return {
+        entry.name.lstrip("*"): entry.description
+        for section in sections
+        if section.kind.value in ("parameters", "other parameters", "attributes")
+        for entry in section.value
+    }
 
 
 def lineage(cls):
@@ -54,6 +109,9 @@ def documented(cls, name):
 
 def description(cls, name):
     """What a field means, from its own docstring or from the docstring of a class that has it."""
-    if member := documented(cls, name):
-        return member.docstring.value
-    return next((listed(each)[name] for each in lineage(cls) if name in listed(each)), None)
+    for each in lineage(cls):
+        if name in each.members and each.members[name].docstring:
+            return each.members[name].docstring.value
+        if name in listed(each):
+            return listed(each)[name]
+    return ""

@@ -4,12 +4,16 @@
 """
 
 import re
+import shutil
 from collections import defaultdict
 
 import pytest
 
+import backtrail as bt
+from backtrail.demo import ROLES, simulate
 from scripts.docs import public_api
-from scripts.docs.public_api import description, documented, listed
+from scripts.docs.public_api import NAMES, OPTIONS, description, find, listed, lookup
+from tests.docs.pages import run_python
 
 PACKAGE = public_api.load()
 WITH_EXAMPLES = [
@@ -17,14 +21,7 @@ WITH_EXAMPLES = [
     *("Policy.act", "Project", "Collector", "Record", "ReplayBuffer", "Trainer"),
     *("serving.create_app", "demo.simulate"),
 ]
-# The site adds the descriptions of these classes' fields to the arguments of the same names.
-OPTIONS = {"read": "spec.ReadOptions", "train": "spec.TrainOptions"}
 EXAMPLE = re.compile(r"^( *)```python\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-
-
-def find(path):
-    thing = PACKAGE[path]
-    return thing.final_target if thing.is_alias else thing
 
 
 def arguments_of(name):
@@ -33,27 +30,23 @@ def arguments_of(name):
 
 
 def gaps_in_api():
-    for name in (name.removeprefix("backtrail.") for name in public_api.NAMES):
+    for name in NAMES:
         parent, _, last = name.rpartition(".")
-        owner = find(parent) if parent else PACKAGE
-        if name == "__version__":
-            continue
+        owner = find(PACKAGE, parent) if parent else PACKAGE
         if owner.is_class and not description(owner, last):
             yield owner, f"{name}: no docstring"
+        if name == "__version__" or (thing := lookup(PACKAGE, name)) is None:
             continue
-        thing = documented(owner, last) if owner.is_class else find(name)
-        if thing is None:
-            continue
-        if not thing.docstring:
+        text = thing.docstring.value if thing.docstring else ""
+        if not text:
             yield thing, f"{name}: no docstring"
-        covered = set(listed(thing))
-        if name in OPTIONS:
-            covered |= set(find(OPTIONS[name]).members)
+        covered = {
+            *listed(thing),
+            *(find(PACKAGE, OPTIONS[name]).members if name in OPTIONS else ()),
+        }
         if missing := [argument for argument in arguments_of(name) if argument not in covered]:
             yield thing, f"{name}: Args lacks {', '.join(missing)}"
-        if name in WITH_EXAMPLES and not (
-            thing.docstring and EXAMPLE.search(thing.docstring.value)
-        ):
+        if name in WITH_EXAMPLES and not EXAMPLE.search(text):
             yield thing, f"{name}: no Example"
 
 
@@ -80,18 +73,37 @@ def test_nothing_public_is_undocumented(gaps):
 
 
 def examples():
-    for name in (name.removeprefix("backtrail.") for name in public_api.NAMES):
-        parent, _, last = name.rpartition(".")
-        is_member = parent and find(parent).is_class
-        thing = find(parent).members.get(last) if is_member else find(name)
-        if thing and thing.docstring and not name.startswith("pipeline.Project"):
-            for margin, code in EXAMPLE.findall(thing.docstring.value):
-                yield pytest.param(re.sub(f"(?m)^{margin}", "", code), id=name)
+    things = {thing.path: thing for name in NAMES if (thing := lookup(PACKAGE, name))}
+    for path, thing in things.items():
+        if blocks := EXAMPLE.findall(thing.docstring.value if thing.docstring else ""):
+            code = "\n".join(re.sub(f"(?m)^{margin}", "", block) for margin, block in blocks)
+            yield pytest.param(code, id=path)
+
+
+@pytest.fixture(scope="module")
+def example_files(tmp_path_factory):
+    """What examples take as given: the demo's log, and a policy trained on it."""
+    folder = tmp_path_factory.mktemp("examples")
+    bt.write_table(simulate(1000, seed=0), folder / "decisions.csv")
+    bt.train(bt.read(folder / "decisions.csv", **ROLES), algorithm="linear", out=folder / "policy")
+    return folder
 
 
 @pytest.mark.parametrize("code", list(examples()))
-def test_the_example_runs(code, example_folder):
-    exec(code, {})
+def test_the_example_runs(code, example_files, tmp_path, monkeypatch):
+    shutil.copytree(example_files, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    run_python(code)
+
+
+def test_the_site_shows_every_public_name():
+    pages = (public_api.ROOT / "docs" / "reference" / "python").glob("*.md")
+    shown = {
+        name for page in pages for name in re.findall(r"::: backtrail\.(\S+)", page.read_text())
+    }
+    wanted = [name for name in NAMES if name.rpartition(".")[0] not in NAMES]
+    paths = {find(PACKAGE, name).path for name in [*shown, "__version__"]}
+    assert [name for name in wanted if find(PACKAGE, name).path not in paths] == []
 
 
 if __name__ == "__main__":
