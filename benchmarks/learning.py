@@ -82,7 +82,7 @@ def summarise(runs: list[dict[str, Any]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--peer-seeds", type=int, default=3)
+    parser.add_argument("--peer-seeds", type=int, default=3, help="0 leaves d3rlpy out")
     arguments = parser.parse_args()
     results, peer = Results("learning"), Results("learning_d3rlpy")
     cases = [(line, algorithm) for line in LINES for algorithm in line.algorithms]

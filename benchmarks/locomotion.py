@@ -2,28 +2,55 @@
 
 MuJoCo tasks are scored from 0 (random) to 100 (expert), and the others by their mean return. It
 needs `gymnasium[mujoco]`, and PyTorch to play d3rlpy's policies. At full size it takes many hours,
-and goes on where it was stopped.
+and goes on where it was stopped. The `study` changes one thing at a time in the `td3bc` of 0.1.
 """
 
 import argparse
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 import backtrail as bt
+from backtrail.algorithms.td3bc import TD3BC
+from backtrail.auto import networks
 from backtrail.spec import TrainOptions
-from backtrail.training.control import best_bet, ladder
+from backtrail.training.control import ladder
 from benchmarks.arrays import train_d3rlpy
 from benchmarks.harness import DATA, Results, print_table
 from benchmarks.locomotion_logs import AGENTS, SCORE_ENDS, locomotion_log, score
 
 START_SEED = 1000
 ALGORITHMS = ("td3bc", "iql", "rebrac")
+
+
+class Unclipped(TD3BC):
+    """Its targets are not held to what the logged rewards could add up to."""
+
+    def update(self, state: Any, batch: Any, step: Any, key: Any) -> Any:
+        return super().update(state, replace(batch, value_range=None), step, key)
+
+
+STUDY_UPDATES = 5000
+# Each is a change to the first: `train`'s options, and keys of `set`.
+STUDY: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "as in 0.1": ({}, {}),
+    "width 256": ({"hidden": (256, 256)}, {}),
+    "three layers": ({"hidden": (64, 64, 64)}, {}),
+    "layer norm in the critics": ({}, {"critic_layer_norm": True}),
+    "learning rate 0.0003": ({}, {"learning_rate": 3e-4}),
+    "target rate 0.005": ({}, {"target_rate": 0.005}),
+    "rewards not scaled": ({}, {"reward_scale": 1}),
+    "bootstraps not clipped": ({"algorithm": Unclipped()}, {}),
+    "four times the updates": ({"updates": 4 * STUDY_UPDATES}, {}),
+    "Q divided by its whole size": ({}, {"centred": False}),
+}
 
 
 @dataclass(frozen=True)
@@ -92,15 +119,18 @@ def d3rlpy_trained(case: Case, seed: int, algorithm: str, updates: int) -> dict[
     return {"score": case.play(act), "cpu": timing["cpu_seconds"]}
 
 
-def every_candidate(case: Case, seed: int) -> dict[str, Any]:
-    """The scores of all that `--env` would try, and the bet that is made without it."""
-    logs, options = case.read(), TrainOptions(seed=seed)
-    policies = {
-        name: bt.train(logs, **own.given() | {"env": None})
-        for name, own in ladder(logs, options.replace(env=case.env)).items()
-    }
-    bet = best_bet(logs, {name: policies[name] for name in ladder(logs, options)}, options)
-    return {"bet": bet.name, "scores": {name: case.play(one) for name, one in policies.items()}}
+def by_auto(case: Case, seed: int) -> dict[str, Any]:
+    """With the scores of the candidates that it passed over."""
+    with patch.object(networks, "best_bet", wraps=networks.best_bet) as bet:
+        found = trained(case, seed)
+    others = bet.call_args.args[1].items() if bet.called else ()
+    return found | {"others": {n: case.play(one) for n, one in others if n != found["chosen"]}}
+
+
+def studied(case: Case, seed: int, change: str) -> dict[str, Any]:
+    options, settings = STUDY[change]
+    usual = {"algorithm": "td3bc", "hidden": (64, 64), "updates": STUDY_UPDATES}
+    return trained(case, seed, **usual | options, set={"centred": True} | settings)
 
 
 def mean(runs: list[dict[str, Any]], key: str = "score") -> str:
@@ -109,10 +139,76 @@ def mean(runs: list[dict[str, Any]], key: str = "score") -> str:
     return f"{values.mean():.1f}{error}"
 
 
+class Parts:
+    """Each gives a table, of the first `seeds` seeds."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.results, self.seeds = arguments, Results("locomotion"), 0
+        everything = cases(arguments.steps)
+        self.cases = [c for c in everything if any(part in c.name for part in arguments.logs)]
+        self.mixed = [case for case in self.cases if "-mixed" in case.name]
+
+    def run(self, case: Case, name: str, seed: int, work: Any, **options: Any) -> Any:
+        key = f"{case.name} {name} {seed}"
+        return self.results.measure(key, partial(work, case, seed, **options))
+
+    def runs(self, case: Case, name: str, work: Any, **options: Any) -> list[Any]:
+        return [self.run(case, name, seed, work, **options) for seed in range(self.seeds)]
+
+    def auto(self) -> None:
+        rows = []
+        for case in self.cases:
+            found = self.runs(case, "auto", by_auto)
+            logger = case.scored(case.read().load().returns().mean())
+            names = ", ".join(dict.fromkeys(str(run["chosen"]) for run in found))
+            rows.append([case.name, f"{logger:.1f}", mean(found), names, mean(found, "cpu")])
+        print_table(["Log", "Logger", "auto", "Chosen", "CPU seconds"], rows)
+
+    def algorithms(self) -> None:
+        rows, updates = [], self.arguments.updates
+        for case, algorithm in product(self.mixed, self.arguments.algorithms):
+            job, name = {"algorithm": algorithm, "updates": updates}, f"{algorithm} {updates}"
+            sides = [self.runs(case, name, trained, **job)]
+            if not self.arguments.without_peer:
+                sides.append(self.runs(case, f"d3rlpy {name}", d3rlpy_trained, **job))
+            cells = [mean(side, key) for side in sides for key in ("score", "cpu")]
+            rows.append([case.name, algorithm, *cells])
+        header = ["Log", "Algorithm", "backtrail", "CPU seconds", "d3rlpy", "CPU seconds"]
+        print_table(header[: 4 if self.arguments.without_peer else 6], rows)
+
+    def regret(self) -> None:
+        rows = []
+        for case in self.cases:
+            found = [self.against_the_best(case, seed) for seed in range(self.seeds)]
+            names = ", ".join(dict.fromkeys(run["name"] for run in found))
+            rows.append([case.name, *(mean(found, k) for k in ("bet", "best", "regret")), names])
+        print_table(["Log", "auto", "The best candidate", "Regret", "Which that is"], rows)
+
+    def against_the_best(self, case: Case, seed: int) -> dict[str, Any]:
+        """The candidates are all that `--env` would try, and `auto` has trained some already."""
+        bet = self.run(case, "auto", seed, by_auto)
+        scores = {bet["chosen"]: bet["score"], **bet["others"]}
+        for name, own in ladder(case.read(), TrainOptions(env=case.env)).items():
+            if name not in scores:
+                options = {k: v for k, v in own.given().items() if k not in ("env", "seed")}
+                scores[name] = self.run(case, name, seed, trained, **options)["score"]
+        name = max(scores, key=scores.__getitem__)
+        best = scores[name]
+        return {"name": name, "bet": bet["score"], "best": best, "regret": best - bet["score"]}
+
+    def study(self) -> None:
+        columns = [
+            [mean(self.runs(case, f"study: {name}", studied, change=name)) for name in STUDY]
+            for case in self.mixed
+        ]
+        header = ["`td3bc`", *(case.name for case in self.mixed)]
+        print_table(header, list(zip(STUDY, *columns, strict=True)))
+
+
 def main() -> None:
-    parts = ["auto", "algorithms", "regret"]
+    names = ["auto", "algorithms", "regret", "study"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--parts", nargs="+", choices=names, default=names)
     parser.add_argument(
         "--logs", nargs="+", default=[""], help="parts of names, such as Hopper-mixed"
     )
@@ -120,46 +216,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200_000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--updates", type=int, default=20_000, help="of both sides' algorithms")
-    arguments, results = parser.parse_args(), Results("locomotion")
-    chosen = [c for c in cases(arguments.steps) if any(part in c.name for part in arguments.logs)]
-
-    def runs(case: Case, name: str, work: Callable[..., Any], **options: Any) -> list[Any]:
-        return [
-            results.measure(f"{case.name} {name} {seed}", partial(work, case, seed, **options))
-            for seed in range(arguments.seeds)
-        ]
-
-    if "auto" in arguments.parts:
-        rows = []
-        for case in chosen:
-            found, logger = (
-                runs(case, "auto", trained),
-                case.scored(case.read().load().returns().mean()),
-            )
-            names = ", ".join(dict.fromkeys(str(run["chosen"]) for run in found))
-            rows.append([case.name, f"{logger:.1f}", mean(found), names, mean(found, "cpu")])
-        print_table(["Log", "Logger", "auto", "Chosen", "CPU seconds"], rows)
-    if "algorithms" in arguments.parts:
-        rows = []
-        for case in (case for case in chosen if "-mixed" in case.name):
-            for algorithm in arguments.algorithms:
-                job = {"algorithm": algorithm, "updates": arguments.updates}
-                name = f"{algorithm} {arguments.updates}"
-                ours = runs(case, name, trained, **job)
-                theirs = runs(case, f"d3rlpy {name}", d3rlpy_trained, **job)
-                seconds = [mean(ours, "cpu"), mean(theirs, "cpu")]
-                rows.append([case.name, algorithm, mean(ours), mean(theirs), *seconds])
-        print_table(["Log", "Algorithm", "backtrail", "d3rlpy", "CPU seconds", "d3rlpy's"], rows)
-    if "regret" in arguments.parts:
-        rows = []
-        for case in chosen:
-            found = [
-                {"bet": run["scores"][run["bet"]], "best": max(run["scores"].values())}
-                for run in runs(case, "candidates", every_candidate)
-            ]
-            regrets = [{"score": run["best"] - run["bet"]} for run in found]
-            rows.append([case.name, mean(found, "bet"), mean(found, "best"), mean(regrets)])
-        print_table(["Log", "The bet", "The best candidate", "Regret"], rows)
+    parser.add_argument("--without-peer", action="store_true", help="leave d3rlpy out")
+    arguments = parser.parse_args()
+    parts = Parts(arguments)
+    # Seed by seed, so that a run which is cut short has whole tables.
+    for seeds in range(1, arguments.seeds + 1):
+        print(f"Seeds: {seeds}\n")
+        parts.seeds = seeds
+        for name in arguments.parts:
+            getattr(parts, name)()
 
 
 if __name__ == "__main__":

@@ -84,7 +84,11 @@ class Algorithm(Frozen):
         raise NotImplementedError
 
     def actor(self, state: Any) -> Actor:
-        """The network within `state` that acts. A moving average of it becomes the policy."""
+        """The network within `state` that acts. A moving average of it becomes the policy.
+
+        Args:
+            state: What `init` or `update` gave.
+        """
         raise NotImplementedError
 
     def split_traced(self) -> tuple[Self, dict[str, float]]:
