@@ -36,10 +36,10 @@ plugins:
             extensions: [scripts/docs/public_api.py:PublicAPI]
             docstring_section_style: list
             heading_level: 3
-            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_root_full_path: true
             show_source: false

@@ -35,35 +35,40 @@ class PublicAPI(FieldDescriptions):
         for name, options in OPTIONS.items():
             _add_options(find(pkg, name), find(pkg, options))
         classes = {name: cls for name in NAMES if (cls := lookup(pkg, name)) and cls.is_class}
-        kept = {name: dict(_public_members(name, cls)) for name, cls in classes.items()}
-        for name, cls in classes.items():
-            cls.members = kept[name]
+        # All are worked out first, since a class may take its docstrings from another.
+        shown = [(cls, *_public_face(name, cls)) for name, cls in classes.items()]
+        for cls, members, attributes in {each[0].path: each for each in shown}.values():
+            cls.members = members
+            _add_section(cls, "Attributes", attributes)
+
+
+def _add_section(thing, title, entries):
+    lines = [f"    {name}: {' '.join(text.split())}" for name, text in entries.items()]
+    if lines and thing.docstring:
+        thing.docstring.value += f"\n\n{title}:\n" + "\n".join(lines)
 
 
 def _add_options(function, options):
-    fields = [name for name in options.members if name in function.parameters]
-    entries = [
-        f"    {name}: {' '.join(description(options, name).split())}"
-        for name in fields
-        if name not in listed(function)
-    ]
-    function.docstring.value += "\n\nKeyword Args:\n" + "\n".join(entries)
+    names = [name for name in options.members if name in function.parameters]
+    wanted = {name: description(options, name) for name in names if name not in listed(function)}
+    _add_section(function, "Keyword Args", wanted)
 
 
-def _public_members(name, cls):
-    if "__init__" in cls.members:
-        yield "__init__", cls.members["__init__"]
-    for member in (each.rpartition(".")[2] for each in NAMES if each.rpartition(".")[0] == name):
-        if member in listed(cls):
-            continue
-        if text := description(cls, member):
-            definitions = [each.members[member] for each in lineage(cls) if member in each.members]
-            shown = copy.copy(documented(cls, member) or definitions[0])
-            shown.parent = cls
-            shown.docstring = griffe.Docstring(text, parent=shown, parser="google")
-            if shown.is_attribute:
-                shown.value = getattr(definitions[0], "value", None)
-            yield member, shown
+def _public_face(name, cls):
+    """The members to keep, and the entries for a list of attributes, which is shorter than headings."""
+    members = {key: cls.members[key] for key in ["__init__"] if key in cls.members}
+    attributes = {}
+    for key in (each.rpartition(".")[2] for each in NAMES if each.rpartition(".")[0] == name):
+        nearest = next(each.members[key] for each in lineage(cls) if key in each.members)
+        members[key] = member = copy.copy(documented(cls, key) or nearest)
+        member.parent = cls
+        if member.is_attribute:
+            member.docstring = None
+            is_set = isinstance(getattr(nearest, "value", None), str) and nearest.value != "None"
+            if key not in listed(cls):
+                default = f" Default: `{nearest.value}`." if is_set else ""
+                attributes[key] = description(cls, key) + default
+    return members, attributes
 
 
 def load():
