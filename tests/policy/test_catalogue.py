@@ -143,7 +143,7 @@ def peak_bytes(work):
 def test_many_labels(tmp_path, cli, monkeypatch):
     """The best of a thousand items is the sweetest, and no array of rows by items is ever made."""
     monkeypatch.setattr("backtrail.policy.history._SLAB_BYTES", 1 << 20)
-    monkeypatch.setattr("backtrail.policy.tables._BLOCK_CELLS", 1 << 20)
+    monkeypatch.setattr("backtrail.policy.tables._BLOCK_CELLS", 1 << 19)
     sweetness = np.linspace(0, 1, 1000)
     items = pd.DataFrame({"item": np.arange(1000), "sweetness": sweetness, "brand": "plain"})
     policy, rows = (
@@ -167,3 +167,18 @@ def test_many_labels(tmp_path, cli, monkeypatch):
     written = pd.read_feather(tmp_path / "out.arrow")
     assert written.item.tolist() == [998] * 3990 + [999] * 10
     np.testing.assert_allclose(written.filter(like="score_"), np.outer(rows.taste, sweetness), 1e-4)
+
+
+def test_rows_that_bring_their_candidates_are_decided_among_them(tmp_path, cli):
+    def event(taste, **sweetness):
+        actions = [f"{name}|a sweet:{value}" for name, value in sweetness.items()]
+        actions[0] = "0:-1:0.5 " + actions[0]
+        return "\n".join([f"shared |u taste:{taste}", *actions, "\n"])
+
+    (tmp_path / "old.vw").write_text(event(1, lemon=-1, cake=1) + event(-1, lemon=-1, cake=1))
+    (tmp_path / "new.vw").write_text(event(3, lemon=-1, jam=3) + event(3, lemon=2, cake=1))
+    logs = bt.read(tmp_path / "old.vw")
+    coding = bt.fit_coding(logs)
+    Policy.of(coding, Closest(1.0), read_options=logs.options).save(tmp_path / "policy")
+    cli("act", tmp_path / "policy", tmp_path / "new.vw", "--out", tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv").action.tolist() == ["jam", "lemon"]

@@ -1,7 +1,6 @@
 """`backtrail act`: a policy's decision for every row of a table."""
 
 import time
-from itertools import chain
 from typing import Annotated
 
 import typer
@@ -48,44 +47,42 @@ def act(
 ) -> None:
     """Decide an action for every row, and write the rows back with it and its propensity."""
     from backtrail.policy.act_options import ActOptions
+    from backtrail.policy.files import check_output, write_decisions
     from backtrail.policy.policy_like import with_actions_on_offer
-    from backtrail.policy.tables import act_on_table, check_output
+    from backtrail.policy.tables import ActingOnTable
     from backtrail.storage import Location
-    from backtrail.tables.writing import escape_note, table_format, write_table
+    from backtrail.tables.writing import escape_note, table_format
 
-    started, format, storage = time.perf_counter(), table_format(out), options.storage_option
+    started, target = time.perf_counter(), Location(out, options.storage_option)
+    table_format(out)
     loaded = with_actions_on_offer(policy, options).with_rule(sample, explore)
     asked = ActOptions(loaded.agents, loaded.training, probabilities, scores, at_most, seed)
     check_output(loaded.agents, [*rows, *filter(None, [options.action_table])], out, options)
-    acted = act_on_table(loaded.agents, rows, options, asked, in_blocks=True)
-    given = acted.rows.spelled if format in ("csv", "tsv") else acted.rows.table
-    first = next(blocks := acted.blocks(given))
-    count, columns = given.num_rows, first.column_names
-    table = first if first.num_rows == count else chain([first], blocks)
-    messages = list(acted.notes.messages())
-    if escaped := write_table(table, out, not no_escape, storage_options=storage):
-        messages.append(escape_note(escaped, out))
-        warn(messages[-1])
-    counts = acted.counts()
+    acting = ActingOnTable(loaded.agents, rows, options, asked)
+    written, count = write_decisions(acting, target, not no_escape), acting.rows.rows
+    messages = list(acting.notes.messages())
+    if written.escaped:
+        messages.append(escape_note(written.escaped, out))
+    for message in messages:
+        warn(message)
     if json:
         show_json(
             {
-                "out": str(Location(out)),
+                "out": str(target),
                 "rows": count,
-                "columns": columns,
+                "columns": written.columns,
                 "policy_version": loaded.version,
-                "actions": counts,
-                "unseen": sum(acted.notes.unseen.values()),
-                "unseen_by_feature": acted.notes.unseen,
+                "actions": dict(written.counts),
+                "unseen": sum(acting.notes.unseen.values()),
+                "unseen_by_feature": acting.notes.unseen,
                 "warnings": messages,
                 "seconds": time.perf_counter() - started,
             }
         )
         return
-    show(f"Wrote {count:,} decision{'s' * (count != 1)} to {Location(out)}.")
-    chosen = [label for label in counts if counts[label]]
-    if len(chosen) > _SHOWN:
-        chosen.sort(key=counts.__getitem__, reverse=True)
-    if shares := [f"{label} {counts[label] / count:.1%}" for label in chosen[:_SHOWN]]:
+    show(f"Wrote {count:,} decision{'s' * (count != 1)} to {target}.")
+    chosen = +written.counts
+    listed = chosen.items() if len(chosen) <= _SHOWN else chosen.most_common(_SHOWN)
+    if shares := [f"{label} {own / count:.1%}" for label, own in listed]:
         more = len(chosen) - len(shares)
         show("Actions: " + ", ".join(shares) + (f", and {more:,} more" if more else ""))

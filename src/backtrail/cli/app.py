@@ -1,5 +1,6 @@
 """The `backtrail` command: its list of subcommands, and how errors leave it."""
 
+import atexit
 import gc
 import os
 import signal
@@ -33,6 +34,7 @@ COMMANDS = {
     "promote": "project",
     "rollback": "project",
 }
+_WITHOUT_PANDAS = {"act"}
 
 
 def _show_version(asked: bool) -> None:
@@ -65,6 +67,21 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}")
 
 
+class _NoPandas:
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def _keep_pandas_out() -> None:
+    """PyArrow tries once, for its first array, to import pandas. That takes a sixth of a second."""
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        import_module("pyarrow").array([])
+    finally:
+        sys.meta_path.remove(finder)
+
+
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
@@ -72,6 +89,11 @@ def main(arguments: list[str] | None = None) -> None:
         gc.set_threshold(50_000)
         # Unwinding removes drafts and spilled rows, as after Ctrl-C.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        atexit.register(gc.freeze)  # Nor need they be searched on the way out.
+        if _WITHOUT_PANDAS.intersection(arguments[:1]) and not any(
+            "--import" in a for a in arguments
+        ):
+            _keep_pandas_out()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", BacktrailWarning)

@@ -20,7 +20,8 @@ SampleFlag = Annotated[
     ),
 ]
 ExploreFlag = Annotated[
-    float | None, typer.Option(help="Share of uniform choice, or noise. Default: as stored.")
+    float | None,
+    typer.Option(help="Share of decisions that explore, or noise. Default: as stored."),
 ]
 _ImportFlag = Annotated[
     list[str] | None,

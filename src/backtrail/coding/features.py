@@ -161,8 +161,11 @@ class FeatureCoding(Frozen):
             return MISSING if text is None else vocabulary.get(text, UNKNOWN)
 
         if logged is not None and logged.kind == "category":
-            # A missing value's -1 picks the entry added last.
-            return np.array([*map(code, logged.categories), MISSING], np.int32)[column]
+            texts = [*logged.categories, None]  # A missing value's -1 picks the last.
+            if len(texts) > len(column):
+                met, column = np.unique(column, return_inverse=True)
+                texts = [texts[place] for place in met.tolist()]
+            return np.array([*map(code, texts)], np.int32).take(column)
         return np.fromiter(map(code, column.tolist()), np.int32, len(column))
 
     def _numbers(

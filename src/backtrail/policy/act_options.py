@@ -50,7 +50,7 @@ class ActOptions:
         if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise OptionError(f"The seed must be a whole number from 0 up, not {seed!r}.")
         self.rng = _Unseeded.shared if seed is None else np.random.default_rng(seed)
-        self._policy = policy
+        self._policy, self._at_most = policy, at_most
         self.wanted: list[str] = []
         if probabilities:
             _check_discrete(policy, "probabilities", "the propensity is a density where one exists")
@@ -64,6 +64,18 @@ class ActOptions:
             _check_independent(policy, probabilities)
             self._quotas = _quotas(policy, at_most)
             self.wanted.append(PREFERENCE)
+
+    def for_policy(self, policy: Agents) -> "ActOptions":
+        """For the same policy over other actions."""
+        asked = copy(self)
+        asked._policy = policy
+        if self._at_most:
+            asked._quotas = _quotas(policy, self._at_most)
+        return asked
+
+    @property
+    def has_quotas(self) -> bool:
+        return PREFERENCE in self.wanted
 
     def without_columns(self) -> "ActOptions":
         """The same draws and quotas, but no array by label."""
@@ -85,7 +97,7 @@ class ActOptions:
         """The decisions of all rows. Each part is put away before the next is made."""
         joint = self._policy.spec.actions
         decisions = Decisions.blank(joint, rows, self.columns)
-        shortlist = Shortlist(self._quotas, rows) if PREFERENCE in self.wanted else None
+        shortlist = Shortlist(self._quotas, rows) if self.has_quotas else None
         for where, name, part in parts:
             if (places := self._policy.label_places[name]) is not None:
                 part = part.among(places, joint.size)

@@ -16,7 +16,7 @@ from backtrail.policy.decisions import Decisions, OutputColumns, is_set
 from backtrail.policy.history import Allowed, decide
 from backtrail.policy.parser import Row, RowError, RowParser
 from backtrail.policy.plain import ABSENT, SEQUENCES, lookup
-from backtrail.policy.tables import RowWarnings, act_on_table, with_columns
+from backtrail.policy.tables import ActingOnTable, RowWarnings, with_columns
 from backtrail.spec import Feature, ReadOptions
 
 _FEW_ROWS = 256
@@ -59,7 +59,7 @@ class Acting:
 
     def _on_rows(self, rows: Sequence[Row], asked: ActOptions) -> list[dict[str, Any]]:
         if self.has_memory and len(rows) > 1:
-            decisions = act_on_table(self.policy, rows, ReadOptions(), asked).decisions
+            decisions = self._on_table(rows, asked)[1]
         else:
             decisions = self._decide(rows, asked)
         added = self.output.arrays(decisions)
@@ -71,7 +71,7 @@ class Acting:
 
     def _on_arrays(self, columns: Row, asked: ActOptions) -> dict[str, Any]:
         if (rows := self._few_rows(columns)) is None:
-            decisions = act_on_table(self.policy, columns, ReadOptions(), asked).decisions
+            decisions = self._on_table(columns, asked)[1]
         else:
             decisions = self._decide(rows, asked)
         added = self.output.arrays(decisions)
@@ -98,17 +98,17 @@ class Acting:
         return rows
 
     def _on_frame(self, frame: Any, asked: ActOptions) -> Any:
-        library = type(frame).__module__.partition(".")[0]
+        library, output = type(frame).__module__.partition(".")[0], self.output
         if library == "polars" and hasattr(frame, "collect"):
             return self._on_frame(frame.collect(), asked).lazy()
         if library in ("pandas", "polars", "pyarrow") and getattr(frame, "shape", (1,))[0] == 0:
             decisions = self._decide([], asked)
         else:
-            acted = act_on_table(self.policy, frame, ReadOptions(), asked)
-            decisions = acted.decisions
+            acted, decisions = self._on_table(frame, asked)
+            output = acted.output
         if library == "pandas":
-            added = self.output.arrays(decisions)
-            kept = frame.rename(columns=self.output.renames(frame.columns, added))
+            added = output.arrays(decisions)
+            kept = frame.rename(columns=output.renames(frame.columns, added))
             columns = {name: own if own.ndim == 1 else list(own) for name, own in added.items()}
             if not decisions.by_label:
                 return kept.assign(**columns)
@@ -119,11 +119,17 @@ class Acting:
         if library == "polars":
             import polars
 
-            columns = self.output.arrow(decisions)
-            kept = frame.rename(self.output.renames(frame.columns, columns))
+            columns = output.arrow(decisions)
+            kept = frame.rename(output.renames(frame.columns, columns))
             return kept.with_columns(polars.Series(k, v) for k, v in columns.items())
         table = frame if isinstance(frame, pa.Table | pa.RecordBatch) else acted.rows.table
-        return with_columns(table, self.output, decisions)
+        return with_columns(table, output, decisions)
+
+    def _on_table(self, table: Any, asked: ActOptions) -> tuple[ActingOnTable, Decisions]:
+        acting = ActingOnTable(self.policy, table, ReadOptions(), asked)
+        decisions = acting.decisions()
+        acting.notes.warn()
+        return acting, decisions
 
     def _kept(self, given: Row, added: Mapping[str, Any]) -> dict[str, Any]:
         moved = self.output.renames(given, added)

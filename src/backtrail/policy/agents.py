@@ -1,7 +1,7 @@
 """Which subpolicy acts for which agent."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,11 @@ class Agents:
     def action_table(self) -> ActionTable | None:
         catalogue = next(iter(self.subpolicies.values())).coding.catalogue
         return None if catalogue is None else catalogue.table
+
+    def over(self, table: ActionTable) -> "Agents":
+        return replace(
+            self, subpolicies={k: own.over(table) for k, own in self.subpolicies.items()}
+        )
 
     @cached_property
     def parsers(self) -> dict[str, RowParser]:

@@ -121,10 +121,14 @@ class _ActionColumn:
 class OutputColumns:
     """The columns that `act` adds, under the log's names."""
 
-    def __init__(self, actions: Actions, remembered: ReadOptions, given: ReadOptions) -> None:
-        self.actions = actions
+    def __init__(
+        self, actions: Actions, remembered: ReadOptions, given: ReadOptions, ids: Any = None
+    ) -> None:
+        """`ids` are written in place of the labels, which tell an action's descriptions apart."""
+        self.actions, self.ids = actions, ids or getattr(actions, "labels", ())
+        written = actions.model_copy(update={"labels": ids}) if ids else actions
         self._logged = given.action if given.action not in ((), (NONE,)) else remembered.action
-        self._parts = _parts(actions, self._logged[0] if len(self._logged) == 1 else "action")
+        self._parts = _parts(written, self._logged[0] if len(self._logged) == 1 else "action")
         if len(self._parts) == len(self._logged) > 1 and self._logged != remembered.action:
             self._parts = [
                 replace(p, name=n) for p, n in zip(self._parts, self._logged, strict=True)

@@ -145,7 +145,7 @@ class Policy:
         if not isinstance(table := action_table, ActionTable):
             table = read_table_for(self.agents, action_table, storage_options)
         return self.replace(
-            subpolicies={name: own.over(table) for name, own in self.subpolicies.items()},
+            subpolicies=self.agents.over(table).subpolicies,
             stages=Deferred(lambda: [stage.with_action_table(table) for stage in self.stages]),
         )
 

@@ -1,10 +1,9 @@
 """Deciding every row of a table or file."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,16 @@ import pyarrow as pa
 
 from backtrail.coding import REWARD
 from backtrail.episodes import Column
-from backtrail.logs.destination import check_not_read, column_names
-from backtrail.logs.ingest.names import match_group
 from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.rows import Rows, read_rows
 from backtrail.policy.act_options import ActOptions, Part
 from backtrail.policy.agents import Agents
 from backtrail.policy.decisions import Decisions, OutputColumns, is_set, label_places, own_places
 from backtrail.policy.history import decide
-from backtrail.spec import DiscreteActions, LogError, OptionError, ReadOptions, spell, warn
-from backtrail.storage import Location
+from backtrail.spec import DiscreteActions, LogError, ReadOptions, warn
 
-_BLOCK_CELLS = 1 << 24
-"""Pairs of a row and a label whose scores or probabilities are held at one time."""
+_BLOCK_ROWS, _BLOCK_CELLS = 1 << 17, 1 << 23
+"""The most rows in a block, and the most scores and probabilities."""
 
 
 @dataclass(slots=True)
@@ -61,92 +57,72 @@ class RowWarnings:
                 warn(message)
 
 
-@dataclass(frozen=True)
-class Acted:
-    rows: Rows
-    decisions: Decisions
-    output: OutputColumns
-    notes: RowWarnings
-    by_label: Callable[[slice], dict[str, Column]] | None = None
-    """Makes the arrays by label for some rows, if `decisions` leaves them out."""
+class ActingOnTable:
+    """The rows of whatever `read` takes. `given` overrides the roles that the policy remembers.
 
-    def blocks(self, table: Any) -> Iterator[Any]:
-        """The rows' Arrow table with the decisions as its last columns, in one or more parts."""
-        if self.by_label is None:
-            yield with_columns(table, self.output, self.decisions)
-            return
-        size = max(_BLOCK_CELLS // 2 // self.output.actions.size, 1)
-        for start in range(0, len(table), size):
-            part = self.decisions.take(block := slice(start, min(start + size, len(table))))
-            part.by_label = self.by_label(block)
-            yield with_columns(table[block], self.output, part)
-
-    def counts(self) -> dict[str, int]:
-        """How often each label was chosen. Empty unless actions are discrete."""
-        if not isinstance(actions := self.output.actions, DiscreteActions):
-            return {}
-        counts = np.bincount(self.decisions.action, minlength=actions.size).tolist()
-        return dict(zip(map(spell, actions.labels), counts, strict=True))
-
-
-def act_on_table(
-    policy: Agents, source: Any, given: ReadOptions, asked: ActOptions, in_blocks: bool = False
-) -> Acted:
-    """Decide each row of whatever `read` takes. `given` overrides the roles that the policy remembers.
-
-    With `in_blocks`, large arrays by label are left out of the decisions, for `Acted.blocks` to make.
+    Deciding draws at random, so ask for either `decisions` or `blocks`, once.
     """
-    spec, notes = policy.spec, RowWarnings()
-    rows = read_rows(source, policy.read_options, spec, _for_reading(policy, given))
-    output = OutputColumns(spec.actions, policy.read_options, given)
-    if not rows.rows:
-        return Acted(rows, asked.gather(0, []), output, notes)
-    if policy.has_memory:
-        _check_history(policy, given, rows)
-    if is_set(policy.read_options.allowed) and rows.allowed is None and not given.allowed:
-        notes.unmasked = policy.read_options.allowed
 
-    def decided(block: slice, asked: ActOptions, notes: RowWarnings) -> Decisions:
-        groups = _groups(policy, rows, block)
+    def __init__(self, policy: Agents, source: Any, given: ReadOptions, asked: ActOptions) -> None:
+        reading, known = _for_reading(policy, given), policy.action_table
+        rows = read_rows(source, policy.read_options, policy.spec, reading, known_actions=known)
+        actions = policy.spec.actions
+        if (brought := rows.action_table) is not None:
+            asked = asked.for_policy(policy := policy.over(brought))
+            actions = DiscreteActions(labels=brought.labels)
+        self.policy, self.rows, self.asked, self.notes = policy, rows, asked, RowWarnings()
+        self.output = OutputColumns(actions, policy.read_options, given, brought and brought.ids)
+        if rows.rows and policy.has_memory:
+            _check_history(policy, given, rows)
+        lacks_mask = rows.rows and rows.allowed is None and not given.allowed
+        if lacks_mask and is_set(policy.read_options.allowed):
+            self.notes.unmasked = policy.read_options.allowed
+
+    def decisions(self) -> Decisions:
+        return self._all(self.asked)
+
+    def blocks(self) -> Iterator[tuple[slice, Decisions]]:
+        """The decisions of a few rows at a time, so that no array by label is held whole."""
+        asked, blocks = self.asked, self.slices
+        if len(blocks) < 2:
+            yield slice(0, self.rows.rows), self.decisions()
+        elif asked.has_quotas:  # They need every row, before any is written.
+            settled = self._all(asked.without_columns())
+            for block in blocks:
+                part = settled.take(block)
+                if asked.columns:
+                    part.by_label = self._of(block, asked.only_columns(), RowWarnings()).by_label
+                yield block, part
+        else:
+            yield from ((block, self._of(block, asked, self.notes)) for block in blocks)
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """With memory, a row depends on other rows, so all are one block."""
+        count, cells = self.rows.rows, self.output.actions.size * len(self.asked.columns)
+        size = max(
+            count if self.policy.has_memory else min(_BLOCK_ROWS, _BLOCK_CELLS // max(cells, 1)), 1
+        )
+        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def _all(self, asked: ActOptions) -> Decisions:
         parts = (
-            part for own in groups for part in _decide(policy, rows, block, *own, asked, notes)
+            (_moved(where, block.start), name, part)
+            for block in self.slices
+            for where, name, part in self._parts(block, asked, self.notes)
         )
-        return asked.gather(block.stop - block.start, parts)
+        return asked.gather(self.rows.rows, parts)
 
-    def by_label(block: slice) -> dict[str, Column]:
-        return decided(block, asked.only_columns(), RowWarnings()).by_label
+    def _of(self, block: slice, asked: ActOptions, notes: RowWarnings) -> Decisions:
+        return asked.gather(block.stop - block.start, self._parts(block, asked, notes))
 
-    # With memory a row's scores depend on the other rows, so a block cannot be decided alone.
-    is_large = rows.rows * spec.actions.size * len(asked.columns) > _BLOCK_CELLS
-    later = in_blocks and is_large and not policy.has_memory
-    decisions = decided(slice(0, rows.rows), asked.without_columns() if later else asked, notes)
-    notes.warn()
-    return Acted(rows, decisions, output, notes, by_label if later else None)
+    def _parts(self, block: slice, asked: ActOptions, notes: RowWarnings) -> Iterator[Part]:
+        for group in _groups(self.policy, self.rows, block):
+            yield from _decide(self.policy, self.rows, block, *group, asked, notes)
 
 
-def check_output(policy: Agents, sources: Sequence[str], out: str, given: ReadOptions) -> None:
-    """Decisions may replace earlier decisions, but neither their own input nor a log."""
-    storage, remembered = given.storage_option, policy.read_options
-    if not (location := Location(out, storage)).is_file():
-        return
-    check_not_read(sources, out, given)
-    names = _parquet_names(location) or column_names(out, given)
-    roles = (*remembered.action, remembered.reward or NONE)
-    is_log = all(match_group(role, names) for role in roles)
-    if is_log and not OutputColumns(policy.spec.actions, remembered, given).wrote(names):
-        raise OptionError(
-            f"{location} holds logged actions and rewards, so it is left as it is. "
-            "Choose another --out."
-        )
-
-
-def _parquet_names(location: Location) -> list[str]:
-    """Reading a large file's first batch would add a third to the time of replacing it."""
-    import pyarrow.parquet as pq
-
-    with suppress(OSError, ValueError), location.open() as file:
-        return list(pq.read_schema(file).names)
-    return []
+def _moved(where: Column | slice, by: int) -> Column | slice:
+    return slice(where.start + by, where.stop + by) if isinstance(where, slice) else where + by
 
 
 def _for_reading(policy: Agents, given: ReadOptions) -> ReadOptions:
