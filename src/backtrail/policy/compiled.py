@@ -22,7 +22,7 @@ _MAX_BATCH_BYTES = 1 << 24
 def restored_actor(
     settings: Mapping[str, Any], weights: Mapping[str, Column], coding: Coding
 ) -> Actor:
-    config = ActorConfig.model_validate(settings)
+    config = ActorConfig.parse(settings)
     given = config.encoder.inputs
     if given != ModelSpec.of(coding, given.frames, given.previous_action, given.previous_reward):
         raise PolicyError("its networks do not fit its features and actions, so it is damaged.")
