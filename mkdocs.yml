@@ -51,6 +51,7 @@ nav:
       - tutorials/first-policy.md
       - tutorials/ab-test.md
       - tutorials/nightly.md
+      - tutorials/catalogue.md
       - tutorials/offline-rl.md
   - How-to:
       - Logs:
@@ -84,6 +85,7 @@ nav:
       - explanation/verdict.md
       - explanation/exploration.md
       - explanation/training.md
+      - explanation/catalogues.md
       - explanation/audit.md
       - explanation/promotion.md
       - explanation/networks.md
