@@ -7,6 +7,7 @@ which the action table shows, and a quality and an appeal to each segment, which
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -169,7 +170,7 @@ def only_the_best(share: float) -> Chooser:
 
 def knows_appeal(market: Market) -> np.ndarray:
     """It explores on three rows in ten."""
-    return 0.7 * softmax(20 * market.appeal, axis=1) + 0.3 / market.trap.items
+    return 0.7 * softmax(2 * market.appeal, axis=1) + 0.3 / market.trap.items
 
 
 def by_features(market: Market) -> np.ndarray:
@@ -192,22 +193,26 @@ def by_quality(market: Market) -> np.ndarray:
     return market.best(market.quality + 0 * market.shown, 10)
 
 
+SMALL: dict[str, Any] = {"items": 600, "rows": 12_000}
 TRAPS = {
     "no effect": Trap(even, by_features, shown=0),
     "logger favours hidden quality": Trap(favours_quality, by_features, quality=0.4),
-    "the same, without propensities": Trap(
-        favours_quality, by_features, quality=0.4, logs_propensities=False
+    "the same, with estimated propensities": Trap(
+        favours_quality, by_features, quality=0.4, logs_propensities=False, **SMALL
     ),
     "logger takes only the best 70%": Trap(only_the_best(0.7), by_features, quality=0.5),
     "logger takes only the best 10%": Trap(only_the_best(0.1), by_features, quality=0.3),
     "logger knows hidden appeal": Trap(knows_appeal, by_features, appeal=0.2),
+    "the same logger, with estimated propensities": Trap(
+        knows_appeal, by_features, appeal=0.2, logs_propensities=False, **SMALL
+    ),
     "policy takes the worst item of good clusters": Trap(
         even, bad_in_good_clusters(1), quality=0.1
     ),
     "policy takes bad items of good clusters": Trap(even, bad_in_good_clusters(10), quality=0.3),
     "the same, with clicks": Trap(even, bad_in_good_clusters(10), quality=0.05, click_rate=0.1),
     "the same, with candidates": Trap(
-        even, bad_in_good_clusters(3), quality=0.3, candidates=0.2, items=1000, rows=20_000
+        even, bad_in_good_clusters(3), quality=0.3, candidates=0.4, **SMALL
     ),
     "policy takes unappealing items of good clusters": Trap(
         even, unappealing_in_good_clusters, appeal=0.25
@@ -215,6 +220,9 @@ TRAPS = {
     "new items, features say nothing": Trap(even, new_by_features, quality=0.3, new=0.2),
     "weak effect of features": Trap(even, by_features, shown=0.12, quality=0.05),
     "weak effect, skewed logger": Trap(favours_quality, by_features, shown=0.3, quality=0.05),
+    "weak effect, estimated propensities": Trap(
+        favours_quality, by_features, shown=0.4, quality=0.05, logs_propensities=False, **SMALL
+    ),
     "policy follows hidden quality": Trap(even, by_quality, shown=0.1, quality=0.15),
     "new items like the logged ones": Trap(even, new_by_features, 0.3, quality=0.1, new=0.2),
 }

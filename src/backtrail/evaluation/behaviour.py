@@ -9,7 +9,7 @@ from backtrail.episodes import Column
 from backtrail.evaluation.basis import Group, StateBasis
 from backtrail.evaluation.causes import clearest_predictor
 from backtrail.evaluation.descriptions import Descriptions
-from backtrail.evaluation.picks import blocks_of_rows
+from backtrail.evaluation.rare_propensities import rare_propensities
 from backtrail.evaluation.ridge import chosen_penalties
 from backtrail.evaluation.steps import FOLDS, Steps
 from backtrail.evaluation.trees import SETTINGS, boost, cross_fit, screen, tree_rows, with_products
@@ -49,6 +49,10 @@ class Behaviour:
 _DETERMINISTIC = (
     "The logging policy is deterministic, or nearly so: the log never shows what another action "
     "would have brought in the same situation."
+)
+_TOO_RARE = (
+    "Propensities are missing, and cannot be estimated: each action went to rows of a kind of its "
+    "own, and there are too many actions to learn a rule for each."
 )
 
 
@@ -101,12 +105,10 @@ def _estimated(steps: Steps, basis: StateBasis, inputs: Column) -> Behaviour:
 def _estimated_by_group(
     steps: Steps, basis: StateBasis, inputs: Column, descriptions: Descriptions
 ) -> Behaviour:
-    """Each label's usual rate, times how much the row favours the label's group."""
     episodes, group = steps.episodes, descriptions.groups(steps.seed)
-    action, allowed, members = episodes.action, episodes.allowed, np.eye(group.max() + 1)[group]
     grouped = episodes.replace(
         spec=episodes.spec.replace(actions=DiscreteActions(labels=tuple(range(group.max() + 1)))),
-        action=group[action].astype(np.int32),
+        action=group[episodes.action].astype(np.int32),
         allowed=None,
         after_allowed=None,
         action_table=None,
@@ -114,16 +116,9 @@ def _estimated_by_group(
     found = _estimated(replace(steps, episodes=grouped), basis, inputs)
     if found.chances is None or found.fit is None:
         return found
-    taken = np.bincount(action, steps.row_weight, len(group))
-    rate = taken / (len(steps) if allowed is None else np.maximum(allowed.sum(axis=0), 1))
-    usual, propensity = np.maximum(taken @ members, 1e-100), rate[action]
-    rates = (rate[:, None] * members).astype(np.float32)
-    for rows in blocks_of_rows(len(steps), members.shape[1] if allowed is None else len(group)):
-        favour = found.chances[rows] / usual
-        offered = rates.sum(axis=0) if allowed is None else allowed[rows] @ rates
-        own = np.take_along_axis(favour, grouped.action[rows, None], axis=1)[:, 0]
-        propensity[rows] *= own / np.maximum((favour * offered).sum(axis=1), 1e-300)
-    propensity = np.minimum(propensity, 1.0)
+    propensity = rare_propensities(steps, descriptions, group, found.chances, inputs)
+    if propensity is None:
+        return Behaviour(None, True, _TOO_RARE)
     fit = found.fit | {"log_loss": float(-np.log(propensity).mean())}
     return replace(found, propensity=propensity, chances=None, fit=fit)
 

@@ -23,7 +23,7 @@ class OwnEffects:
 
     def deviation(self, fitted_columns: int) -> float:
         """Of each action's own level, with one standard error added."""
-        variance, error = self._variance(np.ones(len(self.action)))
+        variance, error = self.variance()
         # A model with many columns for few actions has absorbed a share of their own effects.
         actions = len(np.unique(self.action))
         inflation = (actions + fitted_columns) / max(actions - fitted_columns, 1)
@@ -34,7 +34,7 @@ class OwnEffects:
         found = {}
         for place, column in enumerate(columns.T):
             if column.std():
-                variance, error = self._variance((column - column.mean()) / column.std())
+                variance, error = self.variance((column - column.mean()) / column.std())
                 if variance > max(_CLEAR * error, 0.002 * self._total):
                     found[place] = variance
         return {
@@ -45,8 +45,8 @@ class OwnEffects:
     def _total(self) -> float:
         return float(np.average(self.residual**2, weights=self.weight))
 
-    def _variance(self, column: Column) -> tuple[float, float]:
-        """Of the actions' slopes on a column, and its standard error."""
+    def variance(self, column: Column | float = 1.0) -> tuple[float, float]:
+        """Of the actions' own levels, or of their slopes on a column, and its standard error."""
         products = self._over_pairs(self.weight * column * self.residual)
         pairs = self._over_pairs(self.weight * column**2)
         if pairs.sum() <= 1e-9 * self.weight.sum():

@@ -27,7 +27,7 @@ def pooling_notes(judgement: Judgement) -> list[str]:
     found = [text]
     if comparison.contrast.is_disputed:
         found.append(
-            "An estimate that pools less disagrees, so the features of actions miss something that "
+            "An estimate that pools less disagrees, so the features of actions may miss what "
             "matters here. The interval covers both."
         )
     for side in comparison.judged:

@@ -12,7 +12,7 @@ from backtrail.evaluation.choices import Choices
 from backtrail.evaluation.estimating import PolicyValue, Reweighting
 from backtrail.evaluation.estimators import FITTED, MARGINALISED, SEQUENTIAL
 from backtrail.evaluation.headline import Headline
-from backtrail.evaluation.intervals import Estimate, Spread, cautious
+from backtrail.evaluation.intervals import NORMAL, Estimate, Spread, cautious
 from backtrail.evaluation.lags import ALL_LAGS, compounded_effects, lagged_effects
 from backtrail.evaluation.nuisances import REWARD, Nuisances
 from backtrail.evaluation.rare import allowing_for_rare_events
@@ -147,13 +147,13 @@ class Contrast:
         steps, residual = self.models.steps, self.signed[0][1].values.residual
         # Where the policy's action was never logged, the plain estimate is the model's guess.
         guessed = sum(self._guessed(replace(x, policy=x.policy.plain)) for _, x in self.signed)
-        for place, room in enumerate([self._pooling_room + guessed, self._pooling_room]):
+        for place, (room, errors) in enumerate([(guessed, _CLEAR), (0.0, NORMAL)]):
             change = partial(_towards_rival, place)
             moves, weights = self._reweighted(change), self._sum(partial(_weighted, change=change))
             # A few matching rows may agree by chance, so the noise of all rows is a floor.
             floor = residual[steps.known].std() * np.linalg.norm(weights) / len(steps.episodes)
             gap = self._mean(moves)
-            if abs(gap.value) > room + _CLEAR * max(gap.error, floor):
+            if abs(gap.value) > room + max(errors * gap.error, errors * floor, self._pooling_room):
                 return cautious(self._mean(self._plain + moves))
         return None
 
