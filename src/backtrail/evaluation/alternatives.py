@@ -14,6 +14,7 @@ from backtrail.spec import DiscreteActions, spell
 
 MYOPIC = "myopic"
 _MOST_CONSTANTS = 5
+_RANKING_ROWS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,20 +46,22 @@ def alternatives_to(study: Study, policy: Reweighting) -> Alternatives:
 
 
 def _rivals(study: Study, choices: Choices) -> Column:
-    """Every logged label, or the best few.
-
-    Among many, the best would be the luckiest. The commonest of the policy and of the log stand in.
-    """
-    logged = study.models.is_logged
-    if (descriptions := study.models.descriptions) is not None:
-        # Only the first stage has learned nothing from these rows.
-        stage = choices.stages(study.steps)
-        favourite = choices.by_label[np.flatnonzero(stage == stage.min())].sum(axis=0).argmax()
-        return np.unique([favourite, descriptions.counts.argmax()])
+    """Every logged label, or the best few. Among many, the best in the log would be the luckiest."""
+    steps, logged, descriptions = study.steps, study.models.is_logged, study.models.descriptions
     labels = np.flatnonzero(logged)
-    if len(labels) <= _MOST_CONSTANTS:
+    if descriptions is None and len(labels) > _MOST_CONSTANTS:
+        return np.sort(labels[np.argsort(-study.scores().means()[labels])[:_MOST_CONSTANTS]])
+    if descriptions is None or not len(labels):
         return labels
-    return np.sort(labels[np.argsort(-study.scores().means()[labels])[:_MOST_CONSTANTS]])
+    stage = choices.stages(steps)  # Only the first has learned nothing from these rows.
+    favourite = choices.by_label[np.flatnonzero(stage == stage.min())].sum(axis=0).argmax()
+    rivals = [favourite, descriptions.counts.argmax()]
+    if descriptions.table is not None:
+        scores, some = study.scores(), np.arange(0, len(steps), 1 + len(steps) // _RANKING_ROWS)
+        parts = blocks_of_rows(len(some), len(logged))
+        predicted = np.sum([scores.predicted(some[part]).sum(axis=0) for part in parts], axis=0)
+        rivals.append(labels[predicted[labels].argmax()])
+    return np.unique(rivals)
 
 
 def _best_now(study: Study) -> Column:

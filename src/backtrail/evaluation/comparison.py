@@ -1,4 +1,4 @@
-"""The rule that turns two policies' estimates into a verdict. docs/verdict-method.md states it."""
+"""The rule that turns two policies' estimates into a verdict. docs/explanation/statistics.md states it."""
 
 import math
 from collections.abc import Sequence

@@ -13,6 +13,7 @@ from backtrail.evaluation.fitted_q import Backup
 from backtrail.evaluation.intervals import Estimate
 from backtrail.evaluation.markov import Memory
 from backtrail.evaluation.nuisances import Nuisances
+from backtrail.evaluation.own_effects import Departures
 from backtrail.evaluation.pooling import Pooled, Pooler
 
 LOGGER = "the logging policy"
@@ -38,7 +39,7 @@ class Reweighting:
     source: "Reweighting | None" = None
     """The plain weighting that a pooled one was made from."""
     _values: dict[str, Values] = field(default_factory=dict)
-    _own_effects: dict[str, tuple[float, float]] = field(default_factory=dict)
+    _departures: dict[str, Departures] = field(default_factory=dict)
     _memories: dict[str, Memory] = field(default_factory=dict)
 
     @property
@@ -147,12 +148,11 @@ class Reweighting:
             self._values[outcome] = self._fit(outcome)
         return self._values[outcome]
 
-    def own_effects(self, outcome: str) -> tuple[float, float]:
-        """The deviations of the actions' own levels, and of what their own slopes add."""
-        if outcome not in self._own_effects:
+    def departures(self, outcome: str) -> Departures:
+        if outcome not in self._departures:
             assert self.pooler is not None
-            self._own_effects[outcome] = self.pooler.deviations(self.values(outcome).residual)
-        return self._own_effects[outcome]
+            self._departures[outcome] = self.pooler.departures(self.values(outcome).residual)
+        return self._departures[outcome]
 
     def memory(self, outcome: str) -> Memory:
         if self.is_logger or not self.possible or not self.models.steps.sequential:
@@ -228,9 +228,18 @@ class PolicyValue:
         """For one decision: the bias to allow for, where neighbours stand in for an action."""
         if (pooled := self.policy.pooled) is None:
             return 0.0
-        level, slopes = self.policy.own_effects(self.outcome)
-        logged = pooled.borrowed * _WORST_OF_LOGGED * np.hypot(level, slopes)
-        return float(logged + pooled.new_doubt * level)
+        found = self.policy.departures(self.outcome)
+        logged = pooled.borrowed * _WORST_OF_LOGGED * np.hypot(found.level, found.clear_slopes)
+        return float(logged + pooled.new_doubt * found.level)
+
+    @property
+    def error_of_own_slopes(self) -> float:
+        """For one decision: the chance error from own slopes that the pooled weights do not measure."""
+        if (pooled := self.policy.pooled) is None:
+            return 0.0
+        found = self.policy.departures(self.outcome)
+        slopes = np.hypot(found.other_slopes, pooled.new * found.clear_slopes)
+        return float(pooled.concentration * slopes)
 
     @property
     def memory(self) -> Memory:

@@ -19,13 +19,20 @@ _GROUP_CELLS = 1_000_000
 
 @dataclass(frozen=True)
 class Interval:
-    """An estimate and its 95% interval. None stands for what the log cannot support."""
+    """An estimate and its 95% interval. None stands for what the log cannot support.
+
+    Attributes:
+        estimate: The best single guess.
+        low: The lower end of the interval.
+        high: The upper end.
+    """
 
     estimate: float | None = None
     low: float | None = None
     high: float | None = None
 
     def to_dict(self) -> dict[str, float | None]:
+        """The three numbers by name."""
         return {"estimate": self.estimate, "low": self.low, "high": self.high}
 
     def __neg__(self) -> "Interval":

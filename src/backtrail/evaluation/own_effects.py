@@ -15,6 +15,16 @@ _CLEAR = 3.0
 _MOST_SLOPES = 4
 
 
+@dataclass(frozen=True)
+class Departures:
+    """Deviations over the actions, in an outcome's units."""
+
+    level: float
+    clear_slopes: float
+    """Of what an action's own slopes add, on the few columns where they are clearest."""
+    other_slopes: float
+
+
 @dataclass(frozen=True, eq=False)
 class OwnEffects:
     action: Column
@@ -29,17 +39,15 @@ class OwnEffects:
         inflation = (actions + fitted_columns) / max(actions - fitted_columns, 1)
         return math.sqrt(min((max(variance, 0) + error) * inflation, self._total))
 
-    def slopes(self, columns: Column) -> dict[int, float]:
-        """The columns of the rows along which own effects clearly vary, and the variance of each."""
-        found = {}
+    def slopes(self, columns: Column) -> tuple[Column, Column]:
+        """The variance of the actions' own slopes on each column, and the clearest few columns."""
+        found = np.zeros((columns.shape[1], 2))
         for place, column in enumerate(columns.T):
             if column.std():
-                variance, error = self.variance((column - column.mean()) / column.std())
-                if variance > max(_CLEAR * error, 0.002 * self._total):
-                    found[place] = variance
-        return {
-            place: found[place] for place in sorted(found, key=found.__getitem__)[-_MOST_SLOPES:]
-        }
+                found[place] = self.variance((column - column.mean()) / column.std())
+        variances, errors = found.T
+        clear = np.flatnonzero(variances > np.maximum(_CLEAR * errors, 0.002 * self._total))
+        return variances, clear[np.argsort(-variances[clear])[:_MOST_SLOPES]]
 
     @property
     def _total(self) -> float:

@@ -39,14 +39,15 @@ class Picks:
         own = np.flatnonzero(places < len(self.action))
         known, position = columns >= 0, np.full(self.labels, -1)
         position[columns[known]] = np.flatnonzero(known)
-        chances, taken = distribution.probabilities, position[self.action[places[own]]]
-        self.chance[places[own]] = chances[own, taken] * (taken >= 0)
+        taken = np.full(len(places), -1)
+        taken[own] = position[self.action[places[own]]]
+        self.chance[places[own]] = distribution.propensity_of(taken)[own]
         if not self.is_sparse:
-            self.dense[places[:, None], columns[known]] = chances[:, known]
+            self.dense[places[:, None], columns[known]] = distribution.probabilities[:, known]
         elif distribution.choice is not None:
             self.drawn[places] = columns[distribution.choice, None]
         else:
-            self.drawn[places] = columns[_draw(chances, self.luck[places])]
+            self.drawn[places] = columns[_draw(distribution.probabilities, self.luck[places])]
 
     def by_label(self) -> Any:
         return _counted(self.drawn, self.labels) if self.is_sparse else self.dense

@@ -70,4 +70,5 @@ def _half_width(comparison: Comparison) -> float:
             return math.inf
         room += 2 * noise * unlogged + side.room_for_own_effects
     difference = _weights(comparison.target) - _weights(comparison.baseline)
-    return float(NORMAL * noise * np.linalg.norm(difference) + room)
+    slopes = (side.error_of_own_slopes for side in comparison.judged)
+    return NORMAL * math.hypot(noise * float(np.linalg.norm(difference)), *slopes) + room

@@ -2,7 +2,7 @@
 
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.judgement import Judgement
-from backtrail.evaluation.overlap import ENOUGH, effective_rows
+from backtrail.evaluation.overlap import effective_rows
 
 _WORTH_SAYING = 0.005
 
@@ -14,16 +14,17 @@ def pooling_notes(judgement: Judgement) -> list[str]:
         return []
     rows = min(effective_rows(side, plain.headline.weighting) for side in plain.judged)
     text = "Each action is rare, so the estimate pools similar actions."
-    if rows < ENOUGH or plain.withheld:
+    if plain.withheld:
         text += (
-            " The verdict rests on that: the plain doubly robust estimate has no interval, with "
-            f"{rows:,.0f} decisions to go by."
+            " The verdict rests on that: the plain doubly robust estimate has no interval, since "
+            f"{f'only about {rows:,.0f}' if rows >= 1.5 else 'hardly any'} logged decisions match "
+            "the policy."
         )
     else:
         gain = judgement.signed(plain.shown()[2])
         if plain.verdict != comparison.verdict:
             text += " The verdict rests on that."
-        text += f" The plain doubly robust difference is {gain}, from {rows:,.0f} decisions."
+        text += f" The plain doubly robust difference is {gain}."
     found = [text]
     if comparison.contrast.is_disputed:
         found.append(

@@ -28,7 +28,7 @@ from backtrail.evaluation.descriptions import Descriptions
 from backtrail.evaluation.intervals import effective_size
 from backtrail.evaluation.neighbours import Neighbours
 from backtrail.evaluation.nuisances import REWARD, Nuisances
-from backtrail.evaluation.own_effects import OwnEffects
+from backtrail.evaluation.own_effects import Departures, OwnEffects
 from backtrail.evaluation.picks import blocks_of_rows
 from backtrail.evaluation.propensity_weights import PropensityWeights
 from backtrail.evaluation.ridge import starting_penalties
@@ -69,6 +69,8 @@ class Pooled:
     """Of actions that were never logged, by a logging policy that kept to a part of its table."""
     unmatched: float
     """Of choices on rows where the logging policy takes not even a neighbour."""
+    concentration: float
+    """The root of the sum of the squared shares of all actions: 1 if it always takes the same."""
     rivals: tuple[Column, ...] = field(default=())
     """Ratios that assume less."""
 
@@ -91,6 +93,7 @@ class Pooler:
         self.models, self.steps = models, models.steps
         self.descriptions, self.weights = descriptions, weights
         self.fitter = models.value_fitter
+        self._columns = models.ranked.values[: len(self.steps), : self.fitter.shared + 8]
 
     @classmethod
     def of(cls, models: Nuisances) -> "Pooler | None":
@@ -99,11 +102,12 @@ class Pooler:
             return None
         return cls(models, descriptions, weights)
 
-    def deviations(self, residual: Column) -> tuple[float, float]:
-        """Of the actions' own levels in a residual, and of what their own slopes add."""
+    def departures(self, residual: Column) -> Departures:
         effects = self._own_effects(residual)
-        slopes = effects.slopes(self.slope_columns[self.steps.known])
-        return effects.deviation(self.descriptions.values.shape[1]), math.sqrt(sum(slopes.values()))
+        variances = effects.slopes(self._columns[self.steps.known])[0]
+        clear = variances[self._sloped].sum()
+        slopes = (math.sqrt(max(each, 0)) for each in (clear, variances.sum() - clear))
+        return Departures(effects.deviation(self.descriptions.values.shape[1]), *slopes)
 
     def _own_effects(self, residual: Column) -> OwnEffects:
         rows, steps = self.steps.known, self.steps
@@ -111,17 +115,16 @@ class Pooler:
         return OwnEffects(steps.episodes.action[rows], weight, residual[rows])
 
     @cached_property
-    def slope_columns(self) -> Column:
-        """Columns of the rows along which actions differ in ways that their descriptions miss."""
+    def _sloped(self) -> Column:
+        """The columns along which actions differ in ways that their descriptions miss."""
         model = self.models.model(REWARD)
-        columns = self.models.ranked.values[: len(self.steps), :32]
-        found = self._own_effects(model.target - model.logged).slopes(columns[self.steps.known])
-        return columns[:, list(found)]
+        effects = self._own_effects(model.target - model.logged)
+        return effects.slopes(self._columns[self.steps.known])[1]
 
     @cached_property
     def _row_shapes(self) -> Column:
         """Own effects are measured as a linear function of these."""
-        columns = self.slope_columns
+        columns = self._columns[:, self._sloped]
         return np.column_stack([np.ones(len(columns)), columns, columns > columns.mean(axis=0)])
 
     @cached_property
@@ -166,7 +169,7 @@ class Pooler:
         passed_over = inside * self._is_selective(choices)
         new = shares * (~is_logged & ~outside & (not passed_over))
         unjudged = max(1 - logged - inside, 0), passed_over, unmatched
-        rest = new.sum(), self._doubt(new, choices), *unjudged
+        rest = new.sum(), self._doubt(new, choices), *unjudged, np.linalg.norm(shares)
         without, with_own = calibrations
         return (
             Pooled(smooth + without, smooth, without, 0.0, logged, *rest),

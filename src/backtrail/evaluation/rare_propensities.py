@@ -30,7 +30,11 @@ def rare_propensities(
     rates = rate[:, None].astype(np.float32) * members
     for rows in blocks_of_rows(len(steps), members.shape[1] if allowed is None else len(group)):
         favour = chances[rows] / usual
-        offered = rates.sum(axis=0) if allowed is None else allowed[rows] @ rates
+        offered = (
+            rates.sum(axis=0)
+            if allowed is None
+            else allowed.take(np.arange(rows.start, rows.stop), axis=0) @ rates
+        )
         own = np.take_along_axis(favour, group[action[rows], None], axis=1)[:, 0]
         propensity[rows] *= own / np.maximum((favour * offered).sum(axis=1), 1e-300)
     if told := _told_by_label(steps, descriptions, columns, np.zeros(len(steps), int)):

@@ -28,20 +28,38 @@ class Subject:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """A verdict on a policy, with the estimates, checks and assumptions behind it."""
+    """A verdict on a policy, with the estimates, checks and assumptions behind it.
+
+    `backtrail.evaluate` returns it.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        logs = bt.read("decisions.csv", episode="user", time="sent_at", action="offer", reward="spend")
+        found = bt.evaluate("uniform", logs, gamma=0)
+        print(found.verdict, found.difference)
+        print(found.reasons[0])
+        ```
+    """
 
     _result: dict[str, Any]
     _gain: Spread | None = None
     subject: Subject | None = None
     """None if no episode was left to judge by."""
     training: Mapping[str, Any] = field(default_factory=dict)
+    """The policy's record of how it was trained."""
 
     @property
     def verdict(self) -> Verdict:
+        """`better` or `worse` if the 95% interval of the difference excludes zero and every check
+        passed, and otherwise `unclear`.
+        """
         return self._result["verdict"]  # type: ignore[no-any-return]
 
     @property
     def reasons(self) -> list[str]:
+        """Why, in plain sentences. The first is the cause of the verdict."""
         return list(self._result["reasons"])
 
     @property
@@ -51,14 +69,17 @@ class Evaluation:
 
     @property
     def value(self) -> Interval:
+        """What the policy would have earned, in the units that `quantity` names."""
         return Interval(**self._result["value"])
 
     @property
     def baseline(self) -> Interval:
+        """The same for the logging policy, or for the one given as `against`."""
         return Interval(**self._result["baseline"])
 
     @property
     def difference(self) -> Interval:
+        """The value less the baseline. With `minimise`, a gain is below zero."""
         return Interval(**self._result["difference"])
 
     @property
@@ -68,7 +89,9 @@ class Evaluation:
 
     @property
     def comparisons(self) -> list[dict[str, Any]]:
-        """The difference from each "always X", and from the myopic policy, with its verdict."""
+        """The difference from `always:LABEL` for each action (or a few of many), and from
+        the myopic policy, each with its verdict.
+        """
         return deepcopy(self._result["comparisons"])  # type: ignore[no-any-return]
 
     @property
@@ -91,6 +114,7 @@ class Evaluation:
 
     @property
     def diagnostics(self) -> dict[str, Any]:
+        """Which estimator leads, the rows used and left out, sample sizes, and every check."""
         return deepcopy(self._result["diagnostics"])  # type: ignore[no-any-return]
 
     @property
@@ -101,10 +125,17 @@ class Evaluation:
 
     @property
     def safe(self) -> bool:
+        """Whether every check passed, so that the interval can be trusted."""
         return not self.problems
 
     def lower_bound(self, alpha: float = 0.025) -> float:
-        """A gain that the true one falls short of with chance `alpha`; -inf if a check failed."""
+        """A one-sided confidence bound on the improvement, or minus infinity if a check failed.
+
+        More is better here, even with `minimise`.
+
+        Args:
+            alpha: The chance that the true improvement is smaller.
+        """
         if not 0 < alpha < 1:
             raise OptionError(f"alpha must lie between 0 and 1, not {alpha}.")
         return self._gain.bounds(alpha)[0] if self._gain and self.safe else -math.inf
@@ -130,7 +161,12 @@ class Evaluation:
         return plain(found)  # type: ignore[no-any-return]
 
     def report(self, path: AnyPath, **storage: Any) -> None:
-        """Write one self-contained HTML page. `storage` may be `storage_options` or `filesystem`."""
+        """Write one self-contained HTML page, to show to others.
+
+        Args:
+            path: The file to write, here or in cloud storage.
+            **storage: `storage_options` or `filesystem`, for a path in cloud storage.
+        """
         from backtrail.reports import evaluation_page
 
         page = evaluation_page(self.details())

@@ -191,8 +191,11 @@ def _diagnostics(judgement: Judgement) -> dict[str, Any]:
         "by_step": step_table(target.policy.plain) if weighted else [],
         "agents": _agents(judgement),
     }
-    if (pooled := target.policy.pooled) is not None:
-        found["never_logged_share"] = pooled.new + target.policy.unlogged
+    if study.models.descriptions is not None:
+        found["actions"] = len(study.models.descriptions.counts)
+    if comparison.is_pooled:
+        pooled = target.policy.pooled
+        found["never_logged_share"] = target.policy.unlogged + (pooled.new if pooled else 0.0)
     return found | ({"hidden_cause": judgement.hidden_cause} if study.behaviour.estimated else {})
 
 

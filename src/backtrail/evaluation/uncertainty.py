@@ -85,6 +85,8 @@ class Contrast:
             )
         room = max(self._guessed(side) for _, side in self.signed)
         room += self._pooling_room
+        slopes = (x.error_of_own_slopes * _decisions(x) for _, x in self.signed if x.policy.pooled)
+        spread = replace(spread, error=math.hypot(spread.error, *slopes))
         if self._less_pooled is not None:
             spread = replace(spread, rival=replace(self._less_pooled, rival=spread.rival))
         shifts = [0.0, -self._mean(self._blank_propensities).value, self._narrower_kernel()]
@@ -169,7 +171,7 @@ class Contrast:
         unmatched = pooled.unmatched * side.values.residual[steps.known].std()
         centred = side.values.q - side.values.q[steps.known].mean()
         extrapolated = _CURVATURE * abs(weight @ (pooled.calibration * centred))
-        return float(np.abs(weight).sum() * (side.room_for_own_effects + unmatched) + extrapolated)
+        return float(_decisions(side) * (side.room_for_own_effects + unmatched) + extrapolated)
 
     def _guessed(self, side: PolicyValue) -> float:
         """Room for actions that only the model values, for smoothing, and for rounding."""
@@ -177,12 +179,11 @@ class Contrast:
         if not steps.known.any() or (policy.is_logger and not steps.cut):
             return 0.0
         reward, residual = side.values.reward[steps.known], side.values.residual[steps.known]
-        decisions = np.abs(policy.occupancy) @ steps.row_weight / len(steps.episodes)
         guessed = policy.unlogged + 0.002 * policy.smoothed
         if not steps.sequential and self.models.by_label(side.outcome) is not None:
             guessed = 0.0
         rounding = 1e-9 * np.abs(reward).max() + 1e-6 * steps.sequential * abs(reward.mean())
-        return float(decisions * (guessed * (reward.std() + residual.std()) + rounding))
+        return float(_decisions(side) * (guessed * (reward.std() + residual.std()) + rounding))
 
     def _confounding_left(self, side: PolicyValue) -> float:
         """Trees, many columns and small groups adjust for most of a confounder, but not for all."""
@@ -238,6 +239,12 @@ class Contrast:
             return policy.ratio(choices.sharper, propensity) - policy.weights.ratio
 
         return self._mean(self._reweighted(change)).value
+
+
+def _decisions(side: PolicyValue) -> float:
+    """The discounted number in an episode."""
+    steps = side.values.steps
+    return float(np.abs(side.policy.occupancy) @ steps.row_weight / len(steps.episodes))
 
 
 def _weighted(side: PolicyValue, change: Change) -> Column:

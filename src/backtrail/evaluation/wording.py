@@ -155,10 +155,11 @@ def _alternative_sentences(judgement: Judgement) -> list[str]:
         apart = ", limits aside" if judgement.limits else ""
         found.append(f"One action for everyone does better{apart}: {against(best)}.")
     elif closest is not None and alternatives.same_as is None:
-        if judgement.study.models.descriptions is not None:
+        if (descriptions := judgement.study.models.descriptions) is not None:
+            best = "" if descriptions.table is None else ", the best by its features"
             found.append(
-                f"Of {judgement.study.episodes.spec.actions.size:,} actions, only the commonest in "
-                f"its own choices and in the log are compared with it; {against(closest)}."
+                f"It was compared with only a few of the {len(descriptions.counts):,} single actions "
+                f"(its own favourite{best} and the log's commonest); {against(closest)}."
             )
         elif all(each.verdict == "better" for each in alternatives.constants):
             found.append(

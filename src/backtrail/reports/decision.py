@@ -63,7 +63,10 @@ def personalising(result: Result) -> tuple[str, str]:
     if not judged:
         return "Not known", "No single action could be judged."
     rival = _beaten_by(result) or min(judged, key=lambda each: _improvement(each, result))
-    evidence = _against(rival, f"the best single action, “{rival['name'].partition(':')[2]}”")
+    which = "the best single action"
+    if many := result["diagnostics"].get("actions"):
+        which = f"the best of {len(constants)} single actions compared, out of {many:,}"
+    evidence = _against(rival, f"{which}, “{rival['name'].partition(':')[2]}”")
     if rival["verdict"] == "worse":
         return "Does not pay", evidence
     return "Pays" if all(x["verdict"] == "better" for x in constants) else "Unproven", evidence
