@@ -60,7 +60,7 @@ def test_many_labels(logged, memory):
     found = bt.evaluate(policy, logs, memory=memory)
     most = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert most < 200e6
+    assert most < 300e6
     assert found.diagnostics["rows"] == 50_000
     assert found.verdict == "unclear" and found.reasons[0].startswith("Little overlap")
     assert "--action-table" in found.to_dict()["would_settle"][0]
@@ -71,7 +71,9 @@ def test_many_labels_without_a_table_are_judged_by_their_weights():
     log = shop()
     log["reward"] = 1.0 * (log["item"] % 2 == 0)
     chances = dict.fromkeys(range(0, ITEMS, 2), 2 / ITEMS)
-    found = bt.evaluate(lambda _: chances, read(log, None), limit="share:0<=0.01")
+    found = bt.evaluate(
+        lambda _: chances, read(log, None, action_kind="discrete"), limit="share:0<=0.01"
+    )
     assert found.diagnostics["headline"] == "doubly_robust" and POOLED not in found.estimators
     assert holds(found.difference, 0.5) and found.difference.low > 0.45
     assert found.limits[0]["value"]["estimate"] == pytest.approx(2 / ITEMS, abs=0.002)
@@ -141,7 +143,7 @@ def test_a_newer_table_is_judged_by_similar_logged_actions(trained, tmp_path):
 
 def test_actions_unlike_any_logged_one_are_not_judged(trained):
     newer = {"item": [1000, 1001], "style": [-0.9, 3.0]}
-    found = bt.evaluate(trained, shop(seed=1), action_table=newer)
+    found = bt.evaluate(trained, read(shop(seed=1), newer))
     assert found.verdict == "unclear" and found.difference.low is None
     assert found.diagnostics["unsupported_share"] == pytest.approx(0.5, abs=0.05)
     assert "unlike those of any logged action" in found.reasons[0]

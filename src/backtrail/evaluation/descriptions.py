@@ -10,7 +10,7 @@ from backtrail.spec import DiscreteActions
 
 _FEW, _FEW_WITH_TABLE = 128, 32
 _MOST_COLUMNS = 64
-_COMMONEST = 16
+_COMMONEST, _FEWEST_ROWS = 32, 100
 _GROUPS = 16
 
 
@@ -36,6 +36,7 @@ class Descriptions:
         if table is not None and (values := _described(table, np.flatnonzero(counts))).size:
             return cls(values, counts, table)
         commonest = np.argsort(-counts, kind="stable")[:_COMMONEST]
+        commonest = commonest[: max(int(np.sum(counts[commonest] >= _FEWEST_ROWS)), 1)]
         return cls((np.arange(len(counts))[:, None] == commonest) * np.float32(1), counts, None)
 
     def groups(self, seed: int) -> Column:

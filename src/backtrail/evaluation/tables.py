@@ -25,18 +25,16 @@ def among_actions_of(episodes: Episodes, policy: Policy) -> Policy:
 
 
 def with_actions_of(policy: Policy, episodes: Episodes) -> Episodes:
-    """The episodes with a label and a description for each action that only the policy's table has."""
+    """The episodes with the labels and descriptions that only the policy's table has."""
     own, logged = policy.action_table, episodes.spec.actions
     if own is None or not isinstance(logged, DiscreteActions):
         return episodes
-    if episodes.action_table is not None and not _has_newer_table(policy, episodes):
-        return episodes
-    actions = extend_actions(logged, DiscreteActions(labels=own.labels))
-    assert isinstance(actions, DiscreteActions)
-    wider = with_actions(episodes, actions)
-    own = own.describing(actions.labels)
-    table = own if wider.action_table is None else _filled(wider.action_table, own, logged.size)
-    return wider.replace(action_table=table)
+    if episodes.action_table is None or _has_newer_table(policy, episodes):
+        wider = extend_actions(logged, DiscreteActions(labels=own.labels))
+        assert isinstance(wider, DiscreteActions)
+        episodes, logged = with_actions(episodes, wider), wider
+    table, own = episodes.action_table, own.describing(logged.labels)
+    return episodes.replace(action_table=own if table is None else _filled(table, own))
 
 
 def _is_plain_rule(policy: Policy) -> bool:
@@ -55,19 +53,23 @@ def _has_newer_table(policy: Policy, episodes: Episodes) -> bool:
     return bool(has_others) and offered <= set(map(spell, catalogue.trained))
 
 
-def _filled(table: ActionTable, other: ActionTable, first: int) -> ActionTable:
-    """With the other's descriptions from the row `first` on. The two have the same labels."""
+def _filled(table: ActionTable, other: ActionTable) -> ActionTable:
+    """With the other's descriptions where it has none. The two have the same labels."""
+    blank = ~table.listed
+    for feature in table.features:
+        column = table.columns[feature.name].reshape(len(table), -1)
+        blank &= (column < 0 if feature.kind == "category" else np.isnan(column)).all(axis=1)
     features, columns = list(table.features), {k: v.copy() for k, v in table.columns.items()}
     theirs = {feature.name: feature for feature in other.features}
     for place, feature in enumerate(features):
         given = theirs.get(feature.name)
         if given is None or (given.kind, given.shape) != (feature.kind, feature.shape):
             continue
-        values = other.columns[feature.name][first:]
+        values = other.columns[feature.name][blank]
         if feature.kind == "category":
             levels = tuple(dict.fromkeys(feature.categories + given.categories))
             code = {level: number for number, level in enumerate(levels)}
             values = np.array([*(code[level] for level in given.categories), -1])[values]
             features[place] = feature.replace(categories=levels)
-        columns[feature.name][first:] = values
+        columns[feature.name][blank] = values
     return replace(table, features=tuple(features), columns=columns)
