@@ -7,6 +7,7 @@ between `<!-- generated: NAME -->` and `<!-- end -->` in each page. A test fails
 import json
 import re
 from functools import cache
+from typing import Literal, get_args, get_origin
 
 import typer
 
@@ -54,6 +55,9 @@ def fields(*classes, spell=str):
         for name, field in cls.model_fields.items():
             value = "required" if field.is_required() else default(field.default)
             meaning = field.description or public_api.description(source, name)
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            if not all(choice in meaning for choice in choices):
+                meaning += f" One of {', '.join(map(default, choices))}."
             rows.append([f"`{spell(name)}`", value, prose(meaning)])
     return table(["Name", "Default", "Meaning"], rows)
 
@@ -68,7 +72,7 @@ def parameter_row(parameter):
     names = [*parameter.opts, *parameter.secondary_opts]
     value = "" if parameter.is_flag else " " + (parameter.metavar or "VALUE").replace("|", " or ")
     meaning = prose(parameter.help)
-    if parameter.default is not None and not parameter.is_flag and "Default" not in meaning:
+    if parameter.default is not None and not parameter.is_flag and "default" not in meaning.lower():
         meaning += f" Default: {default(parameter.default)}."
     return [", ".join(f"`{name}{value}`" for name in names), meaning]
 
@@ -108,7 +112,7 @@ def commands():
 
 def algorithms():
     return "\n\n".join(
-        f"### `{cls.name}` for {' or '.join(cls.action_kinds)} actions\n\n{fields(cls)}"
+        f"### {cls.name}\n\nActions: {', '.join(cls.action_kinds)}.\n\n{fields(cls)}"
         for cls in _ALGORITHMS
         if cls.__module__.startswith("backtrail.")
     )
