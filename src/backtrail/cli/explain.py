@@ -88,7 +88,7 @@ def _show(result: Mapping[str, Any]) -> None:
     show(
         f"Difference from the logging policy: {Interval(**result['difference'])}, {result['verdict']}.\n"
     )
-    rows = [[x["action"], f"{x['share']:.0%}", f"{x['logged']:.0%}"] for x in result["actions"]]
+    rows = [[x["action"], _percent(x["share"]), _percent(x["logged"])] for x in result["actions"]]
     show_table(["Action", "Share", "In the log"], rows)
     if result["rules"]:
         _show_rules(result)
@@ -104,6 +104,10 @@ def _show(result: Mapping[str, Any]) -> None:
         show_table(["Feature", "Decisions that change when it is shuffled"], rows[:_SHOWN_FEATURES])
     if result["notes"]:
         show("\n" + "\n".join(result["notes"]))
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.01 else f"{share:.0%}"
 
 
 def _show_rules(result: Mapping[str, Any]) -> None:

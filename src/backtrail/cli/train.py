@@ -73,6 +73,12 @@ def _show_candidates(table: Sequence[Mapping[str, Any]]) -> None:
             "" if row["difference"]["estimate"] is None else Interval(**row["difference"])
             for row in table
         ],
+        "Mean return": [
+            f"{row['score']:.4g}"
+            if row["score"] is not None and row["difference"]["estimate"] is None
+            else ""
+            for row in table
+        ],
         "Note": [row["note"] or ("chosen" if row["chosen"] else "") for row in table],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}

@@ -11,6 +11,7 @@ from backtrail.episodes import Episodes
 from backtrail.evaluation.comparison import Comparison
 from backtrail.evaluation.intervals import Interval
 from backtrail.evaluation.study import Study, one_thread
+from backtrail.evaluation.tables import among_actions_of
 from backtrail.evaluation.target import TargetPolicy
 from backtrail.explanation.budget import budget_curve
 from backtrail.explanation.choices import Shares, excerpt, importance
@@ -37,9 +38,9 @@ class Analysis:
     is_seen: bool = False
     """Whether the policy has learned from all these episodes, so that they can show no gain."""
 
-    @property
+    @cached_property
     def policy(self) -> Policy:
-        return self.target.policies[-1]
+        return among_actions_of(self.study.episodes, self.target.policies[-1])
 
     @cached_property
     def comparison(self) -> Comparison:
@@ -64,7 +65,9 @@ class Analysis:
         """For each column its segments, and notes on them."""
         own = self.comparison
         if self.target.acting is not None:
-            own = self.study.compare(TargetPolicy(self.target.name, [self.policy]), self.against)
+            own = self.study.compare(
+                TargetPolicy(self.target.name, self.target.policies[-1:]), self.against
+            )
         described = self.shown.extras[_ROW]
         segments = Segments(self.study, self.comparison, own, self.shares, described, self.is_seen)
         panels = segments.asked(self.by) if self.by else segments.found(self.importance)
@@ -74,7 +77,9 @@ class Analysis:
     def imitation(self) -> Imitation | None:
         if not can_imitate(self.policy):
             return None
-        return Imitation(self.policy, self.shown, self.depth, self.study.steps.seed)
+        return Imitation(
+            self.policy, self.shown, self.depth, self.study.steps.seed, self.importance
+        )
 
     @cached_property
     def rules(self) -> dict[str, Any]:
@@ -112,7 +117,7 @@ class Analysis:
         policy, steps = self.comparison.target.policy, self.study.steps
         if policy.choices is None or self.comparison.withheld:
             return None
-        chosen, allowed = policy.choices.expected, steps.episodes.observations_allowed()
+        chosen, allowed = policy.choices.by_label, steps.episodes.observations_allowed()
         chances = np.average(chosen[: len(steps)], axis=0, weights=steps.row_weight) + 1e-12
         chances = chances * (np.ones(chosen.shape) if allowed is None else allowed)
         chances /= np.maximum(chances.sum(axis=1, keepdims=True), 1e-100)
@@ -141,7 +146,7 @@ class Analysis:
                 "untargeted": None,
                 "budget": None,
             }
-            if is_discrete and not self.is_seen:
+            if is_discrete and not self.is_seen and self.study.models.descriptions is None:
                 found["untargeted"] = self._against_untargeted() if limits else None
                 found["budget"] = budget_curve(self.study, self.target, self.comparison, limits)
         return plain(found)  # type: ignore[no-any-return]

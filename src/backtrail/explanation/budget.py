@@ -51,7 +51,7 @@ class Budget:
             assert policy.choices is not None and isinstance(actions, DiscreteActions)
             never_logged = np.bincount(study.episodes.action, minlength=actions.size) == 0
             label = spell(
-                actions.labels[(policy.choices.expected.mean(axis=0) + never_logged).argmin()]
+                actions.labels[(policy.choices.by_label.mean(axis=0) + never_logged).argmin()]
             )
             outcome, name, is_complement = (
                 f"share:{label}",
@@ -67,7 +67,7 @@ class Budget:
         steps = study.steps
         if not steps.sequential and study.models.by_label(self.outcome) is not None:
             assert policy.choices is not None
-            spent = (policy.choices.expected * self.costs).sum(axis=1)[: len(steps)]
+            spent = (policy.choices.by_label * self.costs).sum(axis=1)[: len(steps)]
             return float(np.average(spent, weights=steps.known * steps.row_weight))
         found = study.limit(policy, Limit("", self.outcome, 1, False, 0.0)).terms.estimate().value
         return 1 - found if self.is_complement else found

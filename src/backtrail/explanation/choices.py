@@ -1,16 +1,22 @@
 """How a policy's actions differ from the logged ones, and which features drive them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from backtrail.episodes import Column, Episodes
 from backtrail.evaluation.intervals import figure
+from backtrail.learners.rows import MOST_PERSONALISED
 from backtrail.policy import Policy
 from backtrail.spec import DiscreteActions, spell
 
 _LABELS, _BANDS = 12, 8
+_RAREST = 0.01
+"""Of many labels, those with a smaller share are not named."""
 _SHUFFLED_CELLS, _MOST_SHUFFLED = 1e8, 1000
 
 
@@ -27,21 +33,32 @@ def row_weights(episodes: Episodes) -> Column:
     return np.ones(episodes.rows) if episodes.weight is None else episodes.weight
 
 
-def choices(policy: Policy, episodes: Episodes, seed: int) -> Column:
-    """For each row: the chance of each of the policy's labels, or one draw of its numbers.
+def choices(policy: Policy, episodes: Episodes, seed: int) -> Any:
+    """For each row: the chances of the policy's labels, as a sparse array, or one draw of its numbers.
 
-    The draw has the same luck at every call.
+    Among many labels, one draw stands for the chances. A draw has the same luck at every call.
     """
     actions, rng = policy.spec.actions, np.random.default_rng([seed, 7])
-    found = np.zeros((episodes.rows + len(episodes.after_rows), actions.size))
+    count = episodes.rows + len(episodes.after_rows)
+    if not isinstance(actions, DiscreteActions):
+        found = np.zeros((count, actions.size))
+        for places, distribution in policy.distributions_over(episodes):
+            found[places, : distribution.actions.size] = distribution.draw(rng)[0]
+        return found[: episodes.rows]
+    cells, columns = [], cache(lambda own: np.array(_places(own, actions)))
     for places, distribution in policy.distributions_over(episodes):
-        if isinstance(actions, DiscreteActions):
-            found[places[:, None], _places(distribution.actions, actions)] = (
-                distribution.probabilities
+        if actions.size > MOST_PERSONALISED:
+            rows, labels, chances = (
+                np.arange(len(places)),
+                distribution.draw(rng)[0],
+                np.ones(len(places)),
             )
         else:
-            found[places, : distribution.actions.size] = distribution.draw(rng)[0]
-    return found[: episodes.rows]
+            rows, labels = np.nonzero(distribution.probabilities)
+            chances = distribution.probabilities[rows, labels]
+        cells.append((chances, places[rows], columns(distribution.actions)[labels]))
+    chances, *at = map(np.concatenate, zip(*cells, strict=True))
+    return csr_array((chances, tuple(at)), shape=(count, actions.size))[: episodes.rows]
 
 
 def _places(own: object, among: DiscreteActions) -> list[int]:
@@ -74,10 +91,15 @@ class Shares:
             return cls(names, logged, chosen, weight)
         labels = list(dict.fromkeys(map(spell, (*own.labels, *actions.labels))))
         taken = np.array(_places(actions, DiscreteActions(labels=tuple(labels))))[episodes.action]
-        chosen = np.pad(chosen, [(0, 0), (0, len(labels) - own.size)])
+        chosen.resize(episodes.rows, len(labels))
         use = np.bincount(taken, weight, len(labels)) + weight @ chosen
         kept = np.sort(np.argsort(-use, kind="stable")[: _LABELS - (len(labels) > _LABELS)])
-        names, parts = [labels[place] for place in kept], [taken[:, None] == kept, chosen[:, kept]]
+        if len(labels) > _LABELS:
+            kept = kept[use[kept] >= _RAREST * weight.sum()]
+        names, parts = (
+            [labels[place] for place in kept],
+            [taken[:, None] == kept, chosen[:, kept].toarray()],
+        )
         if len(kept) < len(labels):
             names.append("(other)")
             parts = [np.column_stack([x, np.maximum(1 - x.sum(axis=1), 0)]) for x in parts]
@@ -89,7 +111,10 @@ class Shares:
 
 
 def importance(policy: Policy, episodes: Episodes, seed: int) -> dict[str, float]:
-    """For each feature, how much of the decisions change when it is shuffled. The most comes first."""
+    """For each feature, how much of the decisions change when it is shuffled. The most comes first.
+
+    A column of the action table is named after its key, as in `item.price`.
+    """
     names = [f.name for f in policy.spec.features if f.name in episodes.features][:_MOST_SHUFFLED]
     episodes = excerpt(
         episodes, int(np.clip(_SHUFFLED_CELLS / (len(names) ** 2 + 1), 200, 2000)), seed
@@ -100,10 +125,18 @@ def importance(policy: Policy, episodes: Episodes, seed: int) -> dict[str, float
     if policy.spec.actions.kind != "discrete":
         spread = np.nanstd(episodes.action, axis=0)[: before.shape[1]]
         scale = 2 * before.shape[1] * np.where(spread > 0, spread, np.inf)
+
+    def changed(policy: Policy, episodes: Episodes) -> float:
+        change = (abs(choices(policy, episodes, seed) - before) / scale).sum(axis=1)
+        return min(float(np.average(change, weights=weight)), 1.0)
+
     found = {f.name: 0.0 for f in episodes.spec.features} if not names else {}
     for name in names:
         shuffled = {**episodes.features, name: episodes.features[name][order]}
-        after = choices(policy, episodes.replace(features=shuffled), seed)
-        change = (np.abs(after - before) / scale).sum(axis=1)
-        found[name] = min(float(np.average(change, weights=weight)), 1.0)
+        found[name] = changed(policy, episodes.replace(features=shuffled))
+    if (table := policy.action_table) is not None:
+        order = np.random.default_rng([seed, 9]).permutation(len(table))
+        for name, column in [*table.columns.items()][:_MOST_SHUFFLED]:
+            other = replace(table, columns={**table.columns, name: column[order]})
+            found[f"{table.key}.{name}"] = changed(policy.with_action_table(other), episodes)
     return dict(sorted(found.items(), key=lambda item: -item[1]))

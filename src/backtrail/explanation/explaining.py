@@ -50,6 +50,7 @@ def explain(
     horizon: int | None = None,
     gamma: float | None = None,
     effect_steps: int | None = None,
+    action_table: Any = None,
     seed: int = 0,
     memory: str | None = None,
     **reading: Any,
@@ -73,9 +74,11 @@ def explain(
     _check_outputs(policy, trained, folder, page)
     if not isinstance(logs, Logs | Episodes):
         columns = [*options.by, *filter(None, [column_of(policy)])]
-        logs = _read(logs, trained, read_options, columns, options.memory)
+        read_options = _carrying(columns, trained, read_options)
     elif read_options.given().keys() - {"storage_option"}:
         raise OptionError("These logs have been read already. Give reading options to `read`.")
+    if action_table is not None or not isinstance(logs, Logs | Episodes):
+        logs = _read(logs, trained, read_options, action_table, options.memory)
     if (gamma := options.gamma) is None:
         gamma = trained.gamma if trained else DEFAULT_GAMMA
     judging: dict[str, Any] = options.model_dump(exclude={"by", "gamma"}) | {"gamma": gamma}
@@ -139,9 +142,7 @@ def _place(location: Location) -> object:
     return location.local.resolve() if location.local else str(location).rstrip("/")
 
 
-def _read(
-    source: Any, policy: Policy | None, given: ReadOptions, columns: list[str], memory: str | None
-) -> Logs:
+def _carrying(columns: list[str], policy: Policy | None, given: ReadOptions) -> ReadOptions:
     """Columns that are asked for, and have no role, are carried along as extras."""
     known = policy.read_options.replace(**given.given()) if policy else given
     roles = [known.time, known.agent, known.reward, *known.action, *known.outcomes]
@@ -152,8 +153,13 @@ def _read(
         and (name in known.ignore or (known.features and name.split(".")[0] not in known.features))
         and name not in set(known.features) - set(known.ignore)
     ]
-    if extras:
-        given = given.replace(extras=tuple(dict.fromkeys([*given.extras, *extras])))
+    return given.replace(extras=tuple(dict.fromkeys([*given.extras, *extras]))) if extras else given
+
+
+def _read(
+    source: Any, policy: Policy | None, given: ReadOptions, action_table: Any, memory: str | None
+) -> Logs:
     if policy is None:
-        return read(source, memory=memory, **given.given())
-    return read_for(source, policy.read_options, policy.spec, given, memory)
+        return read(source, memory=memory, action_table=action_table, **given.given())
+    tables = {"known_actions": policy.action_table, "action_table": action_table}
+    return read_for(source, policy.read_options, policy.spec, given, memory, **tables)

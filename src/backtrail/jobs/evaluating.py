@@ -27,8 +27,38 @@ def evaluate(
 ) -> Evaluation:
     """Estimate a policy's value from logs alone, and say whether it beats the baseline.
 
-    `policy` and `against` may each be a policy, its path, `"uniform"`, `"always:LABEL"`,
-    `"column:NAME"` or a function. The other options are the flags of `backtrail evaluate`.
+    Rows that the policy learned from are judged by one of its stages that was trained without
+    them, or else left out.
+
+    Args:
+        policy: A policy, its path, `"uniform"`, `"always:LABEL"`, `"column:NAME"`, or a function
+            from the feature columns to actions.
+        logs: What `read` returned, or anything that it reads. That is read with the roles that the
+            policy remembers.
+        against: The baseline, in any form that `policy` takes. By default, the logging policy.
+        horizon: Count only this many steps of each episode.
+        gamma: The discount per step. 0 gives the mean reward per decision. By default the
+            policy's own, or 0.99.
+        effect_steps: Your word that no action has an effect after this many steps, beyond what
+            the features show. It narrows the interval for long episodes.
+        limit: Limits to judge, such as `"cost<=0.02"` or `"share:mail<=0.3"`. `better` needs all
+            of them to hold.
+        action_table: A table that describes the actions, or a newer one than the policy's. The
+            policy chooses among its rows, and similar actions are pooled where each is rare.
+        seed: Fixes the folds and resamples.
+        memory: A cap on the data held in memory, such as `"1GB"`. A larger log is sampled by user.
+        ray: The address of a Ray cluster to run on, or `"local"`.
+        workers: How many of that cluster's workers to use.
+        **options: There are no others. A misspelled one raises an error that suggests the right name.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        logs = bt.read("decisions.csv", episode="user", time="sent_at", action="offer", reward="spend")
+        found = bt.evaluate("always:tips", logs, gamma=0)
+        print(found.verdict, found.difference)
+        ```
     """
     for unknown in options:
         hint = suggest(unknown, evaluate.__kwdefaults__ or (), "options")

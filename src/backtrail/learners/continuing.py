@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
 from backtrail.policy import Grid, Policy, Regression
 from backtrail.policy.scorer import NETWORK
 from backtrail.regression import AdditiveModel
 
 _MOST_FORESTS = 40
-_SAMPLE = slice(2000)
 
 
 def holds_network(policy: Policy | None) -> bool:
@@ -32,11 +32,19 @@ def earlier_values(start: Policy | None, name: str, rows: CodedRows) -> Additive
     if not isinstance(regression, Regression):
         return None
     model = pruned(regression.model, rows)
-    own = np.eye(model.outputs) - 1 / model.outputs
     if isinstance(scorer, Grid) and rows.grid is not None:
+        own = np.eye(model.outputs) - 1 / model.outputs
         doses = rows.coding.scale_actions(rows.grid[:, None])[:, 0]
         return model.times(np.array([np.interp(doses, scorer.points[:, 0], row) for row in own]))
-    return model.times(np.pad(own, ((0, 0), (0, rows.options - model.outputs))))
+    known = np.arange(rows.options)
+    return relabelled(model, np.where(known < model.outputs, known, -1))
+
+
+def relabelled(model: AdditiveModel, known: Column) -> AdditiveModel:
+    """Its outputs less their mean, in the order of `known`. A new label, at -1, gets 0."""
+    return model.mapped(
+        lambda values: (values[..., known] - values.mean(axis=-1, keepdims=True)) * (known >= 0)
+    )
 
 
 def pruned(model: AdditiveModel, rows: CodedRows) -> AdditiveModel:
@@ -44,7 +52,7 @@ def pruned(model: AdditiveModel, rows: CodedRows) -> AdditiveModel:
     if len(model.forests) <= _MOST_FORESTS:
         return model
     bare = replace(model, intercept=0 * model.intercept, linear=0 * model.linear)
-    parts = [rows.predict(replace(bare, forests=(each,)), _SAMPLE) for each in model.forests]
+    parts = [rows.predict(replace(bare, forests=(each,)), rows.some) for each in model.forests]
     order = np.argsort([-part.var(axis=0).sum() for part in parts])
     kept = tuple(model.forests[place] for place in order[:_MOST_FORESTS])
     rest = sum(parts[place].mean(axis=0) for place in order[_MOST_FORESTS:])

@@ -15,14 +15,12 @@ from backtrail.learners.doses import DoseBasis, DoseResponse, stack_doses
 from backtrail.learners.labels import Advantages, shrunk_means, stack_labels
 from backtrail.learners.nuisance import cross_fit
 from backtrail.learners.planning import Planner, is_tabular, looks_ahead
-from backtrail.learners.rows import CodedRows
+from backtrail.learners.rows import MOST_PERSONALISED, CodedRows
 from backtrail.learners.stack import CONSTANT, TABLE, TREES, Stack
 from backtrail.learners.support import never_taken, untried
 from backtrail.regression import AdditiveModel, weighted_sum
 from backtrail.spec import DiscreteActions
 
-MOST_PERSONALISED = 100
-"""Beyond the commonest labels, each has one value for all rows."""
 _MOST_JUDGED = 32
 
 
@@ -57,6 +55,8 @@ class Problem:
 
     @cached_property
     def untried(self) -> AdditiveModel:
+        if self.rows.coding.catalogue is not None:
+            return self.rows.constant(np.zeros(self.rows.options))  # Their features speak for them.
         if not self.kinds:
             return never_taken(self.rows)
         return untried(self.rows, by_state=self.looks_ahead and is_tabular(self.rows))
@@ -89,12 +89,14 @@ class Problem:
         if not (self.looks_ahead and is_few):
             return stack.model
         study = Study(steps_of(rows.episodes, None, self.gamma, None, rows.seed), effect_steps=0)
-        values = [study.compare(study.taking("always", k)).value.value for k in range(rows.options)]
+        values = [
+            study.compare(study.taking("always", k)).value.value for k in np.arange(rows.options)
+        ]
         return rows.constant(np.array(values))
 
     def avoiding_untried(self, model: AdditiveModel) -> AdditiveModel:
         """With actions put last wherever the log never tried them."""
-        spread = np.ptp(self.rows.predict(model, slice(2000)), axis=1).max()
+        spread = np.ptp(self.rows.predict(model, self.rows.some), axis=1).max()
         return weighted_sum([(1, model), (-2 * spread or -1, self.untried)])
 
     def target(self, outcome: Column) -> Column:
@@ -113,7 +115,7 @@ class Problem:
         has_table = TABLE in self.kinds and self.rows.grid is None and self.rows.options > 1
         if not (has_table and self.looks_ahead and is_tabular(self.rows)):
             return False
-        return bool(np.mean(self.rows.predict(self.untried, slice(2000)) > 0.5) > 0.5)
+        return bool(np.mean(self.rows.predict(self.untried, self.rows.some) > 0.5) > 0.5)
 
     @property
     def _kinds_used(self) -> Collection[str]:

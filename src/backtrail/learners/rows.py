@@ -6,13 +6,15 @@ from functools import cached_property
 import numpy as np
 
 from backtrail.coding import CATEGORIES, NUMBERS, Coding
-from backtrail.episodes import Column, Episodes
+from backtrail.episodes import Allowed, Column, Episodes
 from backtrail.episodes.hashing import mix, unit_interval
 from backtrail.learners.states import States
 from backtrail.regression import AdditiveModel, Lookup, design, fit_classifier, indicators
 
 FOLDS = 3
 MOST_INDICATORS = 32
+MOST_PERSONALISED = 100
+"""Beyond the commonest labels, each has one value for all rows."""
 _DOSES = 65
 _LOGGER_ROWS = 30_000
 _FEWEST_USERS = 15
@@ -85,6 +87,16 @@ class CodedRows:
         """So many rows, in blocks for which a value of every option takes little memory."""
         step = max(2**20 // self.options, 1)
         return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+    @property
+    def has_many_options(self) -> bool:
+        """If so, nothing holds a number for every row and option."""
+        return self.options > MOST_PERSONALISED or self.coding.catalogue is not None
+
+    @property
+    def some(self) -> slice:
+        """Rows from all over the log, so few that a value of every option takes little memory."""
+        return slice(0, len(self), 1 + len(self) * max(self.options, 1000) // 2**21)
 
     def constant(self, values: Column) -> AdditiveModel:
         return AdditiveModel.constant(values, self.numbers.shape[1])
@@ -173,5 +185,5 @@ class CodedRows:
         return model.reading(self.lookups)
 
     @cached_property
-    def allowed(self) -> Column | None:
+    def allowed(self) -> Allowed | None:
         return self.episodes.observations_allowed()

@@ -4,8 +4,7 @@ import numpy as np
 
 from backtrail.episodes import Column, Episodes, concatenate
 from backtrail.episodes.hashing import mix, unit_interval
-from backtrail.learners.problem import MOST_PERSONALISED
-from backtrail.learners.rows import MOST_INDICATORS
+from backtrail.learners.rows import MOST_INDICATORS, MOST_PERSONALISED
 from backtrail.logs import Logs
 from backtrail.spec import parse_size
 

@@ -1,7 +1,8 @@
 """The learners `constant`, `linear` and `trees`: each fits the actions' values, and takes the best."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from backtrail.learners.limits import limits_of, meet_limits
 from backtrail.learners.problem import Problem
 from backtrail.learners.record import learned_from, stack_rows
 from backtrail.learners.rows import CodedRows
-from backtrail.learners.rules import RULES, depth_of, fit_rules, rules_of
+from backtrail.learners.rules import RULES, depth_of, fit_rules, rules_among_many, rules_of
 from backtrail.learners.sample import sample_users
-from backtrail.learners.stack import CONSTANT, LINEAR, SPLINES, TABLE, TOWERS, TREES, Stack
+from backtrail.learners.scorers import Values, scores_at
+from backtrail.learners.stack import CONSTANT, LINEAR, SPLINES, TABLE, TOWERS, TREES, Share, Stack
 from backtrail.logs import Logs
 from backtrail.policy import (
     Component,
@@ -26,8 +28,6 @@ from backtrail.policy import (
     Regression,
     Scorer,
     Subpolicy,
-    Towers,
-    WeightedSum,
 )
 from backtrail.replay.groups import find_groups
 from backtrail.spec import (
@@ -79,18 +79,13 @@ def fit_values(
     policy_of = dict(start.policy_of) if start else {}
     record: dict[str, Any] = {"training_rows": sample.rows, "candidates": []}
     for name, agents, rows in rows_by_policy(sample, options, start):
-        problem, gains = Problem(rows, options.gamma, kinds, deadline), {}
+        problem = Problem(rows, options.gamma, kinds, deadline)
         with one_thread():
-            if rows.coding.catalogue is None:
-                earlier = earlier_values(start, name, rows) if kinds else None
-                stack = problem.fit(problem.reward, earlier)
-                subpolicy = _of_stack(problem, stack, options, logs.options, is_stage)
-                shares, gains = stack.shares, stack.gains
-            else:
-                _check_with_table(options)
-                scorer, shares = fit_catalogue(problem, *earlier_scores(start, name, rows))
-                subpolicy = _greedy(rows, scorer).over(rows.coding.catalogue.table.current())
-        subpolicies[name] = subpolicy
+            fitted, shares = _fit(problem, start if kinds else None, name)
+            subpolicy = _acting(problem, fitted, options, logs.options, is_stage)
+        gains = fitted.gains if isinstance(fitted, Stack) else {}
+        table = rows.episodes.action_table
+        subpolicies[name] = subpolicy if table is None else subpolicy.over(table.current())
         policy_of |= dict.fromkeys(agents, name)
         prefix = f"{name}: " if options.policy_of else ""
         record["candidates"] += stack_rows(shares, gains, rows.episodes.sign, prefix)
@@ -101,23 +96,42 @@ def fit_values(
     return learned_from(Policy(subpolicies, policy_of, training=record), sample)
 
 
-def _of_stack(
-    problem: Problem, stack: Stack, options: TrainOptions, reading: ReadOptions, is_stage: bool
+def _fit(
+    problem: Problem, start: Policy | None, name: str
+) -> tuple[Stack | Values, Mapping[str, Share]]:
+    """The values of the reward, and the models that they are a sum of."""
+    if (rows := problem.rows).coding.catalogue is not None:
+        return fit_catalogue(problem, problem.reward, *earlier_scores(start, name, rows))
+    stack = problem.fit(problem.reward, earlier_values(start, name, rows))
+    return stack, stack.shares
+
+
+def _acting(
+    problem: Problem,
+    fitted: Stack | Values,
+    options: TrainOptions,
+    reading: ReadOptions,
+    is_stage: bool,
 ) -> Subpolicy:
-    depth = depth_of(options.set) if options.algorithm == RULES else None
+    rows, depth = problem.rows, depth_of(options.set) if options.algorithm == RULES else None
     if limits := limits_of(options):
-        given = {"explore": options.explore, "depth": depth, "reading": reading}
-        return meet_limits(problem, stack, limits, strict=not is_stage, **given)
+        return meet_limits(
+            problem,
+            fitted,
+            limits,
+            explore=options.explore,
+            depth=depth,
+            reading=reading,
+            strict=not is_stage,
+        )
+    if isinstance(fitted, Stack):
+        if depth and not rows.has_many_options:
+            return _greedy(rows, Regression(fit_rules(problem, fitted, depth)))
+        model = fitted.model if problem.kinds else problem.always(fitted)
+        fitted = Regression(problem.avoiding_untried(model))
     if depth:
-        return _greedy(problem.rows, Regression(fit_rules(problem, stack, depth)))
-    model = stack.model if problem.kinds else problem.always(stack)
-    return _greedy(problem.rows, Regression(problem.avoiding_untried(model)))
-
-
-def _check_with_table(options: TrainOptions) -> None:
-    if options.limit or options.algorithm == RULES:
-        asked = "--limit" if options.limit else "--algorithm rules"
-        raise OptionError(f"{asked} cannot use an action table. Train without --action-table.")
+        fitted = Regression(rules_among_many(rows, partial(scores_at, rows, fitted), depth))
+    return _greedy(rows, fitted)
 
 
 def _check(spec: LogSpec, options: TrainOptions) -> None:
@@ -160,12 +174,9 @@ def _with_time(episodes: Episodes) -> Episodes:
     return episodes
 
 
-def _greedy(rows: CodedRows, scorer: Regression | Towers | WeightedSum) -> Subpolicy:
+def _greedy(rows: CodedRows, scorer: Values) -> Subpolicy:
     # If the policy samples, the best action's usual lead gives it e times the middle one's chance.
-    some = {
-        name: column[: min(2000, 2**21 // rows.options + 1)] for name, column in rows.inputs.items()
-    }
-    values = Subpolicy(rows.coding, (Component(scorer),)).offered[0].scores(some)
+    values = scores_at(rows, scorer, rows.some)
     lead = float(np.mean(values.max(axis=1) - np.median(values, axis=1)))
     warmed: Scorer = replace(scorer, temperature=lead or 1.0)
     if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:

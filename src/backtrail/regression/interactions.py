@@ -67,7 +67,7 @@ class Taken:
 
     @cached_property
     def shares(self) -> Column:
-        return (self.weight / self.weight.sum()).astype(np.float32)
+        return np.asarray(self.weight / self.weight.sum(), np.float32)
 
     @cached_property
     def action_shares(self) -> Column:
@@ -87,7 +87,7 @@ class Taken:
         """Shape (leanings, actions): the regression of each action's indicator on the leanings."""
         weighted = self.leanings * self.weight[:, None]
         found = np.linalg.lstsq(weighted.T @ self.leanings, (self._indicators @ weighted).T)[0]
-        return found.astype(np.float32)
+        return np.asarray(found, np.float32)
 
     def usual(self, by_action: Column) -> Column:
         """`leanings @ usual(v)` is the mean of v over the actions that each row might have got."""

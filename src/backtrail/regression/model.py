@@ -1,6 +1,6 @@
 """One model of plain arrays, to which constants, linear models, trees and their sums all reduce."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -116,8 +116,12 @@ class AdditiveModel:
 
     def times(self, matrix: Column) -> "AdditiveModel":
         """The model whose outputs are these outputs @ `matrix`."""
-        forests = tuple(replace(each, loadings=each.loadings @ matrix) for each in self.forests)
-        return AdditiveModel(self.intercept @ matrix, self.linear @ matrix, forests, self.lookups)
+        return self.mapped(lambda values: values @ matrix)
+
+    def mapped(self, change: Callable[[Column], Column]) -> "AdditiveModel":
+        """The model whose outputs are a linear function of these, along their last axis."""
+        forests = tuple(replace(each, loadings=change(each.loadings)) for each in self.forests)
+        return AdditiveModel(change(self.intercept), change(self.linear), forests, self.lookups)
 
     def plus(self, offsets: Column | float) -> "AdditiveModel":
         return replace(self, intercept=self.intercept + offsets)

@@ -7,12 +7,10 @@ import numpy as np
 from backtrail.coding import Catalogue, Coding, with_catalogue
 from backtrail.coding.fitting import FeatureStatistics
 from backtrail.episodes import Column, Episodes
-from backtrail.learners.continuing import is_mostly_known, pruned
+from backtrail.learners.continuing import is_mostly_known, pruned, relabelled
 from backtrail.learners.rows import CodedRows
 from backtrail.policy import Policy, Regression, Towers, WeightedSum
 from backtrail.regression import AdditiveModel
-
-_MOST_CELLS = 1_000_000
 
 
 def catalogue_coding(coding: Coding, episodes: Episodes, earlier: Coding | None) -> Coding:
@@ -58,9 +56,8 @@ def earlier_scores(
     for part in scorer.scorers if isinstance(scorer, WeightedSum) else [scorer]:
         if isinstance(part, Towers) and before is not None:
             of_features = replace(part, own=_carried(part.own, known))
-        elif isinstance(part, Regression) and part.model.outputs * len(table) <= _MOST_CELLS:
-            centring = np.eye(part.model.outputs) - 1 / part.model.outputs
-            by_label = pruned(part.model, rows).times(_carried(centring, known).T)
+        elif isinstance(part, Regression):
+            by_label = relabelled(pruned(part.model, rows), known)
     return of_features, by_label
 
 

@@ -13,10 +13,10 @@ from backtrail.learners.catalogue.members import stack_features
 from backtrail.learners.catalogue.pairs import Pairs, balance
 from backtrail.learners.nuisance import cross_fit
 from backtrail.learners.planning import Planner
-from backtrail.learners.problem import MOST_PERSONALISED, Problem
-from backtrail.learners.rows import CodedRows
+from backtrail.learners.problem import Problem
+from backtrail.learners.rows import MOST_PERSONALISED, CodedRows
 from backtrail.learners.stack import TOWERS, TREES, Share
-from backtrail.policy import Regression, Scorer, Towers, WeightedSum
+from backtrail.policy import Regression, Towers, WeightedSum
 from backtrail.regression import AdditiveModel, fit_ridge
 
 _MOST_CELLS = 17_000_000
@@ -24,16 +24,19 @@ _MOST_CELLS = 17_000_000
 
 
 def fit_catalogue(
-    problem: Problem, earlier: Towers | None, earlier_own: AdditiveModel | None
-) -> tuple[Scorer, dict[str, Share]]:
+    problem: Problem,
+    outcome: Column,
+    earlier: Towers | None = None,
+    earlier_own: AdditiveModel | None = None,
+) -> tuple[Towers | WeightedSum, dict[str, Share]]:
     """What the actions' features predict, and then each action's own effect on what that leaves.
 
     Where actions are few, their own effects are the whole stack that is fitted without a table.
     """
     rows, kinds = problem.rows, set(problem.kinds) - (set() if problem.boosts else {TREES, TOWERS})
-    target = _target(problem)
-    weight, outcome = rows.weight * ~np.isnan(target) * balance(rows), np.nan_to_num(target)
-    y = outcome - cross_fit(rows, rows.x_and_context[: len(rows)], outcome, weight, problem.boosts)
+    target = _target(problem, outcome)
+    weight, y = rows.weight * ~np.isnan(target) * balance(rows), np.nan_to_num(target)
+    y -= cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, problem.boosts)
     pairs = Pairs.of(rows, y, weight)
     matched = list(matches(pairs, rows.coding)) if kinds else []
     if earlier is not None:
@@ -41,20 +44,18 @@ def fit_catalogue(
     model, members = stack_features(pairs.less(matched), kinds, earlier)
     model = _centred(towers.total((1, each) for each in [model, *matched]), pairs)
     predicted = _taken(model, rows, pairs)
-    if (
-        np.count_nonzero(rows.counts) <= MOST_PERSONALISED
-        and len(rows) * min(rows.options, MOST_PERSONALISED) <= _MOST_CELLS
-    ):
+    columns = min(rows.options, MOST_PERSONALISED)
+    if np.count_nonzero(rows.counts) <= columns <= _MOST_CELLS / len(rows):
         own = problem.fit_labels(target - predicted, earlier_own)
         members |= {f"own effects: {n}": share for n, share in own.shares.items()}
-        parts = pairs.compressed(model), Regression(own.model.plus(problem.level(problem.reward)))
+        parts = pairs.compressed(model), Regression(own.model.plus(problem.level(outcome)))
         return WeightedSum((1.0, 1.0), parts), members
     left = y - predicted
     left -= fit_ridge(rows.x[: len(rows)], left, weight).predict(rows.x[: len(rows)])[:, 0]
     residuals = Residuals(rows, pairs, left, weight)
     terms = [model, *residuals.of_large_categories(bool(kinds)), residuals.of_actions(bool(kinds))]
     model = pairs.compressed(towers.total((1, each) for each in terms))
-    return towers.total([(1, model), (problem.level(problem.reward) or 1e-30, pairs.one)]), members
+    return towers.total([(1, model), (problem.level(outcome), pairs.one)]), members
 
 
 def _centred(model: Towers, pairs: Pairs) -> Towers:
@@ -79,11 +80,11 @@ def _taken(model: Towers, rows: CodedRows, pairs: Pairs) -> Column:
     return np.concatenate([(own * vectors[rows.action[at]]).sum(axis=1) for at, own in blocks])
 
 
-def _target(problem: Problem) -> Column:
+def _target(problem: Problem, outcome: Column) -> Column:
     rows = problem.rows
     if not problem.looks_ahead or np.count_nonzero(rows.counts) <= rows.group_of.max() + 1:
-        return problem.target(problem.reward)
-    planner = Planner(rows, problem.reward, problem.gamma, problem.untried)
+        return problem.target(outcome)
+    planner = Planner(rows, outcome, problem.gamma, problem.untried)
     return planner.advantages(problem.boosts, partial(_advantages, rows))
 
 

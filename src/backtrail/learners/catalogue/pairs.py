@@ -81,8 +81,8 @@ class Pairs:
     @cached_property
     def one(self) -> Towers:
         """Scores 1 for every row and action."""
-        sides = (towers.constant(np.ones(1), side.inputs) for side in (self.rows, self.actions))
-        return towers.product(*sides, labels=self.labels)
+        rows, actions = (towers.constant(np.ones(1), s.inputs) for s in (self.rows, self.actions))
+        return towers.product(rows, actions, self.labels)
 
     @cached_property
     def nothing(self) -> Towers:
@@ -98,7 +98,7 @@ class Pairs:
         return Interactions(rows.columns, actions.columns, self.y, self.weight)
 
     def product(self, rows: Basis, coefficients: Column, actions: Basis) -> Towers:
-        used = np.eye(len(coefficients))[:, coefficients.any(axis=1)]
+        used = np.eye(len(coefficients))[:, np.append(True, coefficients[1:].any(axis=1))]
         of_actions = towers.times(actions.tower, coefficients.T @ used)
         return towers.product(towers.times(rows.tower, used), of_actions, self.labels)
 

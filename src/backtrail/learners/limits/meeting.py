@@ -10,13 +10,16 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.evaluation.limits import Limit
 from backtrail.evaluation.study import Study, one_thread, steps_of
+from backtrail.learners.catalogue import fit_catalogue
 from backtrail.learners.limits.plans import Market, Predicted, as_subpolicy, combined
 from backtrail.learners.limits.pricing import Pricing
 from backtrail.learners.limits.spending import Meter, Spending
 from backtrail.learners.limits.trees import RuleMarket, rules_within
 from backtrail.learners.problem import Problem
+from backtrail.learners.rows import MOST_PERSONALISED
 from backtrail.learners.rules.fitting import corrected
 from backtrail.learners.rules.growing import Grower
+from backtrail.learners.scorers import Values
 from backtrail.learners.stack import Stack
 from backtrail.policy import Subpolicy
 from backtrail.regression import fit_ridge
@@ -38,7 +41,7 @@ def limits_of(options: TrainOptions) -> list[Limit]:
 
 def meet_limits(
     problem: Problem,
-    stack: Stack,
+    fitted: Stack | Values,
     limits: Sequence[Limit],
     *,
     explore: float = 0.0,
@@ -46,17 +49,22 @@ def meet_limits(
     reading: ReadOptions | None = None,
     strict: bool = True,
 ) -> Subpolicy:
-    """The best policy that stays inside the limits by their expected errors. `stack` fits the reward.
+    """The best policy that stays inside the limits by their expected errors. `fitted` is for the reward.
 
     With `depth` it is rules. If no policy can meet the limits, that is an error when `strict`; a
     stage, which has fewer users to tell by, takes the policy that comes nearest.
     """
     rows = problem.rows
+    if depth is not None and rows.has_many_options:
+        raise OptionError(
+            f"rules can keep to a --limit only among at most {MOST_PERSONALISED} actions, and with no "
+            "action table. Use auto, linear or trees."
+        )
     with one_thread():
         steps = steps_of(rows.episodes, None, problem.gamma, None, rows.seed)
         meter = Meter(rows, Study(steps, options=reading), limits, explore)
         costs = [_predicted_cost(problem, meter, limit) for limit in limits]
-        values = _without_ties(problem, Predicted.of(rows, stack))
+        values = _without_ties(problem, Predicted.of(rows, fitted))
         pricing = Pricing(Market(rows, values, costs, Predicted.of(rows, problem.untried)), meter)
         spending = pricing.solve()
         if strict:
@@ -65,7 +73,8 @@ def meet_limits(
             pricing, spending = _best_replanned(problem, pricing, spending)
         plan = spending.plan
         if depth is not None:
-            plan = rules_within(_of_rules(problem, stack, pricing.market, depth), meter)
+            assert isinstance(fitted, Stack)
+            plan = rules_within(_of_rules(problem, fitted, pricing.market, depth), meter)
     return as_subpolicy(plan, rows, explore)
 
 
@@ -105,16 +114,23 @@ def _logged_cost(problem: Problem, meter: Meter, limit: Limit) -> Column:
 
 def _predicted_cost(problem: Problem, meter: Meter, limit: Limit) -> Predicted:
     rows = problem.rows
-    if (table := meter.by_label(limit)) is not None:
+    # A new action's cost can only be told from its features.
+    is_described = rows.coding.catalogue is not None and limit.label is None
+    if (table := meter.by_label(limit)) is not None and not is_described:
         return Predicted.of(rows, rows.constant(limit.sign * table))
-    savings = problem.fit(-_logged_cost(problem, meter, limit))
-    return combined([(-1, Predicted.of(rows, savings))])
+    return combined([(-1, _predicted(problem, -_logged_cost(problem, meter, limit)))])
+
+
+def _predicted(problem: Problem, outcome: Column) -> Predicted:
+    has_table = problem.rows.coding.catalogue is not None
+    fitted = fit_catalogue(problem, outcome)[0] if has_table else problem.fit(outcome)
+    return Predicted.of(problem.rows, fitted)
 
 
 def _without_ties(problem: Problem, values: Predicted) -> Predicted:
     """With a trace of a linear model, so that rows of equal value are ranked, and not drawn at random."""
     rows = problem.rows
-    if not problem.kinds or not rows.x.shape[1] or len(problem.personalised) < rows.options:
+    if not problem.kinds or not rows.x.shape[1] or rows.has_many_options:
         return values
     x, reward = rows.x[: len(rows)], np.nan_to_num(problem.reward)
     taken = (rows.action[:, None] == np.arange(rows.options)) / np.maximum(rows.counts, 1)
@@ -130,7 +146,7 @@ def _replanned(problem: Problem, market: Market, meter: Meter, prices: Column) -
     """With values of a future in which these prices are paid. The present step's are added back."""
     charges = zip(prices, meter.limits, strict=True)
     priced = problem.reward - sum(p * _logged_cost(problem, meter, x) for p, x in charges if p)
-    values = _without_ties(problem, Predicted.of(problem.rows, problem.fit(priced)))
+    values = _without_ties(problem, _predicted(problem, priced))
     return replace(market, values=combined([(1, values), *zip(prices, market.costs, strict=True)]))
 
 

@@ -8,29 +8,36 @@ import numpy as np
 
 from backtrail.episodes import Column
 from backtrail.learners.rows import CodedRows
+from backtrail.learners.scorers import Values, scores_at, summed
 from backtrail.learners.stack import Stack
 from backtrail.policy import Component, Grid, Regression, Subpolicy
 from backtrail.policy.rule import best_labels
-from backtrail.regression import AdditiveModel, weighted_sum
+from backtrail.regression import AdditiveModel
 from backtrail.spec import ContinuousActions
 
 _SAMPLE_CELLS, _MOST_PRICES = 200_000, 2000
+
+
+def sampled(rows: CodedRows) -> slice:
+    """The observations at which every option's values are held."""
+    return rows.some if rows.has_many_options else slice(None)
 
 
 @dataclass(frozen=True, eq=False)
 class Predicted:
     """A value or a cost of every option."""
 
-    model: AdditiveModel
+    model: Values
     at: Column
-    """The model's outputs at each observation."""
+    """The model's outputs at the `sampled` observations."""
     held_out: Column
     """Likewise, but for the rows from fits that did not see their users."""
 
     @classmethod
-    def of(cls, rows: CodedRows, fitted: AdditiveModel | Stack) -> "Predicted":
+    def of(cls, rows: CodedRows, fitted: AdditiveModel | Stack | Values) -> "Predicted":
         model = fitted.model if isinstance(fitted, Stack) else fitted
-        at = rows.predict(model)
+        model = Regression(model) if isinstance(model, AdditiveModel) else model
+        at = scores_at(rows, model, sampled(rows))
         if not isinstance(fitted, Stack) or not fitted.held_out:
             return cls(model, at, at)
         return cls(model, at, np.vstack([fitted.predictions, at[len(rows) :]]))
@@ -38,7 +45,7 @@ class Predicted:
 
 def combined(terms: Sequence[tuple[float, Predicted]]) -> Predicted:
     return Predicted(
-        weighted_sum((weight, each.model) for weight, each in terms),
+        summed((weight, each.model) for weight, each in terms),
         np.asarray(sum(weight * each.at for weight, each in terms)),
         np.asarray(sum(weight * each.held_out for weight, each in terms)),
     )
@@ -48,19 +55,25 @@ def combined(terms: Sequence[tuple[float, Predicted]]) -> Predicted:
 class Greedy:
     """The policy that takes the highest of values plus offsets."""
 
-    values: AdditiveModel
-    offsets: AdditiveModel | None
+    values: Values
+    offsets: Values | None
     prices: Column
     taken: Column
-    """At each observation."""
+    """At the `sampled` observations."""
     held_out: Column
     """What it would take there, had it not learned from that user."""
     worth: float
     """The mean predicted value of what it takes."""
 
     @property
-    def priced(self) -> AdditiveModel:
-        return weighted_sum((1, model) for model in filter(None, [self.values, self.offsets]))
+    def priced(self) -> Values:
+        return summed((1, each) for each in filter(None, [self.values, self.offsets]))
+
+    @property
+    def tree(self) -> AdditiveModel:
+        """Of a policy that is rules."""
+        assert isinstance(self.values, Regression)
+        return self.values.model
 
 
 Plan = tuple[tuple[float, Greedy], ...]
@@ -70,16 +83,10 @@ Plan = tuple[tuple[float, Greedy], ...]
 def as_subpolicy(plan: Plan, rows: CodedRows, explore: float) -> Subpolicy:
     if isinstance(actions := rows.coding.actions, ContinuousActions) and rows.grid is not None:
         parts = [
-            Component(Grid.over(Regression(greedy.priced), rows.grid, actions), share)
-            for share, greedy in plan
+            Component(Grid.over(greedy.priced, rows.grid, actions), share) for share, greedy in plan
         ]
     else:
-        # Components that share their values share one scorer, which is then run and stored once.
-        scorers = {id(greedy.values): Regression(greedy.values) for _, greedy in plan}
-        parts = []
-        for share, greedy in plan:
-            offsets = None if greedy.offsets is None else Regression(greedy.offsets)
-            parts.append(Component(scorers[id(greedy.values)], share, offsets=offsets))
+        parts = [Component(greedy.values, share, offsets=greedy.offsets) for share, greedy in plan]
     return Subpolicy(rows.coding, tuple(parts), explore)
 
 
@@ -94,7 +101,7 @@ class Market:
     """1 where the log never tried an option. No price may lead there."""
 
     def charges(self, prices: Column) -> Predicted:
-        return combined([(-price, cost) for price, cost in zip(prices, self.costs, strict=True)])
+        return combined([(0, self.untried), *zip(-prices, self.costs, strict=True)])
 
     def at(self, prices: Column) -> Greedy:
         charges = self.charges(prices)
@@ -105,11 +112,12 @@ class Market:
         return Greedy(self.values.model, offsets.model, prices, taken, held_out, self.worth(taken))
 
     def best(self, scores: Column) -> Column:
-        return best_labels(scores, self.rows.allowed)
+        allowed = self.rows.allowed
+        return best_labels(scores, None if allowed is None else allowed[sampled(self.rows)])
 
     def worth(self, taken: Column) -> float:
-        rows = np.arange(len(self.rows))
-        return float(np.average(self.values.at[rows, taken[rows]], weights=self.rows.weight))
+        rows = np.arange(len(weight := self.rows.weight[sampled(self.rows)]))
+        return float(np.average(self.values.at[rows, taken[rows]], weights=weight + 1e-100))
 
     @cached_property
     def stake(self) -> float:

@@ -82,7 +82,7 @@ class Meter:
             table = self.by_label(limit)
             assert policy.choices is not None and table is not None
             logged = limit.relative * table[self.rows.action]
-            spent = policy.choices.expected[: len(steps)] @ table - logged
+            spent = policy.choices.by_label[: len(steps)] @ table - logged
             estimate = mean_by_user(spent, steps.row_weight, self._users)
             level += np.average(logged, weights=steps.row_weight)
         else:
@@ -98,7 +98,7 @@ class Meter:
 
     def _as_judged(self, plan: Plan) -> Reweighting | Policy:
         rows = self.rows
-        if rows.grid is not None:
+        if rows.grid is not None or rows.has_many_options:
             return Policy({DEFAULT: as_subpolicy(plan, rows, self.explore)})
         labels = np.arange(rows.options)
         chances = sum(share * (greedy.taken[:, None] == labels) for share, greedy in plan)
@@ -113,7 +113,8 @@ class Meter:
         found: list[Column | None] = []
         for limit in self.limits:
             is_noisy = limit.name in self.rows.episodes.outcomes and self.by_label(limit) is None
-            if not is_noisy or not self.is_linear or self.rows.grid is not None:
+            is_few = self.rows.grid is None and not self.rows.has_many_options
+            if not (is_noisy and self.is_linear and is_few):
                 found.append(None)
                 continue
             scores = self.study.scores(limit.name)

@@ -15,6 +15,8 @@ from backtrail.learners.limits.pricing import Pricing
 from backtrail.learners.limits.spending import Meter
 from backtrail.learners.rules.growing import Grower, leaves_of
 from backtrail.learners.rules.search import cumulative
+from backtrail.learners.scorers import scores_at
+from backtrail.policy import Regression
 from backtrail.regression import AdditiveModel, Forest
 
 _NEAR_ENOUGH = 0.04
@@ -37,7 +39,7 @@ class RuleMarket(Market):
 
     def following(self, tree: AdditiveModel, prices: Column) -> Greedy:
         taken = self.best(self.rows.predict(tree))
-        return Greedy(tree, None, prices, taken, taken, self.worth(taken))
+        return Greedy(Regression(tree), None, prices, taken, taken, self.worth(taken))
 
     def on_leaves(self, tree: AdditiveModel) -> Market:
         """The market in which rows of one leaf are alike."""
@@ -55,7 +57,7 @@ class RuleMarket(Market):
 
     def retuned(self, greedy: Greedy, most: Column) -> Iterator[Greedy]:
         """For each last split, or leaf with room for one: the best there that spends at most `most`."""
-        [forest], leaf = greedy.values.forests, leaves_of(greedy.values, self.rows)
+        [forest], leaf = greedy.tree.forests, leaves_of(greedy.tree, self.rows)
         for node in _last_nodes(forest, self.grower.depth):
             own = np.flatnonzero(np.isin(leaf, [forest.left[node], forest.right[node]]))
             terms = np.stack([self.scores[own].T, *(cost.at[own].T for cost in self.costs)])
@@ -86,8 +88,8 @@ class RuleMarket(Market):
     def _with_split(
         self, greedy: Greedy, node: int, column: int, threshold: float, left: int, right: int
     ) -> Greedy:
-        forest = _split_at(greedy.values.forests[0], node, column, threshold)
-        tree = replace(greedy.values, forests=(forest,))
+        forest = _split_at(greedy.tree.forests[0], node, column, threshold)
+        tree = replace(greedy.tree, forests=(forest,))
         tree = self.grower.filled(tree, self._priced(greedy.prices))
         values = tree.forests[0].value
         for child, action in ((forest.left[node], left), (forest.right[node], right)):
@@ -134,11 +136,11 @@ def rules_within(market: RuleMarket, meter: Meter) -> Plan:
             pricing.tried.append(meter(((1.0, each),)))
     if (found := pricing.nearly_as_good(pricing.mixture(), _NEAR_ENOUGH)) is not None:
         return found.plan
-    drawing = [Pricing(market.on_leaves(greedy.values), meter) for _, greedy in mixed]
+    drawing = [Pricing(market.on_leaves(greedy.tree), meter) for _, greedy in mixed]
     best = max((each.solve() for each in drawing), key=lambda x: (pricing.is_inside(x), x.worth))
     return tuple((share, _as_one_tree(market, greedy)) for share, greedy in best.plan)
 
 
 def _as_one_tree(market: RuleMarket, greedy: Greedy) -> Greedy:
-    priced = market.rows.predict(greedy.priced)[: len(market.rows)]
-    return market.following(market.grower.filled(greedy.values, priced), greedy.prices)
+    priced = scores_at(market.rows, greedy.priced, slice(len(market.rows)))
+    return market.following(market.grower.filled(greedy.tree, priced), greedy.prices)

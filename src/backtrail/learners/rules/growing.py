@@ -15,7 +15,7 @@ from backtrail.regression import AdditiveModel, Forest, Lookup, design
 DEEPEST = 6
 _WORK = 1e8
 """Additions that one search may take. Beyond it, the least promising columns are left out."""
-_FEWEST_COLUMNS, _MOST_COLUMNS, _MOST_ACTIONS = 10, 60, 16
+_FEWEST_COLUMNS, _MOST_COLUMNS, MOST_ACTIONS = 10, 60, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Grower:
 
     def _as_allowed(self, scores: Column) -> Column:
         """Where a rule's action is forbidden, the row gets another: about the best that is left."""
-        if self.rows.allowed is None:
+        if self.rows.allowed is None or self.rows.has_many_options:
             return scores
         allowed = self.rows.allowed[: len(scores)]
         instead = np.where(allowed, scores.mean(axis=0), -np.inf).argmax(axis=1)
@@ -76,11 +76,11 @@ def leaves_of(tree: AdditiveModel, rows: CodedRows) -> Column:
 
 def _contenders(scores: Column) -> Column:
     """Of many actions, those that are best on average, or on the most rows."""
-    if scores.shape[1] <= _MOST_ACTIONS:
+    if scores.shape[1] <= MOST_ACTIONS:
         return scores
     wins = np.bincount(scores.argmax(axis=1), minlength=scores.shape[1])
     ranks = [np.argsort(np.argsort(-merit, kind="stable")) for merit in (scores.mean(axis=0), wins)]
-    return np.asarray(scores[:, np.argsort(np.minimum(*ranks), kind="stable")[:_MOST_ACTIONS]])
+    return np.asarray(scores[:, np.argsort(np.minimum(*ranks), kind="stable")[:MOST_ACTIONS]])
 
 
 def _promising(columns: list[Binned], scores: Column) -> list[Binned]:

@@ -1,6 +1,6 @@
 """A tree as rules, in the user's own columns, units and labels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,8 @@ from backtrail.regression import AdditiveModel, weighted_sum
 from backtrail.spec import DiscreteActions, Feature, Label, spell
 
 ALWAYS = "always"
+Describe = Callable[[Column], Mapping[str, Any]]
+"""From the mask of a rule's rows to further facts about it."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Wording:
     rows: CodedRows
     options: Sequence[Label]
 
-    def rules(self, chances: Column) -> list[dict[str, Any]]:
+    def rules(self, chances: Column, describe: Describe) -> list[dict[str, Any]]:
         """One rule for each leaf. `chances` has shape (nodes, options)."""
         leaf, weight = leaves_of(self.tree, self.rows), self.rows.weight
         return [
@@ -43,6 +45,7 @@ class Wording:
                 "when": self._text(conditions),
                 "action": self._action(chances[node]),
                 "share": float(weight[leaf == node].sum() / weight.sum()),
+                **describe(leaf == node),
             }
             for node, conditions in self._leaves(0, Conditions())
         ]
@@ -140,7 +143,9 @@ class Wording:
         return "at random: " + ", ".join(f"{spell(options[k])} {chances[k]:.1%}" for k in drawn)
 
 
-def rules_of(subpolicy: Subpolicy, rows: CodedRows) -> list[dict[str, Any]] | None:
+def rules_of(
+    subpolicy: Subpolicy, rows: CodedRows, describe: Describe = lambda _: {}
+) -> list[dict[str, Any]] | None:
     """The rules by which it acts, exploration aside. None unless it is one tree, or a constant."""
     parts = [(each.share, _priced_model(each)) for each in subpolicy.components]
     models = [model for _, model in parts if model is not None and not model.linear.any()]
@@ -154,7 +159,7 @@ def rules_of(subpolicy: Subpolicy, rows: CodedRows) -> list[dict[str, Any]] | No
     for (share, _), model in zip(parts, models, strict=True):
         leaves = sum(forest.value @ forest.loadings for forest in model.forests)
         chances[np.arange(len(chances)), np.argmax(model.intercept + leaves, axis=-1)] += share
-    return Wording(tree, rows, _options(subpolicy)).rules(chances)
+    return Wording(tree, rows, _options(subpolicy)).rules(chances, describe)
 
 
 def _priced_model(component: Component) -> AdditiveModel | None:
@@ -187,5 +192,6 @@ def as_lines(rules: list[dict[str, Any]]) -> list[str]:
     return [
         f"{'Always' if rule['when'] == ALWAYS else 'If ' + rule['when']}: "
         f"{spell(rule['action'])} ({rule['share']:.0%} of decisions)"
+        + (f". Here the policy picks {rule['picks']}." if rule.get("picks") else "")
         for rule in rules
     ]
