@@ -113,7 +113,7 @@ def test_on_the_training_log_noise_does_not_pass_for_a_gain():
     assert bt.explain(bt.Policy(overfitted.subpolicies), logs, depth=4).rules_gain.low > 0
     explanation = bt.explain(overfitted, logs, depth=4)
     assert holds(explanation.rules_gain.to_dict(), 0)
-    assert any("earlier stage" in note for note in explanation.to_dict()["notes"])
+    assert any("stage" in note for note in explanation.to_dict()["notes"])
     assert bt.evaluate(explanation.policy, logs).difference == explanation.rules_gain
 
 

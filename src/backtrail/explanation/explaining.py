@@ -55,11 +55,35 @@ def explain(
     memory: str | None = None,
     **reading: Any,
 ) -> Explanation:
-    """Rules that imitate a policy, its gain by segment, and the features that drive its choice.
+    """Say what a policy does and for whom it pays: as rules, by segment, and by feature.
 
-    `by` names the columns of the segments, which are otherwise searched for. `out` saves the rules
-    as a policy, and `report` writes a page. `limit` defaults to the limits that the policy was
-    trained for. The rest is as for `evaluate`, and further keywords are those of `read`.
+    Args:
+        policy: A policy, its path, `"uniform"`, `"always:LABEL"`, `"column:NAME"`, or a function
+            from the feature columns to actions.
+        logs: What `read` returned, or anything that it reads. That is read with the roles that the
+            policy remembers.
+        by: The columns whose segments get a gain of their own. By default they are searched for.
+        depth: The most conditions in a rule. By default 2.
+        out: A folder in which to save the rules as a policy.
+        report: A path that ends in `.html`, for a page to share.
+        limit: Limits to judge, such as `"cost<=0.02"`. By default, those that it was trained for.
+        horizon: Count only this many steps of each episode.
+        gamma: The discount per step. By default the policy's own, or 0.99.
+        effect_steps: Your word that no action has an effect after this many steps, beyond what
+            the features show.
+        action_table: A table that describes the actions, or a newer one than the policy's.
+        seed: Fixes the folds and samples.
+        memory: A cap on the data held in memory, such as `"1GB"`.
+        **reading: The keywords of `read`, for logs that have not been read yet.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        found = bt.explain("policy", "decisions.csv", by="plan", gamma=0)
+        for rule in found.rules:
+            print(rule["when"], "->", rule["action"])
+        ```
     """
     given = {"by": by, "horizon": horizon, "gamma": gamma, "effect_steps": effect_steps}
     options = _Options.parse(given | {"seed": seed, "memory": memory})

@@ -69,11 +69,15 @@ class Explanation:
 
     @property
     def rules(self) -> list[dict[str, Any]]:
-        """Each has `when`, `action` and `share`. Exactly one applies to any row."""
+        """Each has `when`, `action` and `share`. Exactly one applies to any row.
+
+        With an action table, `picks` says which kind of action the policy gives the rule's rows.
+        """
         return deepcopy(self._result["rules"])  # type: ignore[no-any-return]
 
     @property
     def rules_gain(self) -> Interval:
+        """What the rules alone gain over the logging policy, with a 95% interval."""
         return Interval(**self._result["rules_gain"])
 
     @property
@@ -83,7 +87,10 @@ class Explanation:
 
     @property
     def importance(self) -> dict[str, float]:
-        """For each feature, how much of the decisions change when it is shuffled."""
+        """For each feature, how much of the decisions change when it is shuffled.
+
+        A column of the action table is named after the table's key, as in `item.price`.
+        """
         return dict(self._result["importance"])
 
     @cached_property
@@ -99,7 +106,12 @@ class Explanation:
         return deepcopy(self._result)  # type: ignore[no-any-return]
 
     def report(self, path: AnyPath, **storage: Any) -> None:
-        """Write one self-contained HTML page. `storage` may be `storage_options` or `filesystem`."""
+        """Write one self-contained HTML page.
+
+        Args:
+            path: The file to write.
+            **storage: `storage_options` or `filesystem`, for a path in cloud storage.
+        """
         from backtrail.reports import evaluation_page
 
         details = self._analysis.details([each["limit"] for each in self.evaluation.limits])

@@ -80,12 +80,38 @@ def train(
     storage_options: StorageOptions = None,
     **options: Any,
 ) -> Policy:
-    """Learn a policy from logs. The options are the flags of `backtrail train`, with their defaults.
+    """Learn a policy from logs.
 
-    `algorithm`, `encoder` and `sampler` take a name, or an object of your own; `algorithm` also a
-    function `fit(logs, options) -> Policy`. With `out`, the policy is saved there, checkpoints are
-    kept meanwhile, and `resume` continues from them. `start` is an earlier policy to continue,
-    whose options stand where none are given.
+    By default (`algorithm="auto"`) it fits several kinds of model, combines them by how well they
+    predict held-out data, and judges the result. The verdict is in `policy.training["evaluation"]`.
+    If the logs were read with an `action_table`, the policy can also choose actions that are new.
+
+    The keywords that are not described here are the flags of `backtrail train`, with their
+    defaults. Three of them also take an object of your own: `encoder`, `sampler`, and `algorithm`,
+    which may be a function `fit(logs, options) -> Policy`.
+
+    Args:
+        logs: What `read` returned, or anything that it reads without further options. With
+            `start`, that is read with the roles that the earlier policy remembers.
+        out: A folder to save the policy in. Checkpoints are kept beside it until training ends.
+        start: An earlier policy, or its path, to continue from. Its options stand where none are
+            given.
+        resume: Go on from the checkpoints of an interrupted run with the same `out`.
+        transforms: Functions from episodes to episodes, which are applied before learning.
+        callbacks: Functions that are given a network's `Progress`. One that returns true ends
+            the training.
+        progress: Print warnings about the logs, and what is being done, to standard error.
+        storage_options: Settings for paths in cloud storage.
+        **options: Earlier names of options. Any other raises an error that suggests the right name.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        logs = bt.read("decisions.csv", episode="user", time="sent_at", action="offer", reward="spend")
+        policy = bt.train(logs, algorithm="linear", gamma=0, out="new-policy")
+        print(policy.act({"visit": 2, "plan": "basic", "engagement": 3, "recent_discounts": 0}))
+        ```
     """
     named = {name: value for name, value in locals().items() if name in TrainOptions.model_fields}
     options = {name: value for name, value in (named | options).items() if value is not None}

@@ -23,11 +23,14 @@ _TOLD_IF_IGNORED = {
 
 
 def register_learner(name: str, fit: Learner) -> None:
-    """Make `fit(logs, options) -> Policy` known as an algorithm, wherever one is named.
+    """Make a function of your own known as an algorithm, wherever one is named.
 
-    It is also given those of `start`, `workspace`, `resume`, `progress`, `callbacks` and
-    `transforms` that it has a parameter for. Without one for `transforms`, it gets transformed
-    logs. How the logs were read, and which episodes they hold, is added to its policy.
+    Args:
+        name: What `algorithm=` and `--algorithm` call it.
+        fit: `fit(logs, options) -> Policy`. It is also given those of `start`, `workspace`,
+            `resume`, `progress`, `callbacks` and `transforms` that it has a parameter for. Without
+            one for `transforms`, it gets transformed logs. How the logs were read, and which
+            episodes they hold, is added to its policy.
     """
     if name == "auto" or not callable(fit):
         raise OptionError("A learner needs a name other than 'auto', and a function fit.")

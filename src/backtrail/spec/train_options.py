@@ -23,7 +23,8 @@ class TrainOptions(Frozen):
     )
     limit: Annotated[tuple[str, ...], BeforeValidator(_as_tuple)] = Field(
         (),
-        description="NAME<=X or NAME>=X, on an outcome, cost or share:LABEL. Repeatable.",
+        description="A limit to keep, as NAME<=X or NAME>=X. NAME is an outcome, cost or share:LABEL. "
+        "X is a number, logged, or such as logged+0.01. Repeatable.",
         json_schema_extra={"repeatable": True},
     )
     holdout: float | None = Field(
@@ -31,7 +32,8 @@ class TrainOptions(Frozen):
     )
     effect_steps: NonNegativeInt | None = Field(
         None,
-        description="For the verdict: your word that no action has an unseen effect after K steps.",
+        description="Your word that no action has an effect after this many steps, beyond what the "
+        "features show. It narrows the verdict's interval for long episodes.",
     )
     env: str | None = Field(
         None, description="Choose candidates and checkpoints by rollouts in this Gymnasium id."
@@ -39,7 +41,7 @@ class TrainOptions(Frozen):
     updates: NonNegativeInt | None = Field(
         None, description="A network's gradient updates. Default: by the size of the log."
     )
-    batch_size: PositiveInt = Field(256, description="Rows per update.")
+    batch_size: PositiveInt = Field(256, description="Rows in each of a network's updates.")
     hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(split_commas)] | None = Field(
         None, description="Layer widths, such as 256,256. Default: by the log.", min_length=1
     )
@@ -52,20 +54,43 @@ class TrainOptions(Frozen):
     sequence_length: PositiveInt = Field(
         256, description="With memory: episodes longer than this are cut, with burn-in."
     )
-    gamma: float = Field(0.99, ge=0, le=1, description="Discount per step.")
-    n_step: PositiveInt = Field(1, description="Rewards summed before bootstrapping.")
-    sampler: str = Field("uniform", description="uniform or prioritised.")
+    gamma: float = Field(
+        0.99,
+        ge=0,
+        le=1,
+        description="Discount per step: how much the next step's reward counts beside this one's. "
+        "0 counts only each decision's own reward.",
+    )
+    n_step: PositiveInt = Field(
+        1,
+        description="For networks: how many logged rewards are summed before an estimate of the "
+        "rest takes over.",
+    )
+    sampler: str = Field(
+        "uniform",
+        description="How a network draws its rows: uniform, or prioritised for those it fits worst.",
+    )
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes every source of chance.")
     set: Pairs = Field({}, description="KEY=VALUE for the algorithm, model or sampler.")
     sample: bool = Field(False, description="Draw each action, in place of taking the best.")
-    explore: float = Field(0.0, ge=0, le=1, description="Share of uniform choice when acting.")
+    explore: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="Share of decisions that the policy makes at random, so that its own logs can be "
+        "learned from and judged.",
+    )
     policy_of: Pairs = Field({}, description="AGENT=NAME: the policy that an agent uses.")
-    budget: Duration | None = Field(None, description="Time that auto may take, such as 5m.")
+    budget: Duration | None = Field(
+        None, description="Time that auto may take, such as 5m. For money, see --limit."
+    )
     log_every: PositiveInt = Field(1000, description="Updates between progress reports.")
     checkpoint_every: Duration = Field("60s", description="Time between checkpoints.")
     memory: Size | None = Field(None, description="Cap on the data held in memory, such as 1GB.")
     hold: Literal["auto", "nothing", "raw", "transformed"] = Field(
-        "auto", description="What stays in memory while training; the rest is streamed."
+        "auto",
+        description="What stays in memory while a network trains: nothing, the raw episodes, or the "
+        "transformed ones. The rest is read again as needed. auto goes by --memory.",
     )
     devices: PositiveInt = Field(1, description="Devices of this machine that share each batch.")
     ray: str | None = Field(None, description="Run on the Ray cluster at ADDRESS, or 'local'.")
