@@ -117,15 +117,31 @@ def _span(about: Mapping[str, Any]) -> str:
 
 
 def _show_totals(summary: Mapping[str, Any]) -> None:
-    ends, actions = summary["ends"], summary["actions"]
+    if _is_one_step(summary):
+        mean = _number(summary["mean_return"])
+        show(f"{summary['rows']:,} decisions ({summary['format']}), with a mean reward of {mean}")
+    else:
+        _show_episodes(summary)
+    _show_actions(summary["actions"])
+
+
+def _is_one_step(summary: Mapping[str, Any]) -> bool:
+    return bool(summary["rows"] == summary["ends"]["terminated"])
+
+
+def _show_episodes(summary: Mapping[str, Any]) -> None:
+    ends = summary["ends"]
     show(
         f"{summary['rows']:,} decisions in {summary['episodes']:,} episodes ({summary['format']}), "
         f"with a mean return of {_number(summary['mean_return'])}"
     )
-    line = "Ends:     " + ", ".join(f"{count:,} {name}" for name, count in ends.items())
+    line = "Ends:         " + ", ".join(f"{count:,} {name}" for name, count in ends.items())
     if summary["unflagged_ends"]:
         line += f" (a last row without a flag is {summary['unflagged_ends']}; see --ends)"
     show(line)
+
+
+def _show_actions(actions: Mapping[str, Any]) -> None:
     if actions["kind"] == "discrete":
         about = f"{len(actions['labels']):,} labels"
     elif actions["kind"] == "continuous":
@@ -133,22 +149,23 @@ def _show_totals(summary: Mapping[str, Any]) -> None:
         about = f"{size}{_number(min(actions['low']))} to {_number(max(actions['high']))}"
     else:
         about = f"{len(actions['spaces'])} parts, which can only be cloned"
-    show(f"Actions:  {actions['kind']}, {about} (see --action-kind)")
+    show(f"Actions:      {actions['kind']}, {about} (see --action-kind)")
 
 
 def _show_summary(summary: Mapping[str, Any]) -> None:
     _show_totals(summary)
-    for title, key in (("Lengths:", "lengths"), ("Returns:", "returns")):
-        show(f"{title:10}{_span(summary[key])}, median {_number(summary[key]['median'])}")
+    spreads = {"Lengths:": "lengths", "Returns:": "returns"}
+    for title, key in ({"Rewards:": "returns"} if _is_one_step(summary) else spreads).items():
+        show(f"{title:14}{_span(summary[key])}, median {_number(summary[key]['median'])}")
     show(
         f"Propensities: {_span(summary['propensities']) if summary['propensities'] else 'none logged'}"
     )
     for name, about in summary["outcomes"].items():
-        show(f"Outcome:  {name}, {_span(about)}")
+        show(f"Outcome:      {name}, {_span(about)}")
     if table := summary["action_table"]:
         _show_action_totals(table)
     if period := summary["period"]:
-        show(f"Time:     {period['first']} to {period['last']}")
+        show(f"Time:         {period['first']} to {period['last']}")
     roles = {k: v if isinstance(v, str) else ", ".join(v) for k, v in summary["roles"].items()}
     _show_rows(
         ("Role", "Column"),
@@ -193,7 +210,7 @@ def _show_action_totals(table: Mapping[str, Any]) -> None:
         parts.append(f"{len(table['not_listed']):,} more that it no longer lists")
     if table["earlier_descriptions"]:
         parts.append(f"{table['earlier_descriptions']:,} earlier descriptions (written id@1)")
-    show(f"Table:    {', '.join(parts)}")
+    show(f"Action table: {', '.join(parts)}")
 
 
 def _feature_row(feature: Mapping[str, Any]) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ from backtrail.spec import DiscreteActions, Feature, LogError, LogSpec, ReadOpti
 from backtrail.tables.arrays import (
     feature_values,
     is_untyped,
+    side_by_side,
     spelled,
     table_of,
     text_array,
@@ -116,11 +117,12 @@ def read_rows(
     brought = plan.catalogue.table if known_actions and profile.action_tables else None
     if brought:
         spec = spec.model_copy(update={"actions": DiscreteActions(labels=brought.labels)})
-    table = pa.concat_tables(
-        _typed(Cells(batch, profile, plan.settings), plan) for batch in batches
-    )
+    with side_by_side(profile.rows) as pool:
+        table = pa.concat_tables(
+            pool.map(lambda x: _typed(Cells(x, profile, plan.settings), plan), batches)
+        )
+        columns = dict(pool.map(lambda x: _feature(x.feature, table), plan.features))
     names = table.column_names
-    features = tuple(_with_categories(wanted.feature, table) for wanted in plan.features)
     action = allowed = None
     if any(name.startswith(typed.ACTION) for name in names):
         action = action_values(table, spec.actions)
@@ -131,8 +133,8 @@ def read_rows(
         spelled=_joined(originals),
         profile=profile,
         options=plan.options,
-        columns={f.name: feature_values(table[typed.FEATURE + f.name], f) for f in features},
-        features=features,
+        columns={feature.name: values for feature, values in columns.items()},
+        features=tuple(columns),
         allowed=allowed,
         action_table=brought,
         agent=text_array(table["agent"]) if "agent" in names else None,
@@ -229,11 +231,14 @@ def _typed(cells: Cells, plan: Plan) -> pa.Table:
     return pa.table(columns)
 
 
-def _with_categories(feature: Feature, table: pa.Table) -> Feature:
+def _feature(feature: Feature, table: pa.Table) -> tuple[Feature, Column]:
+    """With the categories that these rows have."""
+    column = table[typed.FEATURE + feature.name]
     if feature.kind != "category":
-        return feature
-    met = pc.unique(table[typed.FEATURE + feature.name]).drop_null()
-    return feature.model_copy(update={"categories": tuple(met.to_pylist())})
+        return feature, feature_values(column, feature)
+    encoded = whole(column.dictionary_encode())
+    met = tuple(encoded.dictionary.to_pylist())
+    return feature.model_copy(update={"categories": met}), to_numpy(encoded.indices, -1)
 
 
 def _allowed(table: pa.Table, plan: Plan, actions: DiscreteActions) -> Allowed:

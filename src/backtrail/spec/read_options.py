@@ -33,20 +33,35 @@ class ReadOptions(Frozen):
         None,
         description="With two actions: the label whose probability the propensity column holds.",
     )
-    log_propensity: str | None = Field(None, description="Natural log of that probability.")
+    log_propensity: str | None = Field(
+        None, description="Column with the natural logarithm of that probability."
+    )
     features: Names = Field((), description="Feature columns. Default: all without a role.")
     ignore: Names = Field((), description="Columns that are not features.")
-    allowed: str | None = Field(None, description="Allowed actions, as a list or a mask.")
+    allowed: str | None = Field(
+        None,
+        description="Column with the actions that were on offer: a list of labels, or a flag for "
+        "each label.",
+    )
     agent: str | None = Field(None, description="Column that names the acting agent.")
     next_features: Names = Field((), description="Next-observation column(s), one per feature.")
     next_allowed: str | None = Field(None, description="Allowed actions at the next observation.")
-    extras: Names = Field((), description="Columns to carry along that are not features.")
+    extras: Names = Field(
+        (), description="Columns to keep beside the episodes for your own use. No policy sees them."
+    )
     categories: Names = Field((), description="Numeric features that are really categories.")
     numbers: Names = Field((), description="Text features that are really numbers.")
     step_type: str | None = Field(
-        None, description="0 first, 1 middle, 2 last: rewards arrive with the next observation."
+        None,
+        description="For logs of timesteps, as TF-Agents writes them: the column that holds 0 "
+        "(first), 1 (middle) or 2 (last). Each row's reward then belongs to the row "
+        "before.",
     )
-    discount: str | None = Field(None, description="Logged factor on gamma for each step.")
+    discount: str | None = Field(
+        None,
+        description="Column with a number in 0..1 that multiplies gamma for the step after each "
+        "row.",
+    )
     cost: str | None = Field(None, description="Column with a cost that counts against the action.")
     action_cost: ByLabel = Field({}, description="Like --cost, by label: a=0,b=0.05.")
     outcomes: Names = Field((), description="Further results to estimate. Never features.")
@@ -70,9 +85,16 @@ class ReadOptions(Frozen):
     query: str | None = Field(
         None, description="SQL that selects the rows from a database URL.", exclude=True, repr=False
     )
-    format: str | None = Field(None, description="The log's format. Default: detected.")
+    format: str | None = Field(
+        None,
+        description="The format, such as csv, parquet, jsonl or vw. Default: detected from each "
+        "file's content.",
+    )
     ends: Literal["auto", "terminated", "truncated", "open"] = Field(
-        "auto", description="What an episode's last row is when it has no flag."
+        "auto",
+        description="What an episode's last row means when it has no end flag: terminated (nothing "
+        "follows), truncated (it was cut off) or open (it goes on). auto takes open if "
+        "the log has end flags, next observations or --idle, and else terminated.",
     )
     idle: Duration | None = Field(None, description="Silence that ends an episode, such as 14d.")
     time_limit: PositiveInt | None = Field(
@@ -82,7 +104,9 @@ class ReadOptions(Frozen):
         False, description="Do not read final observations, nor bootstrap from them."
     )
     action_kind: Literal["discrete", "continuous"] | None = Field(
-        None, description="Override the kind of action."
+        None,
+        description="discrete (a choice among labels) or continuous (an amount). Default: "
+        "continuous for fractions, and for over 100 different whole numbers.",
     )
     actions: Annotated[tuple[Scalar, ...], BeforeValidator(split_commas)] = Field(
         (), description="All action labels, logged or not: a,b,c."
@@ -92,7 +116,11 @@ class ReadOptions(Frozen):
         (), description="Map actions logged in -1..1 onto LOW,HIGH."
     )
     gamma_per: Duration | None = Field(None, description="Apply gamma once per this much time.")
-    read_option: Pairs = Field({}, description="KEY=VALUE for the table reader.")
+    read_option: Pairs = Field(
+        {},
+        description="How a file is written, where that is not detected rightly: for example "
+        "delimiter=tab, encoding=cp1251, decimal=comma or sheet=2.",
+    )
     storage_option: Pairs = Field(
         {}, description="KEY=VALUE for the file system. Never saved.", exclude=True, repr=False
     )

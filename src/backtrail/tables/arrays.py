@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -214,3 +215,8 @@ def feature_array(feature: Feature, values: Column) -> pa.Array:
         lists = to_lists(values)
         return lists.cast(pa.list_(lists.type.value_type))
     return pa.array(values, from_pandas=np.isnan(values.sum()))
+
+
+def side_by_side(rows: int) -> ThreadPoolExecutor:
+    """Threads for work on whole columns, during which NumPy and Arrow let go of the interpreter."""
+    return ThreadPoolExecutor(pa.cpu_count() if rows > 2**16 else 1)

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from math import inf
 
-from charset_normalizer import from_bytes
-
 from backtrail.spec import LogError
 from backtrail.spec.limits import MAX_ROW_BYTES
 from backtrail.storage import LogFile
@@ -63,6 +61,8 @@ def _whole_characters(data: bytes, at_least: int) -> bytes:
 
 @lru_cache(maxsize=1)
 def _encoding_of(sample: bytes) -> str | None:
+    from charset_normalizer import from_bytes
+
     # The library ranks by how much like prose the text is. A table is none, but it has lines.
     found = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
     texts = {match.encoding: str(match).rstrip("\0") for match in found}

@@ -1,5 +1,6 @@
 """Parquet tables, Spark's among them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,6 @@ import pyarrow as pa
 from backtrail.spec import LogError, ReadOptions, suggest
 from backtrail.spec.limits import MAX_CELL_BYTES
 from backtrail.storage import LogFile
-from backtrail.tables.details import DETAILS as DETAILS
 from backtrail.tables.details import content_of
 from backtrail.tables.format import Content, Format
 from backtrail.tables.options import TableOptions
@@ -64,7 +64,8 @@ def _batches(
         per_row = max(values, group.total_byte_size // 8, 1) / max(group.num_rows, 1)
         if per_row > MAX_CELL_BYTES:
             raise LogError(f"{name}: a row holds more than the limit of {MAX_CELL_BYTES:,} values.")
-        size = settings.batch_size or max(1, int(_VALUES_PER_BATCH / per_row))
+        # Arrow rounds a batch's buffers up to a power of two, so any other size wastes memory.
+        size = settings.batch_size or 2 ** max(0, int(math.log2(_VALUES_PER_BATCH / per_row)))
         rows = 0
         for batch in parquet.iter_batches(size, columns=list(settings.columns) or None):
             rows += batch.num_rows

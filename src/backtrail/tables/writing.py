@@ -6,7 +6,7 @@ import lzma
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -81,6 +81,8 @@ def write_table(
     is_stream = isinstance(table, Iterator | list | tuple | pa.RecordBatchReader)
     tables: Iterable[pa.Table] = map(pa.table, frame_batches(table))
     tables = tables if is_stream else [_whole_seconds(pa.concat_tables(tables), format)]
+    first = list(islice(tables := iter(tables), 1))
+    tables = chain(first, tables)
     with out.errors("write"), out.uploading() as draft, _compressing(draft, out.name) as sink:
         if format in ("parquet", "arrow"):
             _write_typed(iter(tables), sink, format)
@@ -95,7 +97,7 @@ def write_table(
                 write_workbook(cells, sink, str(out))
             else:
                 # Numbers that a CSV file gave as text must not gain quotes on their way back.
-                bare = isinstance(table, pa.Table) and any(map(is_untyped, table.schema))
+                bare = any(is_untyped(column) for one in first for column in one.schema)
                 _write_delimited(cells, sink, "\t" if format == "tsv" else ",", bare)
             return sum(counts)
     return 0

@@ -217,6 +217,16 @@ def test_served_decisions_keep_the_descriptions_that_they_chose_among(tmp_path):
         }
 
 
+def test_a_policys_table_describes_the_actions_that_a_newer_one_has_dropped():
+    old = read()
+    logs = read_for(
+        LOG, old.options, old.spec, known_actions=old.action_table, action_table=TOMORROW
+    )
+    assert logs.action_table.listed.tolist() == [False, True, True, True]
+    assert described(logs.action_table)["price"] == [1.5, 2.5, 3.0, 4.0]
+    assert not logs.warnings
+
+
 def test_the_table_of_a_store_can_be_replaced():
     logs = bt.read(read(), action_table=TOMORROW | {"size": [1, 2, 3]})
     assert taken(logs) == [8, 7, 8]

@@ -20,6 +20,21 @@ def days(*numbers):
     return [datetime(2026, 3, 1) + timedelta(days=number) for number in numbers]
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        [-(2**62), -300, -1, 0, 255, 256, 2**40, 2**62],
+        [-1e30, -2.5, -1e-9, 0.0, 1e-9, 0.5, 3.0, 1e30],
+    ],
+)
+def test_rows_are_put_in_order_whatever_the_signs_and_sizes_of_keys_and_times(times):
+    pairs = [(key, time) for key in (-70_000, -1, 3, 2**50) for time in times]
+    order = np.random.default_rng(0).permutation(len(pairs))
+    keys, times = zip(*(pairs[place] for place in order), strict=True)
+    logs = bt.read(table(episode=list(keys), time=list(times), x=order))
+    assert logs.load().features["x"].tolist() == list(range(len(pairs)))
+
+
 def test_shuffled_rows(tmp_path):
     path = write(
         tmp_path,

@@ -43,7 +43,8 @@ from backtrail.tables.arrays import spelled
 from backtrail.tables.format import OFFER, Content, Format
 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
-_BATCH_ROWS, _BATCH_BYTES = 1 << 15, 1 << 24
+# Few rows at a time, since Python's garbage collector walks through all that are held.
+_BATCH_ROWS, _BATCH_BYTES = 1 << 11, 1 << 24
 _NEVER = 2**62
 
 _ROWS = """
@@ -255,10 +256,12 @@ def _tables(
 
 
 def _was_given(database: sqlite3.Connection, field: str, since: int, until: int) -> bool:
+    """Looking for the field's name first spares SQLite from parsing most rows."""
     query = (
-        "SELECT 1 FROM decisions WHERE time >= ? AND time < ? AND json_type(content, ?) NOT NULL"
+        "SELECT 1 FROM decisions WHERE time >= ? AND time < ? "
+        "AND content GLOB ? AND json_type(content, ?) NOT NULL LIMIT 1"
     )
-    return database.execute(query + " LIMIT 1", (since, until, f"$.{field}")).fetchone() is not None
+    return bool(database.execute(query, (since, until, f'*"{field}"*', f"$.{field}")).fetchone())
 
 
 def _runs(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:

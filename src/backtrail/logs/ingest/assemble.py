@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -28,11 +27,27 @@ from backtrail.logs.ingest.propensities import propensities
 from backtrail.logs.ingest.reward_table import credit
 from backtrail.logs.ingest.roles import COST
 from backtrail.logs.ingest.survey import time_numbers
-from backtrail.logs.ingest.typed import EXTRA, FEATURE, NEXT, OUTCOME, UNUSED, content_hashes
+from backtrail.logs.ingest.typed import (
+    ACTION,
+    EXTRA,
+    FEATURE,
+    NEXT,
+    OUTCOME,
+    UNUSED,
+    content_hashes,
+)
 from backtrail.spec import DiscreteActions, Feature, ReadOptions, spell
-from backtrail.tables.arrays import feature_values, hash_values, text_array, to_numpy, whole
+from backtrail.tables.arrays import (
+    feature_values,
+    hash_values,
+    side_by_side,
+    text_array,
+    to_numpy,
+    whole,
+)
 
 _RESULTS = ("reward", "observed")
+_NAMING = ("key", "agent", "time", "reward")
 
 
 def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
@@ -54,8 +69,7 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
         values = feature_values(table[FEATURE + feature.name], feature)
         return feature.name, values.take(cut.rows, axis=0)
 
-    # NumPy lets go of the interpreter while it gathers, so columns move side by side.
-    with ThreadPoolExecutor(pa.cpu_count() if table.num_rows > 2**16 else 1) as pool:
+    with side_by_side(table.num_rows) as pool:
         gathered = pool.map(gather, facts.spec.features)
         episodes = _without_features(table, cut, credited, facts, tally)
         features = dict(gathered)
@@ -64,7 +78,11 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
 
 
 def _without_features(
-    table: pa.Table, cut: Cut, credited: Mapping[str, Column], facts: Facts, tally: Counter[str]
+    table: pa.Table,
+    cut: Cut,
+    credited: Mapping[str, Column],
+    facts: Facts,
+    tally: Counter[str],
 ) -> Episodes:
     rows, names, spec = cut.rows, table.column_names, facts.spec
 
@@ -161,12 +179,14 @@ def _names(table: pa.Table, firsts: Column, facts: Facts) -> dict[str, Any]:
     """Each episode's key, agent and hashes, from its first row."""
     names: dict[str, Any] = {}
     if facts.plan.keyed:
-        head = table.select(
-            [x for x in table.column_names if not x.startswith((NEXT, EXTRA, UNUSED))]
-        ).take(firsts)
-        key_hash = hash_values(head["key"])
-        identity = mix(content_hashes(head, facts.plan), key_hash)
-        names["key"] = to_numpy(head["key"])
+        # Filtered in the table's order, since `take` would first copy each column whole.
+        is_first = np.zeros(table.num_rows, bool)
+        is_first[firsts] = True
+        wanted = [x for x in table.column_names if x.startswith((FEATURE, ACTION)) or x in _NAMING]
+        heads, ranks = table.select(wanted).filter(is_first), (np.cumsum(is_first) - 1)[firsts]
+        key_hash = hash_values(heads["key"])[ranks]
+        identity = mix(content_hashes(heads, facts.plan)[ranks], key_hash)
+        names["key"] = to_numpy(heads["key"])[ranks]
     else:
         key_hash = to_numpy(table["place"])[firsts]
         identity = mix(key_hash, 1)

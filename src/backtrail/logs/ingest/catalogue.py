@@ -102,7 +102,9 @@ def plan_catalogue(
     known, brought = request.known_actions, profile.action_tables
     newest = given.table(key, known, warnings) if given else None
     if not brought:
-        return _catalogue(newest or known, {}, profile)
+        return _catalogue(
+            _replaced(known, newest) if known and newest else newest or known, {}, profile
+        )
     tables = list(dict.fromkeys(brought.values()))
     described = [_without(table, request.options.ignore) for table in tables]
     if profile.is_sparse:
@@ -111,9 +113,7 @@ def plan_catalogue(
     is_one = all(len(found) == len(table) for found in rows) and table.ids == table.labels
     if newest and is_one and set(profile.formats) == {"store"}:
         # A store of one period is only a quicker copy of its logs, so its table can be replaced.
-        gone = [table.labels[at] for at in np.flatnonzero(newest.places(table.labels) < 0)]
-        table = merge_tables([table.describing(gone), newest])[0] if gone else newest
-        return _catalogue(table, {}, profile)
+        return _catalogue(_replaced(table, newest), {}, profile)
     if newest:
         table, (moved, _) = merge_tables([table, newest])
         rows = [moved[found] for found in rows]
@@ -150,6 +150,12 @@ def _catalogue(
         return catalogue
     lists = with_lengths(pa.concat_arrays(offers), np.array([len(offer) for offer in offers]))
     return replace(catalogue, offers=lists, first_offers=first_offers)
+
+
+def _replaced(older: ActionTable, newest: ActionTable) -> ActionTable:
+    """The newest table, and the older one's rows for the actions that it has dropped."""
+    gone = [older.labels[at] for at in np.flatnonzero(newest.places(older.labels) < 0)]
+    return merge_tables([older.describing(gone), newest])[0] if gone else newest
 
 
 def _without(table: ActionTable, ignored: Sequence[str]) -> ActionTable:

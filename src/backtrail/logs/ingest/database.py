@@ -1,4 +1,4 @@
-"""DuckDB, for sorting and joining. Queries are fixed text: users' names never enter them."""
+"""DuckDB, for joining. Queries are fixed text: users' names never enter them."""
 
 import os
 from functools import lru_cache

@@ -179,9 +179,9 @@ def _on_offer(plan: Plan, survey: Survey, actions: int, warnings: list[str]) -> 
         return None
     count = int(np.abs(expected - taken).argmin()) + 1
     warnings.append(
-        f"{actions - taken:,} of the {actions:,} actions were never taken, which is too many for "
-        f"chance, so --propensity uniform is taken to mean 1 in {count:,}. If that is wrong, name a "
-        "column of propensities, or of the actions on offer with --allowed."
+        f"The log has {taken:,} of the {actions:,} actions, so the others were hardly on offer, and "
+        f"--propensity uniform is taken to mean 1 in {count:,}. If that is wrong, name a column of "
+        "propensities, or of the actions on offer with --allowed."
     )
     return count
 

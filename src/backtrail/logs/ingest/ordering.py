@@ -1,6 +1,7 @@
 """Putting rows in episode order, and leaving out those that were logged twice."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backtrail.episodes import Column
-from backtrail.logs.ingest.database import connect
 from backtrail.logs.ingest.episode_rows import STEP
 from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
@@ -83,20 +83,25 @@ def _changes(values: Column) -> Column:
 
 
 def _sorted_positions(keys: list[Column], rows: int) -> Column:
-    positions = np.arange(rows, dtype=np.int32 if rows < 2**31 else np.int64)
+    """Only the keys are sorted: moving each other column once afterwards is far cheaper."""
     tied = np.ones(max(rows - 1, 0), bool)
     for key in keys:
         if (tied & (key[1:] < key[:-1])).any():
             break
         tied &= key[1:] == key[:-1]
     else:
-        return positions.astype(np.intp)
-    # Only the keys are sorted: moving each other column once afterwards is far cheaper.
-    names = [f"key{place}" for place in range(len(keys))] + ["position"]
-    with connect() as database:
-        database.register("keys", pa.table([*keys, positions], names).to_reader(2**17))
-        found = database.sql(f"SELECT position FROM keys ORDER BY {', '.join(names)}")
-        return to_numpy(found.to_arrow_table().column(0)).astype(np.intp)
+        return np.arange(rows)
+    return np.lexsort([digits for key in reversed(keys) for digits in _bytes_of(key)])
+
+
+def _bytes_of(values: Column) -> Iterator[Column]:
+    """Least significant first. NumPy sorts bytes by counting, which beats comparing whole keys."""
+    if values.dtype.kind == "f":
+        bits = (values.astype(np.float64) + 0.0).view(np.int64)
+        values = np.where(bits < 0, bits ^ np.int64(2**63 - 1), bits)
+    above_least = np.subtract(values, values.min(), dtype="<i8").view("<u8")
+    for place in range(-(-int(above_least.max()).bit_length() // 8)):
+        yield above_least.view(np.uint8)[place::8].copy()
 
 
 def _without_repeats(table: pa.Table, order: Order, times: Column, tally: Counter[str]) -> Order:
