@@ -250,7 +250,8 @@ def test_sets_among_many_labels_stay_sparse_through_a_store(tmp_path, memory):
         order = np.argsort(episodes.features["x"])
         assert isinstance(episodes.allowed, AllowedSets)
         assert len(episodes.allowed.places) == 40 * 3 + 400 + 1000
-        assert [allowed(same)[row] for row in order] == [sorted(x or range(1000)) for x in lists]
+        found = allowed(same)
+        assert [found[row] for row in order] == [sorted(x or range(1000)) for x in lists]
         assert episodes.propensity[order].tolist() == [1 / 3] * 40 + [1 / 400] * 40 + [1 / 1000]
         assert np.nonzero(episodes.after_allowed[:])[1].tolist() == [1, 2] * 27
     assert logs.to_arrow().sort_by("x")["allowed"][0].as_py() == [0, 100, 999]
