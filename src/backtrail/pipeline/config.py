@@ -185,7 +185,10 @@ def load_config(project: Path) -> Config:
 
 
 def action_table_of(project: Path) -> str | None:
-    return load_config(project).reading(project).action_table
+    """Only this key is read, so that a mistake in another does not stop a server."""
+    logs = _read_tables(project)[0].get("logs")
+    path = isinstance(logs, dict) and (logs.get("action_table") or logs.get("action-table"))
+    return locate(project, str(path)) if path else None
 
 
 def imports_of(project: Path) -> tuple[str, ...]:
