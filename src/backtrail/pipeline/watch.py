@@ -16,7 +16,7 @@ from backtrail.pipeline.steps import StepContext, result_of
 from backtrail.policy import Policy
 from backtrail.spec import LogError
 
-_THIN = ("exploration", "support", "overlap", "running_weights", "weights")
+_THIN = ("exploration", "support", "neighbours", "overlap", "running_weights", "weights")
 """The checks that fail for want of exploration."""
 
 
