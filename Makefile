@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # command, which without cached bytecode would be compiled each time.
 PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all lowest lint format bench constraints
+.PHONY: demo test test-all lowest lint docs format bench constraints
 
 demo: $(VENV)/.core
 	$(BIN)/backtrail demo
@@ -15,7 +15,7 @@ test: lint
 	$(PYTEST) -m "not slow"
 
 # Also the tests that start Ray, a browser or a server, and those that train networks at length.
-test-all: lint
+test-all: lint docs
 	$(PYTEST)
 
 lint: $(VENV)/.dev
@@ -23,6 +23,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual as a site in site/. A broken link or a missing page fails it.
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .

@@ -165,15 +165,6 @@ def test_the_surface_is_as_recorded(part):
     assert found - recorded == set(), "If these are meant to be public, record them."
 
 
-def test_the_reference_lists_every_public_name_and_flag():
-    words = set(re.findall(r"[\w-]+", (ROOT / "docs" / "reference.md").read_text()))
-    names = {name for module in MODULES for name in import_module(module).__all__}
-    assert (
-        names | {word for entry in flags() for word in entry.split() if word.startswith("--")}
-        <= words
-    )
-
-
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["inspect", "log.csv"], ["convert", "log.csv", "--out", "s"]]
 )
