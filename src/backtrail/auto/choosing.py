@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from backtrail.auto.request import TrainingRequest
-from backtrail.auto.stages import fit_with_stages
+from backtrail.auto.stages import fit_with_stages, on_cores
 from backtrail.learners.continuing import holds_network
 from backtrail.learners.record import candidate_row
 from backtrail.learners.registry import run_learner
@@ -71,7 +71,8 @@ def _stack(request: TrainingRequest) -> Policy:
     )
     request.say(f"Stacking {models} models on {sample.rows:,} rows.")
     if request.stages:
-        policy = fit_with_stages(fit, sample, options, start, request.workspace, request.executor)
+        executor = request.executor or (None if request.objects else on_cores(sample, options))
+        policy = fit_with_stages(fit, sample, options, start, request.workspace, executor)
     else:
         policy = fit(sample, None, False)
     return policy.replace(training={**policy.training, "chosen": STACK, "chosen_algorithm": STACK})

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from backtrail.auto.cores import cores, map_on_cores
 from backtrail.episodes import Column, Episodes
 from backtrail.episodes.hashing import mix, unit_interval
 from backtrail.evaluation.fitted_q import Executor
+from backtrail.learners.sample import row_limit
 from backtrail.logs import Logs
 from backtrail.policy import Policy, is_policy, load
 from backtrail.spec import TrainOptions
@@ -22,6 +24,7 @@ from backtrail.spec import TrainOptions
 FEWEST_USERS = 30
 _STAGES = (0.2, 0.4, 0.6, 0.8)
 _RANKED_USERS = 100_000
+_PARALLEL_ROWS = 15_000
 
 Fit = Callable[[Logs, Path | None, bool], Policy]
 """From some users' logs, a folder of its own for checkpoints, and whether it is a stage."""
@@ -95,10 +98,18 @@ def fit_with_stages(
         shares = [each for each in shares if set(users.between(0, each).agents) == set(logs.agents)]
     stages = [
         Stage(fit, users, share, workspace / f"{run}-{share}" if workspace else None)
-        for share in (1.0, *shares)
+        for share in (1.0, *reversed(shares))
     ]
-    whole, *earlier = executor(fit_stage, stages) if executor else map(fit_stage, stages)
-    return whole.replace(stages=tuple(stage.replace(learner=None) for stage in earlier))
+    whole, *smaller = executor(fit_stage, stages) if executor else map(fit_stage, stages)
+    return whole.replace(stages=tuple(stage.replace(learner=None) for stage in reversed(smaller)))
+
+
+def on_cores(logs: Logs, options: TrainOptions) -> Executor | None:
+    """A core for each stage, if they take long enough to pay for it and fit in memory together."""
+    if not logs.in_memory or logs.rows < _PARALLEL_ROWS:
+        return None
+    helpers = min(cores(), len(_STAGES), row_limit(logs, options.memory) // logs.rows) - 1
+    return partial(map_on_cores, helpers=helpers) if helpers > 0 else None
 
 
 def _name_of_run(logs: Logs, options: TrainOptions, start: Policy | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.auto import TrainingRequest, fit_auto
-from backtrail.auto.stages import Fit, UserOrder, fit_with_stages
+from backtrail.auto.stages import Fit, UserOrder, fit_with_stages, on_cores
 from backtrail.cluster.session import Cluster, OneMachine
 from backtrail.evaluation.seen import SEEN_BY_ALL, seen_by
 from backtrail.learners import find_learner
@@ -70,7 +70,11 @@ def learn(
         context = {"start": start, "resume": resume, "progress": progress, **objects}
         fit: Fit = partial(_fit_named, options=options, machines=machines, **context)
         if stages:
-            policy = fit_with_stages(fit, logs, options, start, workspace, None)
+            is_ours = (
+                options.algorithm in KINDS and not objects and isinstance(machines, OneMachine)
+            )
+            executor = on_cores(logs, options) if is_ours else None
+            policy = fit_with_stages(fit, logs, options, start, workspace, executor)
         else:
             policy = fit(logs, workspace, False)
     return policy.replace(training={"training_rows": logs.rows, **policy.training, "rows": rows})

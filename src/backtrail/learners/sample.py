@@ -14,7 +14,7 @@ _BYTES = 2_000_000_000
 
 def sample_users(logs: Logs, memory: str | None) -> Logs:
     """The logs in memory: whole if they fit, or else the users whose hashes come first."""
-    limit = _row_limit(logs, memory)
+    limit = row_limit(logs, memory)
     if logs.rows <= limit:
         return logs if logs.in_memory else Logs.from_episodes(logs.load(), logs.options)
     share = max(limit / logs.rows, min(_lot(block).min() for block in logs.blocks()))
@@ -26,7 +26,8 @@ def _lot(episodes: Episodes) -> Column:
     return unit_interval(mix(episodes.key_hash, 0x5A3B))
 
 
-def _row_limit(logs: Logs, memory: str | None) -> int:
+def row_limit(logs: Logs, memory: str | None) -> int:
+    """How many rows can be learned from in that much memory."""
     spec = logs.spec
     columns = sum(
         min(len(feature.categories), MOST_INDICATORS) if feature.categories else feature.size

@@ -111,7 +111,7 @@ def _settings(rows: int, given: dict[str, Any]) -> dict[str, Any]:
 def _grow(booster: Any, x: Column, y: Column, weights: Column, held_out: Column) -> AdditiveModel:
     x = np.asarray(x, np.float32)
     fitting, checking = ~held_out & (weights > 0), held_out & (weights > 0)
-    is_weighted = np.ptp(weights[weights > 0]) > 0
+    is_weighted = np.ptp(weights[weights > 0]) > 1e-6 * weights.max()
     if is_weighted:
         x = _quantised(x)  # scikit-learn's weighted quantiles take longer than growing the trees.
     arguments = {"sample_weight": weights[fitting] if is_weighted else None}
