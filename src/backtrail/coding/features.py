@@ -20,6 +20,7 @@ Counts = MutableMapping[str, int]
 UNKNOWN, MISSING, FIRST_CATEGORY = 0, 1, 2
 CLIP = 20.0
 """Scaled numbers stay within this, so that one wild value cannot wreck a network."""
+_FEW_NUMBERS = 24
 _PADDING = " \u00a0\u202f\ufeff\0"
 
 
@@ -144,8 +145,11 @@ class FeatureCoding(Frozen):
                 codes.append(MISSING if row[name] is None else vocabulary.get(row[name], UNKNOWN))
                 if codes[-1] == UNKNOWN and unseen is not None:
                     unseen[name] += 1
-        values = np.array(numbers, float).reshape(len(rows), len(self.centre))
-        coded = {NUMBERS: self.scale_numbers(values)}
+        if len(rows) == 1 and len(numbers) <= _FEW_NUMBERS:
+            coded = {NUMBERS: np.array([self._scale_few(numbers)], np.float32)}
+        else:
+            values = np.array(numbers, float).reshape(len(rows), len(self.centre))
+            coded = {NUMBERS: self.scale_numbers(values)}
         if self.vocabularies:
             coded[CATEGORIES] = np.array(codes, np.int32).reshape(len(rows), len(self.vocabularies))
         for feature in self._images:
@@ -179,6 +183,24 @@ class FeatureCoding(Frozen):
             values = np.concatenate([part[slab] for part in parts], axis=1, dtype=float)
             coded[slab] = self.scale_numbers(values)
         return coded
+
+    def _scale_few(self, entries: Sequence[Any]) -> list[float]:
+        """`scale_numbers` for one short row, where each call to NumPy costs more than the sums."""
+        scaled = []
+        for x, (centre, inverse, low, high) in zip(entries, self._scalers, strict=True):
+            is_missing = x is None or x != x
+            scaled.append(
+                0.0
+                if is_missing
+                else ((low if x < low else high if x > high else x) - centre) * inverse
+            )
+        for place in self.flagged:
+            scaled.append(entries[place] is None or entries[place] != entries[place])
+        return scaled
+
+    @cached_property
+    def _scalers(self) -> list[list[float]]:
+        return list(np.concatenate(self._scaler[:4]).T.tolist())
 
     def scale_numbers(self, values: Column) -> Column:
         """`numbers` from raw float64 entries of shape (rows, entries), which it overwrites."""

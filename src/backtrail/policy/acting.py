@@ -143,7 +143,7 @@ class Acting:
         if self.agent is None and not (asked.wanted or self.has_memory or len(rows) > _FEW_ROWS):
             subpolicy, parser = self.policy.subpolicies[self.first], self.policy.parsers[self.first]
             coded, allowed = parser.encode(rows, notes.unseen), self._mask(parser, rows, notes)
-            inputs = {name: coded[view.column] for name, view in subpolicy.views.items()}
+            inputs = subpolicy.inputs_of(coded)
             decisions = subpolicy.decide(inputs, {}, allowed and allowed(slice(None)), asked.rng)[0]
         else:
             decisions = asked.gather(len(rows), self._parts(rows, asked, notes))

@@ -12,6 +12,7 @@ import numpy as np
 from backtrail.episodes import Column
 from backtrail.spec import Actions, CompositeActions, ContinuousActions
 
+FEW_LABELS = 64
 _NONE = np.zeros((0, 0, 0))
 _PER_ROW = ("chances", "means", "deviations", "part_probabilities")
 
@@ -178,13 +179,16 @@ def one_hot(choice: Column, labels: int) -> Column:
     return chances
 
 
+def choose_one(chances: list[float], rng: np.random.Generator) -> int:
+    """The same draw as `_choose` makes, and quicker for `FEW_LABELS`."""
+    sums = list(accumulate(chances))
+    return bisect_right(sums, rng.random() * sums[-1], hi=len(sums) - 1)
+
+
 def _choose(probabilities: Column, rng: np.random.Generator) -> Column:
     """One position per row. One with probability zero is never chosen, whatever the rounding."""
-    if (
-        probabilities.size == probabilities.shape[1] <= 64
-    ):  # The same draw as below, in a quarter of the time.
-        sums = list(accumulate(probabilities.tolist()[0]))
-        return np.array([bisect_right(sums, rng.random() * sums[-1], hi=len(sums) - 1)], np.int32)
+    if probabilities.size == probabilities.shape[1] <= FEW_LABELS:
+        return np.array([choose_one(probabilities.tolist()[0], rng)], np.int32)
     cumulative = np.add.accumulate(probabilities, axis=1)
     threshold = rng.random((len(cumulative), 1)) * cumulative[:, -1:]
     return np.asarray((cumulative > threshold).argmax(axis=1), np.int32)

@@ -61,11 +61,7 @@ class LivePolicy:
         """
         subpolicy, collector = offered or self.subpolicy, self._collector
         if collector is None:
-            inputs = {
-                name: coded[view.column] if view.shift == 0 else coded[view.column][:, None]
-                for name, view in subpolicy.views.items()
-            }
-            distribution, _ = subpolicy.distribution(inputs, {}, allowed)
+            distribution, _ = subpolicy.distribution(subpolicy.inputs_of(coded), {}, allowed)
             return Move(distribution, *distribution.draw(rng), handles)
 
         handles = self._see(collector, coded, handles)

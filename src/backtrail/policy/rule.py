@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.policy.distribution import Distribution, Layout, one_hot
+from backtrail.policy.distribution import FEW_LABELS, Distribution, Layout, choose_one, one_hot
 from backtrail.policy.scorer import NEVER, Arrays, namespace
 from backtrail.spec import Actions
 
@@ -48,6 +48,12 @@ class Rule:
         """Whether it leaves nothing to chance."""
         return not self.explore and self.sample == (False,)
 
+    @cached_property
+    def explores_evenly(self) -> bool:
+        """Whether it is one greedy scorer of a few labels, with an even share for exploration."""
+        is_few = self.actions.kind == "discrete" and self.actions.size <= FEW_LABELS
+        return is_few and self.explore > 0 and self.sample == (False,) and self.rarity is None
+
     def chances(self, outputs: Sequence[Arrays], allowed: Any, part: slice | None = None) -> Any:
         """Each scorer's probabilities, exploration included: a (rows, labels) array for each.
 
@@ -78,6 +84,14 @@ class Rule:
         if len(each) == 1:
             return each[0]
         return sum(share * own for share, own in zip(self.shares, each, strict=True))
+
+    def draw_one(self, scores: Column, rng: np.random.Generator) -> tuple[int, float]:
+        """For one row under a rule that `explores_evenly`: the same draw, without the arrays."""
+        best, even = int(scores.argmax()), self.explore * (1 / scores.size)
+        chances = [even] * scores.size
+        chances[best] += 1 - self.explore
+        action = choose_one(chances, rng)
+        return action, chances[action]
 
     def normals(self, outputs: Sequence[Arrays]) -> tuple[Any, Any]:
         """Means and deviations on the scale -1..1, of shape (rows, scorers, continuous entries)."""

@@ -204,6 +204,13 @@ class Subpolicy:
         outputs, state = self.outputs(inputs, state, allowed)
         return self.rule(self.offset(outputs), allowed), state
 
+    def inputs_of(self, coded: Mapping[str, Column]) -> dict[str, Column]:
+        """Its inputs from coded rows, if it has no memory."""
+        return {
+            name: coded[view.column] if view.shift == 0 else coded[view.column][:, None]
+            for name, view in self.views.items()
+        }
+
     def decide(
         self,
         inputs: Mapping[str, Column],
@@ -218,6 +225,14 @@ class Subpolicy:
         if self._labels and self.rule.certain and not wanted:
             best = best_labels(priced[0]["scores"], allowed).astype(np.int32)
             return Decisions(best, np.ones(len(best)), {}), state
+        if (
+            self.rule.explores_evenly
+            and allowed is None
+            and not wanted
+            and len(priced[0]["scores"]) == 1
+        ):
+            action, chance = self.rule.draw_one(priced[0]["scores"], rng)
+            return Decisions(np.array([action], np.int32), np.array([chance]), {}), state
         distribution, by_label = self.rule(priced, allowed), {}
         if PROBABILITY in wanted:
             by_label[PROBABILITY] = distribution.probabilities

@@ -10,6 +10,7 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from backtrail.policy import RowError
 from backtrail.serving.errors import Refusal
@@ -43,13 +44,11 @@ def build_app(service: Service, token: str | None) -> FastAPI:
     )
     limit = parse_size(service.options.max_body)
 
-    # The schema changes with the policy, so bodies are checked by hand and not by FastAPI.
-    async def act(request: Request) -> Response:
-        return _json(await service.act(await _body(request, limit)))
+    act = _Act(service, limit)
 
     async def reward(request: Request) -> Response:
         key = request.headers.get("idempotency-key")
-        return _json(service.reward(await _body(request, min(limit, _REWARD_BYTES)), key))
+        return _json(service.reward(await _body(request.receive, min(limit, _REWARD_BYTES)), key))
 
     async def health(request: Request) -> Response:
         found = service.health()
@@ -59,7 +58,7 @@ def build_app(service: Service, token: str | None) -> FastAPI:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     documentation = len(app.router.routes)
-    app.add_route("/act", act, ["POST"])
+    app.add_route("/act", act, ["POST"])  # type: ignore[arg-type]
     app.add_route("/reward", reward, ["POST"])
     app.add_route("/health", health, ["GET"])
     app.add_route("/metrics", metrics, ["GET"])
@@ -68,15 +67,38 @@ def build_app(service: Service, token: str | None) -> FastAPI:
     app.openapi = lambda: openapi(service.served, service.options.max_rows, bool(token))  # type: ignore[method-assign]
     for kind in (Refusal, LogError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(TokenAndMetrics, token=token, metrics=service.metrics)
+    app.add_middleware(TokenAndMetrics, token=token, metrics=service.metrics, act=act)
     return app
 
 
-async def _body(request: Request, limit: int) -> bytes:
+class _Act:
+    """`POST /act` as a bare ASGI app, since a framework's layers take as long as a decision.
+
+    The schema changes with the policy, so bodies are checked by hand and not by FastAPI.
+    """
+
+    def __init__(self, service: Service, limit: int) -> None:
+        self._service, self._limit, self._client = service, limit, None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Two requests in a row from one connection suggest that no other is waiting.
+        earlier, self._client = self._client, scope.get("client")
+        alone = earlier is not None and earlier == self._client
+        try:
+            answer = await self._service.act(await _body(receive, self._limit), alone)
+        except (Refusal, LogError) as error:
+            return await (await _refuse(None, error))(scope, receive, send)
+        body = to_json(answer, inf_nan_mode="null")
+        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        return await send({"type": "http.response.body", "body": body})
+
+
+async def _body(receive: Receive, limit: int) -> bytes:
     """Reading stops at the limit, whatever length was announced."""
     parts, size, more = [], 0, True
     while more:
-        message = await request.receive()
+        message = await receive()
         if message["type"] != "http.request":
             raise Refusal(400, "The connection closed before the body was complete.", "body")
         parts.append(message.get("body", b""))
@@ -90,7 +112,7 @@ def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = N
     return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _refuse(request: Request | None, error: Exception) -> Response:
     refusal, headers = Refusal(500, "The server failed; its output has the details."), None
     if isinstance(error, Refusal):
         refusal = error

@@ -18,8 +18,10 @@ _CHALLENGE = {"WWW-Authenticate": 'Basic realm="backtrail", Bearer realm="backtr
 
 
 class TokenAndMetrics:
-    def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    """It hands `POST /act` straight to `act`, and all else to the framework's router."""
+
+    def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics, act: ASGIApp) -> None:
+        self._app, self._metrics, self._act = app, metrics, act
         self._token = token.encode() if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,7 +34,7 @@ class TokenAndMetrics:
             status = message.get("status", status)
             return send(message)
 
-        answer = self._app
+        answer = self._act if scope["path"] == "/act" and scope["method"] == "POST" else self._app
         if refusal := self._refusal(scope):
             challenge = _CHALLENGE if refusal.status == 401 else None
             answer = JSONResponse(refusal.to_dict(), refusal.status, challenge)

@@ -10,7 +10,8 @@ import numpy as np
 
 from backtrail.episodes import ActionTable, Column
 from backtrail.policy import Policy, RowError
-from backtrail.policy.live import NEW, LivePolicy, Move
+from backtrail.policy.decisions import PROBABILITY, Decisions
+from backtrail.policy.live import NEW, LivePolicy
 from backtrail.policy.parser import AllowedLabels
 from backtrail.serving.bodies import episode_key, key_part, optional
 from backtrail.serving.describing import describe
@@ -23,7 +24,6 @@ _DEFAULT_AGE = "1d"
 _WARM_ROWS = (1, 2, 16, 256)
 _ALLOWED_VALUES = 500
 """Room in each row of a full request for its allowed actions."""
-_NO_HANDLES = np.zeros(0, np.int64)
 
 
 class Decided:
@@ -47,12 +47,12 @@ class _Group:
     coded: dict[str, Column]
     allowed: AllowedLabels | None
 
-    def decide(self, rows: Any, handles: Column, rng: Any) -> Move:
+    def at(self, rows: Any) -> tuple[dict[str, Column], Column | None]:
+        """The coded columns and the mask of some of its rows."""
         coded = self.coded
         if rows != slice(0, len(self.places)):
             coded = {name: column[rows] for name, column in coded.items()}
-        allowed = None if self.allowed is None else self.allowed.masks(rows)
-        return self.live.decide(coded, allowed, handles, rng, self.choosing.subpolicy)
+        return coded, None if self.allowed is None else self.allowed.masks(rows)
 
 
 class Served:
@@ -68,7 +68,7 @@ class Served:
         self.offer, spec = Offer(policy), self.description.spec
         features = (*spec.features, *(policy.action_table.features if policy.action_table else ()))
         self.row_values = min(spec.actions.size, _ALLOWED_VALUES) + sum(f.size for f in features)
-        self._names = self.description.names
+        self._names, self._first = self.description.names, next(iter(policy.subpolicies))
         self._live_policies = {
             name: LivePolicy(subpolicy) for name, subpolicy in policy.subpolicies.items()
         }
@@ -97,20 +97,19 @@ class Served:
     ) -> Decided:
         """Every row is checked before any is decided, so a refusal leaves no trace in a history."""
         decided = Decided([self._keys(row, place) for place, row in enumerate(rows)])
-        routes: dict[str, Any] = dict.fromkeys(offer.choosing, range(len(rows)))
-        if self._takes_agent or len(routes) > 1:
+        if self._takes_agent or len(offer.choosing) > 1:
             routes = self.policy.agents.route([own.get("agent") for own in decided.contents])
-        groups = [self._group(name, offer, own, rows, decided) for name, own in routes.items()]
+            groups = [self._group(name, offer, own, rows, decided) for name, own in routes.items()]
+        else:
+            groups = [self._group(self._first, offer, range(len(rows)), rows, decided)]
         for group in groups:
-            if group.live.subpolicy.has_memory:
-                self._with_history(group, decided, probabilities, rng)
-                continue
-            count, size = len(group.places), group.choosing.rows_at_once
-            for start in range(0, count, size):
-                move = group.decide(
-                    block := slice(start, min(start + size, count)), _NO_HANDLES, rng
-                )
-                self._answer(group.choosing, move, group.places[block], decided, probabilities)
+            decide = self._with_history if group.live.subpolicy.has_memory else self._alone
+            decide(
+                group,
+                decided,
+                [PROBABILITY] if probabilities and group.choosing.labels else [],
+                rng,
+            )
         return decided
 
     def _keys(self, row: dict[str, Any], place: int) -> dict[str, Any]:
@@ -151,15 +150,30 @@ class Served:
                 contents[place]["allowed"] = [choosing.labels[at] for at in positions]
         return _Group(self._live_policies[name], choosing, places, coded, allowed)
 
-    def _with_history(self, group: _Group, decided: Decided, probabilities: bool, rng: Any) -> None:
+    def _alone(self, group: _Group, decided: Decided, wanted: list[str], rng: Any) -> None:
+        subpolicy, count, size = (
+            group.choosing.subpolicy,
+            len(group.places),
+            group.choosing.rows_at_once,
+        )
+        for start in range(0, count, size):
+            coded, allowed = group.at(block := slice(start, min(start + size, count)))
+            part, _ = subpolicy.decide(subpolicy.inputs_of(coded), {}, allowed, rng, wanted)
+            self._answer(group.choosing, part, group.places[block], decided)
+
+    def _with_history(self, group: _Group, decided: Decided, wanted: list[str], rng: Any) -> None:
         live, histories = group.live, self.histories
         contents = [decided.contents[place] for place in group.places]
         keys = [(c["episode"], c.get("agent")) if "episode" in c else None for c in contents]
         for rows in _waves(keys, group.choosing.rows_at_once):
             known = [histories.get(keys[row]) for row in rows]
             handles = np.array([NEW if history is None else history.handle for history in known])
-            move, places = group.decide(rows, handles, rng), [group.places[row] for row in rows]
-            self._answer(group.choosing, move, places, decided, probabilities)
+            move = live.decide(*group.at(rows), handles, rng, group.choosing.subpolicy)
+            by_label = {PROBABILITY: move.distribution.probabilities} if wanted else {}
+            part = Decisions(move.action, move.propensity, by_label)
+            self._answer(
+                group.choosing, part, places := [group.places[row] for row in rows], decided
+            )
             if lone := [at for at, row in enumerate(rows) if keys[row] is None]:
                 live.forget(move.handles[lone])
             for row, place, handle in zip(rows, places, move.handles.tolist(), strict=True):
@@ -170,15 +184,10 @@ class Served:
                 decided.answers[place] |= {"afresh": step == 0, "step": step}
 
     def _answer(
-        self,
-        choosing: Choosing,
-        move: Move,
-        places: Sequence[int],
-        decided: Decided,
-        probabilities: bool,
+        self, choosing: Choosing, part: Decisions, places: Sequence[int], decided: Decided
     ) -> None:
-        actions = choosing.as_json(move.action)
-        for place, action, chance in zip(places, actions, move.propensity.tolist(), strict=True):
+        actions = choosing.as_json(part.action)
+        for place, action, chance in zip(places, actions, part.propensity.tolist(), strict=True):
             decided.contents[place]["action"] = action
             decided.answers[place] = {
                 "id": None,
@@ -186,10 +195,10 @@ class Served:
                 "propensity": chance if math.isfinite(chance) else None,
                 "version": self.version,
             }
-        if probabilities and (labels := choosing.labels):
-            every = move.distribution.probabilities.tolist()
-            for place, chances in zip(places, every, strict=True):
-                decided.answers[place]["probabilities"] = dict(zip(labels, chances, strict=True))
+        if part.by_label:
+            for place, chances in zip(places, part.by_label[PROBABILITY].tolist(), strict=True):
+                by_label = dict(zip(choosing.labels, chances, strict=True))
+                decided.answers[place]["probabilities"] = by_label
 
 
 def _blank(feature: Feature) -> Any:
