@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,9 @@ class Catalogue:
 
     @cached_property
     def known(self) -> Column:
-        place = self._places.get
-        spelled = (label if type(label) is str else spell(label) for label in self.table.ids)
-        return np.array([place(text, -1) for text in spelled], np.int32)
+        ids = self.table.ids
+        spelled = ids if set(map(type, ids)) == {str} else map(spell, ids)
+        return np.fromiter(map(self._places.get, spelled, repeat(-1)), np.int32, len(ids))
 
     @cached_property
     def is_as_trained(self) -> bool:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -101,14 +103,16 @@ class RowParser:
 
     def columns(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
         """The same values by feature. For many plain rows this is several times quicker."""
-        columns = {}
-        for name, feature, _ in self._readers:
-            cells = [row.get(name, ODD) for row in rows]
-            if not self._plain.is_column(cells, feature, self.coding.vocabularies.get(name, ())):
-                parsed = self.values(rows)
-                return {own: [row[own] for row in parsed] for own, _, _ in self._readers}
-            columns[name] = cells
-        return columns
+        features, vocabularies = self.coding.features, self.coding.vocabularies
+        with suppress(KeyError):  # A feature may be nested.
+            columns = {f.name: [*map(itemgetter(f.name), rows)] for f in features}
+            if all(
+                self._plain.is_column(columns[f.name], f, vocabularies.get(f.name, ()))
+                for f in features
+            ):
+                return columns
+        parsed = self.values(rows)
+        return {feature.name: [row[feature.name] for row in parsed] for feature in features}
 
     def over(self, coding: Coding) -> "RowParser":
         """For the same features, and the actions of another table."""

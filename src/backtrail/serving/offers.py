@@ -67,8 +67,14 @@ class Offer:
 
     def _read(self, table: ActionTable, candidates: list[Any]) -> ActionTable:
         key = table.key
-        labels = _labels([own.get(key) if type(own) is dict else own for own in candidates], key)
-        named = [at for at, own in enumerate(candidates) if type(own) is not dict or len(own) == 1]
+        labels, named = (
+            _labels([own.get(key) if type(own) is dict else own for own in candidates], key),
+            [],
+        )
+        if set(map(type, candidates)) != {dict} or min(map(len, candidates)) == 1:
+            named = [
+                at for at, own in enumerate(candidates) if type(own) is not dict or len(own) == 1
+            ]
         if named and table.features:
             places = table.places([labels[at] for at in named])
             if (places < 0).any():
@@ -95,6 +101,14 @@ class Offer:
 
 
 def _labels(given: list[Any], key: str) -> list[Label]:
+    """Each is checked, all at once if they are distinct, plain text."""
+    if (
+        set(map(type, given)) == {str}
+        and len(set(given) - {""}) == len(given)
+        and [*map(str.strip, given)] == given
+        and max(map(len, given)) <= LONGEST_KEY
+    ):
+        return given
     places: dict[str, int] = {}
     for place, label in enumerate(given):
         if type(label) is str:
@@ -124,5 +138,5 @@ def _column(feature: Feature, cells: Sequence[Any]) -> tuple[Feature, Column]:
         return feature, np.array(cells, float).reshape(len(cells), *feature.shape)
     met = tuple(text for text in dict.fromkeys(cells) if text is not None)
     codes = {text: code for code, text in enumerate(met)} | {None: -1}
-    column = np.array([codes[text] for text in cells], np.int32)
+    column = np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells))
     return feature.model_copy(update={"categories": met}), column
