@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from backtrail.logs import Logs
     from backtrail.logs.entry import read
     from backtrail.pipeline import Project
-    from backtrail.policy import Policy, Scorer, load, register_scorer
+    from backtrail.policy import LearnerState, Policy, Scorer, load, register_scorer
     from backtrail.replay.batches import batches
     from backtrail.replay.buffer import ReplayBuffer
     from backtrail.replay.samplers import Prioritised, Sampler, Uniform
@@ -36,6 +36,7 @@ __all__ = [
     "Evaluation",
     "Explanation",
     "Format",
+    "LearnerState",
     "Logs",
     "Policy",
     "Prioritised",
@@ -79,7 +80,7 @@ _HOMES = {
     "learners": ("register_learner",),
     "logs": ("Logs",),
     "pipeline": ("Project",),
-    "policy": ("Policy", "Scorer", "load", "register_scorer"),
+    "policy": ("LearnerState", "Policy", "Scorer", "load", "register_scorer"),
     "replay.batches": ("batches",),
     "replay.buffer": ("ReplayBuffer",),
     "replay.samplers": ("Prioritised", "Sampler", "Uniform"),

@@ -34,7 +34,7 @@ COMMANDS = {
     "promote": "project",
     "rollback": "project",
 }
-_WITHOUT_PANDAS = {"act"}
+_WITHOUT_PANDAS = {"act", "convert", "inspect"}
 
 
 def _show_version(asked: bool) -> None:

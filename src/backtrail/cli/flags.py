@@ -11,6 +11,8 @@ from pydantic.fields import FieldInfo
 from backtrail.spec import Frozen, import_modules
 
 Command = Callable[..., None]
+_OPPOSITES = {"minimise": "/--maximise"}
+"""For switching off what a policy or a log remembers."""
 
 SampleFlag = Annotated[
     bool | None,
@@ -92,6 +94,7 @@ def _flag(name: str, field: FieldInfo, panel: str, hidden: bool = False) -> insp
     metavar: str | None = "VALUE"
     if field.annotation is bool:
         kind, metavar = bool | None, None
+        spelling += _OPPOSITES.get(name, "")
     elif get_origin(field.annotation) is dict:
         kind, metavar = list[str] | None, "KEY=VALUE"
     elif field.json_schema_extra == {"repeatable": True}:

@@ -11,13 +11,25 @@ Item = TypeVar("Item")
 
 
 class LearnerState:
-    """`info` is plain JSON and `arrays` are weights and optimiser state; only training reads them."""
+    """What a learner saves with its policy, as `Policy.learner`, so that training can continue.
+
+    Acting never reads it.
+
+    Args:
+        info: Values that JSON can hold, such as settings and counts.
+        arrays: NumPy arrays by name, such as weights and the optimiser's state.
+    """
 
     def __init__(self, info: Mapping[str, Any], arrays: Mapping[str, Column]) -> None:
         self._content: Content | Callable[[], Content] = info, arrays
 
     @classmethod
     def deferred(cls, read: Callable[[], Content]) -> "LearnerState":
+        """One that is read when it is first used.
+
+        Args:
+            read: Gives its `info` and `arrays`.
+        """
         state = cls({}, {})
         state._content = read
         return state

@@ -30,16 +30,23 @@ from backtrail.storage import AnyPath, Location, StorageOptions
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """What `train` returns and `load` opens. It never changes; its methods give changed copies."""
+    """A rule that chooses an action for each row. `train` returns one, and `load` opens one.
+
+    It never changes: its methods give changed copies.
+    """
 
     subpolicies: Mapping[str, Subpolicy]
     policy_of: Mapping[str, str] = field(default_factory=dict)
+    """With several agents, the name of the part of the policy that acts for each."""
     read_options: ReadOptions = field(default_factory=ReadOptions)
     gamma: float = 0.99
+    """The discount that it was trained with: how much a reward one step later counts."""
     trained_on: Column = field(default_factory=lambda: np.zeros(0, np.uint64))
     """The identities of the episodes that it learned from."""
     training: Mapping[str, Any] = field(default_factory=dict)
+    """A record of its training: the algorithm, its settings and, from `auto`, the verdict."""
     learner: LearnerState | None = None
+    """What training needs in order to continue from this policy, if it kept any."""
     stages: Sequence["Policy"] = ()
     """Fits on fewer users, earliest first. They stand in for it on episodes that it learned from."""
     fingerprints: Column = field(default_factory=lambda: np.zeros(0, np.uint64))
@@ -64,13 +71,30 @@ class Policy:
         seed: int | None = None,
         action_table: Any = None,
     ) -> Any:
-        """The rows, in their order, plus an action and its propensity for each.
+        """Choose an action for each row.
 
-        A pandas or Polars frame, an Arrow table, a dict of arrays, a list of row dicts or one row
-        dict gives back the same kind. `probabilities` adds `p_<label>` for every action, and
-        `scores` its predicted value as `score_<label>`. `at_most={"mail": 500}` gives an action to
-        no more than that many of these rows: those that gain most. `seed` fixes the draws of a
-        policy that samples or explores.
+        Args:
+            rows: A pandas or Polars frame, an Arrow table, a dict of arrays, a list of row dicts or
+                one row dict, with the features that the policy was trained on.
+            probabilities: Add `p_<label>`, the chance of each action.
+            scores: Add `score_<label>`, the predicted value of each action.
+            at_most: The most rows that may get an action, as in `{"mail": 500}`. It goes to those
+                that gain most.
+            seed: Fixes the draws of a policy that samples or explores.
+            action_table: A newer table of the actions to choose among. To act often with one
+                table, call `with_action_table` once.
+
+        Returns:
+            The same kind of table or row, in the same order, with the action and its propensity:
+            the chance that it had of being chosen.
+
+        Example:
+            ```python
+            import backtrail as bt
+
+            policy = bt.load("policy")
+            print(policy.act({"visit": 2, "plan": "basic", "engagement": 3, "recent_discounts": 0}))
+            ```
         """
         if action_table is not None:
             self = self.with_action_table(listed(action_table))
@@ -116,10 +140,21 @@ class Policy:
         return digest.hexdigest()[:12]
 
     def replace(self, **changes: Any) -> "Policy":
+        """A copy with some attributes changed.
+
+        Args:
+            **changes: The new values, by attribute.
+        """
         return replace(self, **changes)
 
     def with_rule(self, sample: bool | None = None, explore: float | None = None) -> "Policy":
-        """The same scorers under another acting rule. What is not given stays as it is."""
+        """The same policy with another way of choosing. What is not given stays as it is.
+
+        Args:
+            sample: True to draw from the policy's own distribution, and false to take its best.
+            explore: The share of decisions that try another action. For a continuous action, the
+                standard deviation of the noise, as a share of half its range.
+        """
         if sample is None and explore is None:
             return self
         return self.replace(
@@ -162,13 +197,24 @@ class Policy:
         filesystem: Any = None,
         extra_files: Mapping[str, Path] | None = None,
     ) -> None:
-        """Write a folder, all or nothing. It replaces an earlier policy, but nothing else."""
+        """Write it as a folder, all or nothing. It replaces an earlier policy, but nothing else.
+
+        Args:
+            path: The folder's path or URL.
+            storage_options: Settings for a path in cloud storage, such as its region.
+            filesystem: A PyArrow or fsspec file system to use for the path.
+            extra_files: Files to copy into the folder, by the name that each is to have there.
+        """
         for subpolicy in self.subpolicies.values():
             check_registered(subpolicy.scorers)
         folder.save(vars(self), Location(path, storage_options, filesystem), extra_files or {})
 
     def to_torch(self, agent: Any = None) -> Any:
-        """The scorers and the acting rule as one `torch.nn.Module` in evaluation mode."""
+        """The policy as one `torch.nn.Module` in evaluation mode.
+
+        Args:
+            agent: With several agents, the one whose part is wanted.
+        """
         import_extra("torch", "torch")
         from backtrail.export.to_torch import TorchPolicy
 
@@ -185,7 +231,13 @@ class Policy:
     ) -> dict[str, Any]:
         """Write one ONNX file from raw features to actions, and return what its metadata says.
 
-        `mask` says whether it takes allowed actions; by default it does if the logs had them.
+        If the policy has an action table, the file takes the candidates as inputs too.
+
+        Args:
+            path: The file to write.
+            mask: Whether it takes the allowed actions. By default it does if the logs had them.
+            storage_options: Settings for a path in cloud storage, such as its region.
+            filesystem: A PyArrow or fsspec file system to use for the path.
         """
         import_extra("onnx", "export")
         from backtrail.export.onnx import export_onnx
@@ -202,8 +254,13 @@ class Policy:
     ) -> str:
         """One SELECT from a table named `rows`: its columns, and the greedy action.
 
-        It is returned, and written to `path` if there is one. Constant, linear, tree and rule
-        policies have one. `mask` says whether it reads allowed actions, as for `export_onnx`.
+        Constant, linear, tree and rule policies have one.
+
+        Args:
+            path: A file to write the query to. It is returned in any case.
+            mask: Whether it reads the allowed actions. By default it does if the logs had them.
+            storage_options: Settings for a path in cloud storage, such as its region.
+            filesystem: A PyArrow or fsspec file system to use for the path.
         """
         from backtrail.export.sql import export_sql
 
@@ -223,7 +280,20 @@ class Policy:
 def load(
     path: AnyPath, *, storage_options: StorageOptions = None, filesystem: Any = None
 ) -> Policy:
-    """Open a saved policy. Nothing in its folder is ever run or imported."""
+    """Open a saved policy. Nothing in its folder is ever run or imported.
+
+    Args:
+        path: The folder's path or URL.
+        storage_options: Settings for a path in cloud storage, such as its region.
+        filesystem: A PyArrow or fsspec file system to use for the path.
+
+    Example:
+        ```python
+        import backtrail as bt
+
+        print(bt.load("policy"))
+        ```
+    """
     return folder.load(Location(path, storage_options, filesystem), Policy)
 
 

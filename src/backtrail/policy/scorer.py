@@ -22,8 +22,8 @@ they are drawn evenly."""
 class Scorer:
     """The base of every model that acts.
 
-    One of your own is a dataclass of arrays and JSON values that sets `kind`, defines `scores`,
-    and is decorated with `register_scorer`. The other methods have defaults.
+    One of your own is a dataclass of arrays and JSON values that sets `kind`, defines `scores`
+    or `pair_scores`, and is decorated with `register_scorer`. The other methods have defaults.
     """
 
     kind: ClassVar[str]
@@ -34,18 +34,25 @@ class Scorer:
     """Sampling draws from the softmax of the scores divided by this."""
 
     def scores(self, inputs: Arrays) -> Any:
-        """Shape (rows, labels); higher is better.
+        """A score for each row and action, of shape (rows, actions). Higher is better.
 
-        `inputs["numbers"]` holds the standardised numeric features and `inputs["categories"]`, if
-        there are any, the codes of the others, as `Coding` describes.
+        Args:
+            inputs: The coded rows. `inputs["numbers"]` holds the standardised numeric features
+                and `inputs["categories"]`, if there are any, the codes of the others.
         """
         raise NotImplementedError
 
     def pair_scores(self, inputs: Arrays, actions: Arrays) -> Any:
-        """Shape (rows, actions). Define this in place of `scores` to use an action table.
+        """Define this in place of `scores` to score actions by the features in an action table.
 
-        `actions["numbers"]` and `actions["categories"]` hold the coded features of the actions on
-        offer, and `actions["known"]` each one's position among the labels at training, or -1.
+        Args:
+            inputs: The coded rows, as for `scores`.
+            actions: The actions on offer, with `numbers` and `categories` coded in the same way.
+                `actions["known"]` is each one's position among the labels at training, or -1 if
+                it is new.
+
+        Returns:
+            A score for each row and each of these actions.
         """
         raise NotImplementedError
 
@@ -91,7 +98,11 @@ NETWORK = "network"
 
 
 def register_scorer(scorer: _Kind) -> _Kind:
-    """Make a subclass of `Scorer` known by its `kind`, so that policies that hold one can be loaded."""
+    """Make a scorer of your own known, so that policies that hold one can be saved and loaded.
+
+    Args:
+        scorer: A subclass of `Scorer` that sets `kind`. It is returned, so this works as a decorator.
+    """
     if not isinstance(vars(scorer).get("kind"), str):
         raise OptionError(f"{scorer.__name__} needs a name of its own: kind = 'NAME'.")
     _SCORERS[scorer.kind] = scorer

@@ -23,12 +23,29 @@ _GRACE_SECONDS = 10
 
 
 def create_app(source: "Source", **options: Any) -> "FastAPI":
-    """The server as an ASGI app, for a server of your own. Options are those of `serve`."""
+    """The server as an ASGI app, to run in a server of your own. Run it in one process.
+
+    Args:
+        source: A policy, its folder, or a project whose live policy it is to follow.
+        **options: The flags of `backtrail serve`, such as `log` or `action_table`.
+
+    Example:
+        ```python
+        from backtrail.serving import create_app
+
+        app = create_app("policy", log="decisions")
+        ```
+    """
     return _app(source, ServeOptions.parse(options), _to_standard_error)
 
 
 def serve(source: "Source", **options: Any) -> None:
-    """Serve a policy or a project until SIGINT or SIGTERM. Options are the command's flags."""
+    """Answer decisions over HTTP until Ctrl-C or SIGTERM.
+
+    Args:
+        source: A policy, its folder, or a project whose live policy it is to follow.
+        **options: The flags of `backtrail serve`, such as `port`, `log` or `action_table`.
+    """
     run(source, ServeOptions.parse(options), _to_standard_error)
 
 
