@@ -94,10 +94,12 @@ def served_rows(
     table, roles = read_decisions(logs, since, until)
     if not table.num_rows:
         return table, ReadOptions.parse({})
-    if own.outcomes and not own.missing_reward:
+    lacking = [name for name in own.outcomes if name not in table.column_names]
+    if lacking and not own.missing_reward:
         raise OptionError(
-            f"The server's decision log has no {own.outcomes[0]!r}, which [logs] lists in outcomes. "
-            "Export the served decisions with their outcomes, and set served = false under [logs]."
+            f"The server's decision log has no {lacking[0]!r}, which [logs] lists in outcomes. Send "
+            "it to /reward in `outcomes`. Or export the served decisions with their outcomes, and "
+            "set served = false under [logs]."
         )
     if own.weight:  # Served decisions are not thinned.
         table = table.append_column(own.weight, pa.repeat(1.0, table.num_rows))
