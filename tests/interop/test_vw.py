@@ -223,6 +223,12 @@ def test_what_cannot_be_read_rightly_is_refused_by_name(tmp_path, text, message)
         bt.read(write(tmp_path, text, "log.txt"))
 
 
+def test_dsjson_is_plain_json_lines_to_whoever_names_its_fields(tmp_path):
+    path = write(tmp_path, lines(EVENTS), "log.json")
+    logs = bt.read(path, action="_label_Action", reward="_label_cost", features="c.user.age")
+    assert (logs.format, taken(logs)) == ("jsonl", [2, 2, 1])
+
+
 def test_a_table_with_bars_between_its_cells_is_still_a_table(tmp_path):
     for bar in ("|", " | "):
         text = "at|action|reward\n10:30:01|a|1\n10:31:01|b|0\n".replace("|", bar)

@@ -59,7 +59,7 @@ class AllowedSets(NDArrayOperatorsMixin):
         offsets = np.searchsorted(cells, starts)
         cells -= np.repeat(starts[:-1], np.diff(offsets))
         hashes = _sums(mix(np.arange(size))[cells], offsets)
-        narrow = cells.astype(np.uint16 if size <= 2**16 else np.int32)
+        narrow: Any = cells.astype(np.uint16 if size <= 2**16 else np.int32)
         return cls(size, np.arange(len(lengths), dtype=np.int32), offsets, narrow, hashes)._once()
 
     @classmethod
@@ -116,7 +116,7 @@ class AllowedSets(NDArrayOperatorsMixin):
             return self.places[starts[0] : stops[-1]]
         ends = np.cumsum(stops - starts)
         shifts = np.repeat(stops - ends, stops - starts)
-        return self.places[np.arange(len(shifts)) + shifts]
+        return np.asarray(self.places[np.arange(len(shifts)) + shifts])
 
     def entries(self) -> tuple[Integers, Integers]:
         """Each row's positions in turn, and how many each row has."""

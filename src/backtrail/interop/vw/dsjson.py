@@ -119,7 +119,7 @@ def _example(event: dict[str, Any], actions: Actions, tally: Counter[str]) -> Ex
         example.candidates = actions.numbers([*map(to_json, context["_multi"])], _action)
         if taken is not None and not 0 < taken <= len(example.candidates):
             raise ValueError(f"action {taken} was taken, but _multi has {len(example.candidates)}")
-        example.action = None if taken is None else example.candidates[taken - 1]
+        example.action = None if taken is None else example.candidates[int(taken) - 1]
     elif actions.ids:
         raise ValueError("this event has no _multi, as the earlier ones have")
     else:

@@ -1,6 +1,7 @@
 """The examples of one file, gathered and then handed on as rows and a table of actions."""
 
 import hashlib
+import io
 import re
 from array import array
 from collections import Counter
@@ -121,7 +122,7 @@ class _Gathered:
         for block in text_blocks(
             self.file, encoding or find_encoding(self.file, self.content.warnings)
         ):
-            for line in block.removesuffix("\n").split("\n"):
+            for line in io.StringIO(block, newline=None):
                 self.line += 1
                 yield line.strip()
 

@@ -39,7 +39,7 @@ _word, _number = lru_cache(2**16)(word), lru_cache(2**16)(number)
 
 
 def _head(file: LogFile) -> list[str]:
-    lines = [line.strip() for line in head_text(file).strip().split("\n")]
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", head_text(file).strip())]
     return lines[:-1] if len(file.head()) == HEAD_SIZE and lines[1:] else lines
 
 

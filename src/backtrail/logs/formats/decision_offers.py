@@ -99,6 +99,7 @@ class Offers:
         order = np.argsort(codes, kind="stable")
         found, starts = np.unique(codes[order], return_index=True)
         parts = []
+        place: int | None
         for number, rows in zip(found.tolist(), np.split(order, starts[1:]), strict=True):
             taken, lists = actions.take(rows), allowed.take(rows).cast(pa.large_list(pa.string()))
             if number < 0:

@@ -165,6 +165,7 @@ def _described(plan: Plan, spec: LogSpec, warnings: list[str]) -> ActionTable | 
             "describes the action taken, it was not known before the choice: name it in --ignore, "
             "which leaves the table's column as it is."
         )
+    warnings += near_twins(LogSpec(features=table.features, actions=DiscreteActions(labels=())))
     return table.describing(labels)
 
 

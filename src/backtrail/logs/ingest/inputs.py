@@ -153,7 +153,12 @@ def _run_query(query: Query, memory: int | None, options: ReadOptions) -> Conten
 def _list_files(source: Any, request: Request) -> Listing:
     options = request.options
     listed = list_files(source, options.storage_option, request.filesystem)
-    formats = list(known_formats())
+    # Whoever names the action's field in DSJSON means to read it as the JSON Lines that it is.
+    is_plain = (
+        options.action not in ((), ("action",))
+        or getattr(request.remembered, "format", "") == "jsonl"
+    )
+    formats = [format for format in known_formats() if not (is_plain and format.name == "dsjson")]
     for format in formats:
         listed = format.choose(listed) if format.choose else listed
     listed, warnings = distinct(listed)
