@@ -16,7 +16,8 @@ from backtrail.spec import Feature, Label, LogError, spell
 def digests(table: ActionTable) -> Hashes:
     """Equal for rows, of any table, that have the same id and the same values."""
     hashes = hash_text(map(spell, table.ids))
-    for feature in sorted(table.features, key=lambda feature: feature.name):
+    features = sorted(table.features, key=lambda feature: feature.name)
+    for feature, salt in zip(features, hash_text(x.name for x in features), strict=True):
         values = table.columns[feature.name]
         if feature.kind == "category":
             values = np.append(hash_text(feature.categories), np.uint64(0))[values]
@@ -25,7 +26,7 @@ def digests(table: ActionTable) -> Hashes:
             values = (np.where(np.isnan(values), np.nan, values) + 0.0).astype(np.float32)
             values = values.view(np.uint32).reshape(len(table), -1)
             values = mix(values, np.arange(values.shape[1])).sum(axis=1, dtype=np.uint64)
-        hashes = mix(hashes, mix(values, hash_text([feature.name])))
+        hashes = mix(hashes, mix(values, salt))
     return hashes
 
 

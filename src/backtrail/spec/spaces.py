@@ -16,6 +16,8 @@ MAX_COMBINATIONS = 1_000
 
 def spell(value: Any) -> str:
     """A label or category as text, so that 7, 7.0 and "7" match from file to file, and "007" does not."""
+    if type(value) is str:
+        return value
     if isinstance(value, tuple | list):
         return "|".join(map(spell, value))
     if isinstance(value, bool):

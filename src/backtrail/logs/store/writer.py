@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from backtrail.episodes import Episodes, EpisodeSource
 from backtrail.episodes.blocks import BLOCK_BYTES, block_edges, episode_range, nbytes
+from backtrail.logs.store.allowed import set_slots
 from backtrail.logs.store.layout import (
     ACTION_TABLE,
     HEADER,
@@ -77,12 +78,16 @@ def write_part(
 def _open(path: Path, schema: pa.Schema, header: Header, compression: str | None) -> Any:
     import pyarrow.parquet as pq
 
+    members = [set_slots(role)[1] for role in ("allowed", "next_allowed")]
     return pq.ParquetWriter(
         path,
         schema.with_metadata({HEADER: header.dump()}),
         compression=compression or "none",
         # Looking for repeats among floats and hashes costs much and finds none.
         use_dictionary=[x.name for x in schema if x.type in (pa.string(), pa.int32())],
+        column_encoding={
+            f"{x}.list.element": "DELTA_BINARY_PACKED" for x in members if x in schema.names
+        },
         write_statistics=[name for name in ("episode", "key", "time") if name in schema.names],
         write_page_checksum=True,
         write_batch_size=2**14,
