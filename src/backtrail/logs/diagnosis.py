@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.episodes import Column, Episodes
+from backtrail.logs.ingest.names import some
 from backtrail.spec import ContinuousActions, ReadOptions, spell
 
 _ENOUGH_ROWS = 20
@@ -53,10 +54,10 @@ def of_totals(summary: Mapping[str, Any]) -> Iterator[str]:
             if new := [*map(spell, table["never_logged"])]:
                 yield (
                     f"{len(new):,} of the action table's {table['actions']:,} actions were never "
-                    f"logged, so only their features can say how good they are: {_some(new)}."
+                    f"logged, so only their features can say how good they are: {some(new)}."
                 )
         elif unused:
-            yield f"Never taken, so the log says nothing of them: {_some(unused)}."
+            yield f"Never taken, so the log says nothing of them: {some(unused)}."
         if len(actions["labels"]) == 1:
             yield "Only one action was ever taken, so there is nothing to choose between."
         elif summary["propensities"] and summary["propensities"]["min"] == 1:
@@ -85,7 +86,3 @@ def _of_outliers(name: str, values: Column) -> Iterator[str]:
         usual = np.quantile(sizes[sizes > 0][:20_000], 0.9)
         if sizes.max() > 1e6 * usual:
             yield f"The feature {name!r} reaches {sizes.max():.3g}, but is mostly below {usual:.3g}."
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if names[10:] else "")

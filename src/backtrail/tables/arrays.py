@@ -68,6 +68,12 @@ def to_lists(values: Column) -> pa.Array:
     )
 
 
+def plain_lists(values: Column) -> pa.Array:
+    """As `to_lists`, but of no fixed size, since Parquet cannot hold such a list that is missing."""
+    lists = to_lists(values)
+    return lists.cast(pa.list_(lists.type.value_type))
+
+
 def list_lengths(lists: pa.Array) -> Column:
     """0 for a missing list."""
     return to_numpy(pc.list_value_length(lists), 0).astype(np.int64)
@@ -212,8 +218,7 @@ def feature_array(feature: Feature, values: Column) -> pa.Array:
     if feature.kind == "boolean":
         return pa.array(values != 0, mask=np.isnan(values))
     if feature.shape:
-        lists = to_lists(values)
-        return lists.cast(pa.list_(lists.type.value_type))
+        return plain_lists(values)
     return pa.array(values, from_pandas=np.isnan(values.sum()))
 
 

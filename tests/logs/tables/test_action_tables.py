@@ -103,6 +103,10 @@ def test_a_logged_action_that_the_table_lacks_is_named_and_not_listed():
         ),
         ("item,price\n7,1\n,2\n", "items.csv: column 'item', row 2: an empty cell is no action"),
         ("items,price\n7,1\n", "items.csv: no column 'item'.*Did you mean 'items'"),
+        (
+            "item,price\n007,1\n008,2\n",
+            "none of the action table's actions.*'7', '8'.*'007', '008'",
+        ),
         ("item,price\n", "no actions in .*items.csv"),
     ],
 )
@@ -204,8 +208,13 @@ def test_served_decisions_keep_the_descriptions_that_they_chose_among(tmp_path):
             offer = table and recorder.record(database, table, served=table is not own)
             content |= {"features": {"age": 30}, "offer": offer}
             log.write(policy, [0.5], [json.dumps(content).encode()])
+        for _ in range(2):
+            database.execute(
+                "INSERT INTO outcomes SELECT max(time), 'calls', 2, NULL FROM decisions"
+            )
         assert database.execute("SELECT count(*) FROM actions").fetchone() == (6,)
     log.close()
+    assert bt.read(tmp_path).load().outcomes["calls"].tolist() == [0, 0, 0, 0, 4]
     rows, roles = read_decisions(tmp_path)
     for logs in (bt.read(tmp_path), bt.read(rows, action=roles["action"], time="time")):
         assert taken(logs) == [7, "8@1", 7, 11, 8]

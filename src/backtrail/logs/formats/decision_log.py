@@ -14,9 +14,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import fs
-from pydantic_core import from_json
 
-from backtrail.logs.formats.decision_offers import Offers, logged_feature
+from backtrail.logs.formats.decision_content import parse_contents
+from backtrail.logs.formats.decision_offers import Offers
 from backtrail.logs.formats.decision_tables import (
     APPLICATION_ID,
     BUSY_SECONDS,
@@ -25,17 +25,15 @@ from backtrail.logs.formats.decision_tables import (
     check_format,
     database_errors,
     description,
+    is_upgraded,
 )
 from backtrail.logs.ingest import Profile, Request
 from backtrail.logs.ingest.catalogue import plan_catalogue
+from backtrail.logs.ingest.roles import names_in
 from backtrail.spec import (
-    Actions,
     BacktrailError,
-    CompositeActions,
-    DiscreteActions,
     LogError,
     ReadOptions,
-    spell,
     warn,
 )
 from backtrail.storage import LogFile, find_files
@@ -52,6 +50,10 @@ SELECT d.time, d.id, d.policy, d.propensity, d.content,
     total(r.reward), total(r.terminated) > 0, total(r.truncated) > 0, count(r.reward)
 FROM decisions d LEFT JOIN rewards r ON r.decision = d.time
 WHERE d.time >= ? AND d.time < ? GROUP BY d.time ORDER BY d.time
+"""
+_OUTCOMES = """
+SELECT decision, total(value) FROM outcomes WHERE name = ? AND decision BETWEEN ? AND ?
+GROUP BY decision
 """
 _POLICIES = """
 SELECT policy, count(propensity) FROM decisions WHERE time >= ? AND time < ?
@@ -213,13 +215,14 @@ def _tables(
         content.action_table, content.offers = offers.table, offers.shared
         given["allowed"] |= offers.table is not None
         roles = {role: getattr(names, role) for role, found in given.items() if found}
-        content.roles = {**content.roles, **roles}
+        outcomes = _outcome_names(database, used.values())
+        content.roles = {**content.roles, **roles, **({"outcomes": outcomes} if outcomes else {})}
         for rows in _runs(row for row in database.execute(_ROWS, (since, until)) if row[2] in used):
             times, ids, numbers, propensities, texts, rewards, ended, cut, counts = zip(
                 *rows, strict=True
             )
             own = used[numbers[0]]
-            parsed = _parse(texts, own, as_text=offers.table is not None)
+            parsed = parse_contents(texts, own, as_text=offers.table is not None)
             keyed, id_column = parsed["episode"].is_valid(), pa.array(ids, pa.string())
             columns = {names.decision_id: id_column}
             for place, name in enumerate(names.episode):
@@ -243,6 +246,9 @@ def _tables(
             if content.roles["propensity"] != "none":
                 columns[names.propensity] = pa.array(propensities, pa.float64())
             columns[names.reward] = pa.array(rewards, pa.float64())
+            for name in outcomes:
+                sums = dict(database.execute(_OUTCOMES, (name, times[0], times[-1])))
+                columns[name] = pa.array([sums.get(moment, 0.0) for moment in times], pa.float64())
             columns[names.terminated] = pc.or_(pa.array(ended).cast(pa.bool_()), pc.invert(keyed))
             columns[names.truncated] = pc.and_(pa.array(cut).cast(pa.bool_()), keyed)
             columns[names.policy_version] = pa.repeat(own.version, len(rows))
@@ -253,6 +259,20 @@ def _tables(
             f"{file.name}: {unrewarded:,} of {total:,} decisions have no reward so far, "
             "and count as 0."
         )
+
+
+def _outcome_names(
+    database: sqlite3.Connection, policies: Iterable[Description]
+) -> tuple[str, ...]:
+    """Of the whole log, so that all periods have the same. Other columns keep their names."""
+    if not is_upgraded(database):
+        return ()
+    taken: set[str] = set()
+    for policy in policies:
+        taken.update(*map(names_in, policy.names.model_dump().values()))
+        taken.update(feature.name for feature in policy.spec.features)
+    found = database.execute("SELECT DISTINCT name FROM outcomes ORDER BY name")
+    return tuple(name for (name,) in found if name not in taken)
 
 
 def _was_given(database: sqlite3.Connection, field: str, since: int, until: int) -> bool:
@@ -286,40 +306,6 @@ def _damage(name: str) -> Iterator[None]:
         raise
     except (pa.ArrowException, ValueError, TypeError, LookupError, AttributeError) as error:
         raise LogError(f"{name} is damaged: a decision cannot be read ({error}).") from None
-
-
-def _parse(texts: Sequence[str], policy: Description, as_text: bool) -> dict[str, pa.Array]:
-    """Arrow's JSON reader is no quicker, and refuses a row of more than a megabyte."""
-    rows, words = from_json(f"[{','.join(texts)}]"), pa.list_(pa.string())
-    types = {"agent": pa.string(), "offer": pa.int64(), "episode": words, "allowed": words}
-    columns = {field: pa.array([row.get(field) for row in rows], types[field]) for field in types}
-    if as_text:
-        columns["action"] = pa.array([spell(row["action"]) for row in rows], pa.string())
-    else:
-        columns["action"] = pa.array(
-            [row["action"] for row in rows], _action_type(policy.spec.actions)
-        )
-    return columns | {"features": [logged_feature(x, rows) for x in policy.spec.features]}
-
-
-def _action_type(actions: Actions) -> pa.DataType:
-    """The type of an action as the server answers it."""
-    if isinstance(actions, DiscreteActions):
-        if not isinstance(actions.labels[0], tuple):
-            return pa.array(actions.labels).type
-        parts = [pa.array(part).type for part in zip(*actions.labels, strict=True)]
-    elif isinstance(actions, CompositeActions):
-        parts = [_action_type(space) for space in actions.spaces]
-    elif len(actions.parts) == actions.size > 1:
-        parts = [pa.float64()] * actions.size
-    else:
-        kind = pa.float64()
-        for _ in actions.shape or range(actions.size > 1):
-            kind = pa.list_(kind)
-        return kind
-    if actions.parts:
-        return pa.struct(zip(actions.parts, parts, strict=True))
-    return pa.list_(parts[0] if len(set(parts)) == 1 else pa.float64())
 
 
 FORMAT = Format(name="decisions", detect=_detect, read=_read, choose=_choose)

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from backtrail.episodes import ActionTable, Column
 from backtrail.episodes.history import merge_tables
-from backtrail.logs.formats.decision_tables import WITH_OFFERS
+from backtrail.logs.formats.decision_content import logged_feature
+from backtrail.logs.formats.decision_tables import is_upgraded
 from backtrail.spec import Feature, spell
 from backtrail.tables.arrays import feature_values, list_lengths, to_numpy, with_lengths
 
@@ -33,7 +34,7 @@ class Offers:
         self.shared: list[pa.Array] = []
         self._places: dict[tuple[int, int | None], int] = {}
         self._database = database
-        if database.execute("PRAGMA user_version").fetchone()[0] >= WITH_OFFERS:
+        if is_upgraded(database):
             self._read_table(since, until)
 
     def _read_table(self, since: int, until: int) -> None:
@@ -135,12 +136,3 @@ class Offers:
             self._places[name] = len(self.shared)
             self.shared.append(labels)
         return self._places[name]
-
-
-def logged_feature(feature: Feature, rows: Sequence[dict[str, Any]]) -> pa.Array:
-    values = [row["features"].get(feature.name) for row in rows]
-    if feature.kind == "number":  # Arrow refuses whole numbers that a float would round.
-        return pa.array(np.array(values, float), from_pandas=True)
-    scalars = {"boolean": pa.bool_(), "category": pa.string()}
-    entry = pa.uint8() if feature.kind == "image" else pa.float64()
-    return pa.array(values, scalars.get(feature.kind, pa.list_(entry)))

@@ -18,8 +18,8 @@ from backtrail.tables.arrays import feature_array
 
 FILE = "decisions.sqlite"
 VERSION = 1
-WITH_OFFERS = 2
-"""The version of a log once it holds action tables."""
+UPGRADED = 2
+"""The version of a log once it holds action tables or further outcomes."""
 APPLICATION_ID = int.from_bytes(b"btdl")
 BUSY_SECONDS = 5.0
 
@@ -36,7 +36,11 @@ TABLES = (
         UNIQUE (decision, idempotency_key))""",
 )
 # An offer's `actions` are their digests, as little-endian 64-bit integers.
-_OFFER_TABLES = (
+_LATER_TABLES = (
+    """CREATE TABLE IF NOT EXISTS outcomes (
+        decision INTEGER NOT NULL REFERENCES decisions, name TEXT NOT NULL, value REAL NOT NULL,
+        idempotency_key TEXT)""",
+    "CREATE INDEX IF NOT EXISTS outcomes_by_name ON outcomes (name, decision)",
     "CREATE TABLE IF NOT EXISTS actions (digest INTEGER PRIMARY KEY, content TEXT NOT NULL)",
     """CREATE TABLE IF NOT EXISTS offers (
         number INTEGER PRIMARY KEY, served INTEGER NOT NULL, features TEXT NOT NULL,
@@ -81,9 +85,19 @@ class Description(Frozen):
 def check_format(database: sqlite3.Connection, name: str) -> None:
     if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise LogError(f"{name} is not a decision log.")
-    check_version(
-        database.execute("PRAGMA user_version").fetchone()[0], WITH_OFFERS, name, LogError
-    )
+    check_version(database.execute("PRAGMA user_version").fetchone()[0], UPGRADED, name, LogError)
+
+
+def is_upgraded(database: sqlite3.Connection) -> bool:
+    return bool(database.execute("PRAGMA user_version").fetchone()[0] >= UPGRADED)
+
+
+def upgrade(database: sqlite3.Connection) -> None:
+    """Add the later tables, only when they are needed, so that other logs stay as they were."""
+    for statement in (
+        () if is_upgraded(database) else (*_LATER_TABLES, f"PRAGMA user_version = {UPGRADED}")
+    ):
+        database.execute(statement)
 
 
 def description(database: sqlite3.Connection, number: int, name: str) -> Description:
@@ -114,9 +128,7 @@ class OfferRecorder:
             rows = digests(table)
             self._digests[table] = int(mix(rows.sum(), served) >> np.uint64(1)), rows.view("<i8")
         number, rows = self._digests[table]
-        if database.execute("PRAGMA user_version").fetchone()[0] < WITH_OFFERS:
-            for statement in (*_OFFER_TABLES, f"PRAGMA user_version = {WITH_OFFERS}"):
-                database.execute(statement)
+        upgrade(database)
         if database.execute("SELECT 1 FROM offers WHERE number = ?", [number]).fetchone():
             return number
         unknown = "SELECT key FROM json_each(?) WHERE value NOT IN (SELECT digest FROM actions)"

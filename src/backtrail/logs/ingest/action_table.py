@@ -16,7 +16,6 @@ from backtrail.logs.ingest.feature_plan import (
     FeaturePlan,
     feature_column,
     plan_features,
-    unusable,
 )
 from backtrail.logs.ingest.inputs import Request, is_location, list_inputs
 from backtrail.logs.ingest.labels import label_type, typed_label
@@ -150,7 +149,11 @@ class ActionRows:
                     f"The column {name!r} holds times, and is not taken as a feature. If an "
                     "action's age matters, give it as a number."
                 )
-            elif found.kind == "list" and found.types == {"byte"} and not unusable(found, False):
+            elif (
+                found.kind == "list"
+                and found.types == {"byte"}
+                and len(self.profile.shapes.get(name, ())) > 1
+            ):
                 notes.append(f"The column {name!r} holds pixels, and is not taken as a feature.")
             else:
                 usable.append(name)

@@ -1,16 +1,16 @@
 """What holds for a log as a whole, so that its parts can be assembled apart."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from backtrail.episodes import ActionTable, Column
 from backtrail.logs.ingest.actions import action_space, by_label
 from backtrail.logs.ingest.inputs import Request
-from backtrail.logs.ingest.names import fold, match
+from backtrail.logs.ingest.names import fold, match, some
 from backtrail.logs.ingest.ordering import goes_by_time
 from backtrail.logs.ingest.plan import Plan
 from backtrail.logs.ingest.reward_table import RewardTable, read_reward_table
@@ -86,7 +86,7 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
         features=surveyed_features(plan, survey), actions=action_space(plan, survey, warnings)
     )
     warnings += near_twins(spec)
-    action_table = _described(plan, spec, warnings)
+    action_table = _described(plan, spec, survey, warnings)
     on_offer = _on_offer(plan, survey, len(action_table), warnings) if action_table else None
     rewards = read_reward_table(request, plan)
     warnings += rewards.warnings if rewards else ()
@@ -147,21 +147,30 @@ def settle(request: Request, plan: Plan, survey: Survey) -> Facts:
     )
 
 
-def _described(plan: Plan, spec: LogSpec, warnings: list[str]) -> ActionTable | None:
+def _described(
+    plan: Plan, spec: LogSpec, survey: Survey, warnings: list[str]
+) -> ActionTable | None:
     if not plan.catalogue.table or not isinstance(spec.actions, DiscreteActions):
         return None
     table, labels = plan.catalogue.table, spec.actions.labels
+    taken = survey.entries[0].values or ()
     lacking = [labels[place] for place in np.flatnonzero(table.places(labels) < 0)]
     where = f"{plan.profile.where}: column {plan.options.action[0]!r}"
+    if lacking and not plan.profile.action_tables and (table.places([*taken]) < 0).all():
+        raise LogError(
+            f"{where} has none of the action table's actions. The logs have "
+            f"{some(map(repr, lacking), 3)}, and the table has {some(map(repr, table.labels), 3)}. "
+            "Write them alike in both."
+        )
     if lacking:
         warnings.append(
-            f"{where} has {len(lacking):,} actions that the action table lacks: {_some(lacking)}. "
+            f"{where} has {len(lacking):,} actions that the action table lacks: {some(map(repr, lacking))}. "
             "Their rows are kept, but nothing describes them and a policy never chooses them. Add "
             "them to the table if they are still on offer."
         )
     if shared := [x.name for x in spec.features if match(x.name, table.columns)]:
         warnings.append(
-            f"The logs and the action table both have {_some(shared)}. If in the logs that "
+            f"The logs and the action table both have {some(map(repr, shared))}. If in the logs that "
             "describes the action taken, it was not known before the choice: name it in --ignore, "
             "which leaves the table's column as it is."
         )
@@ -185,10 +194,6 @@ def _on_offer(plan: Plan, survey: Survey, actions: int, warnings: list[str]) -> 
         "propensities, or of the actions on offer with --allowed."
     )
     return count
-
-
-def _some(names: Sequence[Any]) -> str:
-    return ", ".join(map(repr, names[:5])) + (", ..." if names[5:] else "")
 
 
 def near_twins(spec: LogSpec) -> Iterator[str]:

@@ -51,7 +51,7 @@ def plan_features(
         if column in as_text and not found.widths:
             feature = Feature(name=feature.name, kind="category")
         elif known is None and (column not in as_number or found.widths):
-            if problem := unusable(found, named=column in named):
+            if problem := _unusable(found, named=column in named):
                 if column in named and found.present:
                     raise LogError(f"{profile.where}: {column!r} cannot be a feature: {problem}.")
                 warnings.append(f"The column {column!r} is not taken as a feature: {problem}.")
@@ -132,7 +132,7 @@ def _next_columns(options: ReadOptions, profile: Profile) -> dict[str, str]:
     return following
 
 
-def unusable(found: ColumnProfile, named: bool) -> str | None:
+def _unusable(found: ColumnProfile, named: bool) -> str | None:
     if found.kind == "empty" or (found.kind == "list" and not max(found.widths)):
         return "it has no values"
     if found.kind == "time" and not named:

@@ -42,3 +42,9 @@ class ColumnNames:
 
 def match_group(name: str, columns: Collection[str]) -> str | None:
     return name if name in columns else ColumnNames(columns).find(name)
+
+
+def some(names: Iterable[str], most: int = 10) -> str:
+    """For a message."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if listed[most:] else "")

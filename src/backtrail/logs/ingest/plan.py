@@ -11,7 +11,7 @@ from backtrail.logs.ingest.catalogue import Catalogue, plan_catalogue, scan_acti
 from backtrail.logs.ingest.episode_rows import STEP
 from backtrail.logs.ingest.feature_plan import FeaturePlan, plan_features
 from backtrail.logs.ingest.inputs import PLAIN_FORMATS, Request
-from backtrail.logs.ingest.names import fold
+from backtrail.logs.ingest.names import fold, some
 from backtrail.logs.ingest.profile import Profile
 from backtrail.logs.ingest.roles import (
     COST,
@@ -151,8 +151,7 @@ def make_plan(request: Request, profile: Profile) -> Plan:
     if len(warnings) > 20:
         warnings[20:] = [f"There are {len(warnings) - 20:,} more warnings about single files."]
     if profile.empty:
-        more = f" and {len(profile.empty) - 5:,} more" if profile.empty[5:] else ""
-        warnings.append(f"Skipped as empty: {', '.join(profile.empty[:5])}{more}.")
+        warnings.append(f"Skipped as empty: {some(profile.empty, 5)}.")
     request, for_table, given = scan_action_table(request, profile)
     options = resolve_roles(request, profile, warnings, only_features)
     key = request.action_name or next(iter(options.action), "action")

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic import ValidationError
 
 from backtrail.episodes import Column, End, Episodes
@@ -27,11 +26,12 @@ from backtrail.spec import (
 from backtrail.spec.spaces import Scalar
 from backtrail.tables.arrays import (
     feature_array,
+    feature_values,
     from_ndarray,
     is_list,
     label_array,
+    plain_lists,
     text_array,
-    to_lists,
     to_numpy,
     whole,
 )
@@ -156,7 +156,7 @@ def _slots(episodes: Episodes, has_next: bool, first: int) -> Iterator[tuple[str
     if episodes.allowed is not None:
         yield from allowed_slots("allowed", episodes.allowed, labels)
     for name, values in episodes.extras.items():
-        yield EXTRA + name, _lists(values) if values.ndim > 1 else from_ndarray(values)
+        yield EXTRA + name, plain_lists(values) if values.ndim > 1 else from_ndarray(values)
     yield from ((UNUSED + name, pa.array(values)) for name, values in episodes.unused.items())
     if episodes.source is not None:
         yield SOURCE, pa.array(episodes.source)
@@ -190,14 +190,9 @@ def _spread(rows: Column, count: int) -> pa.Array:
     return pa.array(places, mask=places < 0)
 
 
-def _lists(values: Column) -> pa.Array:
-    lists = to_lists(values)
-    return lists.cast(pa.list_(lists.type.value_type))
-
-
 def _actions(episodes: Episodes) -> Iterator[tuple[str, pa.Array]]:
     space, action = episodes.spec.actions, episodes.action
-    yield "__action", _lists(action) if action.ndim > 1 else pa.array(action, pa.int32())
+    yield "__action", plain_lists(action) if action.ndim > 1 else pa.array(action, pa.int32())
     if space.kind == "composite":
         names = space.parts or [f"action.{place}" for place in range(len(space.spaces))]
         for name, part, where in zip(names, space.spaces, space.slices, strict=True):
@@ -205,7 +200,7 @@ def _actions(episodes: Episodes) -> Iterator[tuple[str, pa.Array]]:
             if part.kind == "discrete":
                 yield ACTION + name, label_array(part.labels).take(values[:, 0].astype(np.int32))
             else:
-                yield ACTION + name, _lists(values) if part.shape else pa.array(values[:, 0])
+                yield ACTION + name, plain_lists(values) if part.shape else pa.array(values[:, 0])
     elif space.kind == "discrete" and space.parts:
         for name, labels in zip(space.parts, zip(*space.labels, strict=True), strict=True):
             yield ACTION + name, label_array(labels).take(action)
@@ -216,7 +211,10 @@ def _actions(episodes: Episodes) -> Iterator[tuple[str, pa.Array]]:
             (ACTION + name, pa.array(x)) for name, x in zip(space.parts, action.T, strict=True)
         )
     else:
-        yield "action", _lists(action) if space.shape or space.size > 1 else pa.array(action[:, 0])
+        yield (
+            "action",
+            plain_lists(action) if space.shape or space.size > 1 else pa.array(action[:, 0]),
+        )
 
 
 def needed_columns(header: Header) -> list[str]:
@@ -286,6 +284,8 @@ def _array(column: pa.Array, shape: tuple[int, ...]) -> Column:
 
 
 def _values(column: pa.Array, feature: Feature) -> Column:
-    if feature.kind == "category":
-        return to_numpy(pc.index_in(column, pa.array(feature.categories, pa.string())), -1)
-    return _array(column.cast(pa.float32()) if feature.kind == "boolean" else column, feature.shape)
+    if feature.shape:
+        return _array(column, feature.shape)
+    return feature_values(
+        column.cast(pa.float32()) if feature.kind == "boolean" else column, feature
+    )

@@ -19,7 +19,7 @@ from backtrail.interop.writing import (
 from backtrail.logs.ingest.roles import NONE
 from backtrail.logs.ingest.survey import MAX_WHOLE_NUMBERS
 from backtrail.spec import CompositeActions, DiscreteActions, Feature, ReadOptions, spell
-from backtrail.tables.arrays import from_ndarray, label_array, with_lengths
+from backtrail.tables.arrays import feature_array, from_ndarray, label_array, with_lengths
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _KEPT = (
@@ -177,11 +177,7 @@ def _nested(values: Column) -> pa.Array:
 
 
 def _feature(feature: Feature, values: Column) -> pa.Array:
-    if feature.kind == "category":
-        return pa.array(feature.categories, pa.string()).take(pa.array(values, mask=values < 0))
-    if feature.kind == "boolean":
-        return pa.array(values != 0, mask=np.isnan(values))
-    return _nested(values.reshape(len(values), *feature.shape))
+    return _nested(values) if feature.shape else feature_array(feature, values)
 
 
 def _actions(episodes: Episodes, name: str) -> Iterator[tuple[str, pa.Array]]:
