@@ -53,8 +53,8 @@ def of_totals(summary: Mapping[str, Any]) -> Iterator[str]:
         if table := summary["action_table"]:
             if new := [*map(spell, table["never_logged"])]:
                 yield (
-                    f"{len(new):,} of the action table's {table['actions']:,} actions were never "
-                    f"logged, so only their features can say how good they are: {some(new)}."
+                    f"Never logged, and so known by their features alone ({len(new):,} of "
+                    f"{table['actions']:,} actions): {some(new)}."
                 )
         elif unused:
             yield f"Never taken, so the log says nothing of them: {some(unused)}."

@@ -207,7 +207,8 @@ def _action_table(table: ActionTable, logged: _Totals) -> dict[str, Any]:
     current, totals = table.current(), _Totals()
     totals.add_features(current.features, current.columns)
     owners = current.places(table.ids)
-    rows = np.bincount(owners + 1, logged.counts.get("action"), len(current) + 1)[1:].astype(int)
+    counts = logged.counts.get("action", np.zeros(len(table)))
+    rows = np.bincount(owners + 1, counts, len(current) + 1)[1:].astype(int)
     return {
         "key": table.key,
         "actions": len(current),

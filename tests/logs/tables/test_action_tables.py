@@ -115,6 +115,11 @@ def test_a_bad_key_is_named(tmp_path, text, message):
         read(items=write(tmp_path, text, "items.csv"))
 
 
+def test_a_blank_key_in_a_frame_is_named():
+    with pytest.raises(LogError, match="column 'item', row 2: ' ' is no action"):
+        read(items=ITEMS | {"item": ["7", " ", "9"]})
+
+
 def test_titles_are_no_features_unless_asked_for():
     items = {"item": range(30), "title": [f"t{i}" for i in range(30)], "size": [1, 2, 3] * 10}
     logs = read(items=items)

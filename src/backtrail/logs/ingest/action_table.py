@@ -126,6 +126,8 @@ class ActionRows:
         labels = []
         for cells in self.cells:
             keys = cells.labels(column, kind)
+            if kind == pa.string():
+                keys = pc.if_else(pc.equal(pc.utf8_trim_whitespace(keys), ""), None, keys)
             cells.require(column, keys, "action")
             for row, value in enumerate(keys.to_pylist()):
                 labels.append(typed_label(value, kind))

@@ -164,7 +164,7 @@ def _described(
         )
     if lacking:
         warnings.append(
-            f"{where} has {len(lacking):,} actions that the action table lacks: {some(map(repr, lacking))}. "
+            f"{where} has actions that the action table lacks: {some(map(repr, lacking))}. "
             "Their rows are kept, but nothing describes them and a policy never chooses them. Add "
             "them to the table if they are still on offer."
         )
