@@ -22,6 +22,7 @@ from backtrail.algorithms.rebrac import ReBRAC
 from backtrail.algorithms.td3 import TD3
 from backtrail.algorithms.td3bc import TD3BC
 from backtrail.spec import ContinuousActions, DiscreteActions
+from tests.training.compiling import quick_compilation  # noqa: F401
 
 ENCODER = models.CombinerConfig(inputs=models.ModelSpec(numbers=2))
 DISCRETE = Task(ENCODER, models.Layers(hidden=()), DiscreteActions(labels=("a", "b", "c")))

@@ -6,6 +6,7 @@ import pytest
 import backtrail as bt
 from backtrail.spec import OptionError
 from tests.evaluation.logs import two_rooms
+from tests.training.compiling import quick_compilation  # noqa: F401
 
 SETTINGS = {"held_out": 0, "learning_rate": 0.01, "averaging": 20}
 SMALL = {"hidden": (16,), "batch_size": 64, "gamma": 0.5, "set": SETTINGS}

@@ -16,6 +16,7 @@ from tests.policy.examples import (
     policy_of,
 )
 from tests.serving.conftest import running
+from tests.training.compiling import quick_compilation  # noqa: F401
 
 
 def cnn(shape, **fields):

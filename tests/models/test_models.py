@@ -7,6 +7,7 @@ from backtrail import models
 from backtrail.models.layers import Linear
 from backtrail.models.model import count_parameters
 from backtrail.spec import OptionError
+from tests.training.compiling import quick_compilation  # noqa: F401
 
 SPEC = models.ModelSpec(numbers=3)
 SMALL = models.MLPConfig(inputs=SPEC, layers=models.Layers(hidden=(4,)))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from backtrail.models.products import product
+from tests.training.compiling import quick_compilation  # noqa: F401
 
 
 @pytest.mark.parametrize("leading", [(), (7,), (3, 5)])

@@ -79,3 +79,16 @@ def test_train_warns_of_a_feature_that_gives_the_reward_away(cli, tmp_path):
         "train", tmp_path / "log.csv", "--algorithm", "bc", "--updates", 0, "--out", tmp_path / "p"
     )
     assert "warning: The feature 'invoiced'" in done.err
+
+
+@pytest.mark.parametrize(
+    ("log", "env", "mark"),
+    [
+        ("cartpole-v1_large", ["CartPole-v1"], 400),
+        ("pendulum-v1_enormous", ["Pendulum-v1", "--rescale"], -200),
+    ],
+)
+def test_a_clone_of_an_rllib_log_plays_well(data, cli, tmp_path, log, env, mark):
+    cli("train", data / "rllib/parquet" / log, "--algorithm", "bc", "--out", tmp_path / "p")
+    played = cli("rollout", tmp_path / "p", "--env", *env, "--episodes", 50, "--json")
+    assert played.json["mean_return"] >= mark

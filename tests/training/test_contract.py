@@ -2,11 +2,11 @@
 
 from functools import cache
 
-import jax
 import numpy as np
 import pytest
 
 import backtrail as bt
+from tests.training.compiling import quick_compilation  # noqa: F401
 from tests.training.logs import interrupt_at, same_learner
 
 ACTIONS = {
@@ -28,14 +28,6 @@ PAIRS = [
     for place, learner in enumerate(LEARNERS)
     for turn, encoder in enumerate(ENCODERS)
 ]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """These runs make six updates each, so compiling is nearly all of their cost."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @cache

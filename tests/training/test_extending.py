@@ -15,11 +15,18 @@ import backtrail as bt
 from backtrail import algorithms, models
 from backtrail.models.encoder_configs import ENCODERS
 from backtrail.replay.samplers import Sampler
+from tests.training.compiling import quick_compilation  # noqa: F401
 from tests.training.logs import bandit, interrupt_at, same_learner
 
 X = np.random.default_rng(1).uniform(-1, 1, 500)
 ROWS = bandit(X, lambda x: np.where(x > 0, "hi", "lo"))
-OPTIONS = {"algorithm": "dqn", "hidden": [16], "updates": 800, "set": {"held_out": 0}}
+OPTIONS = {
+    "algorithm": "dqn",
+    "hidden": [16],
+    "updates": 800,
+    "batch_size": 64,
+    "set": {"held_out": 0},
+}
 
 
 def answers(policy):

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import backtrail as bt
+from tests.training.compiling import quick_compilation  # noqa: F401
 from tests.training.logs import bandit, delayed_reward, scores
 
-SMALL = {"hidden": [32, 32], "updates": 2000, "set": {"held_out": 0}}
+SMALL = {"hidden": [32, 32], "updates": 2000, "batch_size": 64, "set": {"held_out": 0}}
 STATES = {"state": ["s", "t"]}
 UNIT = np.random.default_rng(1).uniform(size=2000)
 
@@ -114,7 +115,9 @@ def test_memory_cue(encoder, low, high):
     )
     rows = {"episode": episode, "time": time, "x": 1.0 * sign[episode] * (time == 0)}
     logged = rows | {"action": sign[episode], "reward": 0 * time}
-    policy = bt.train(logged, algorithm="bc", encoder=encoder, hidden=[16], updates=500)
+    policy = bt.train(
+        logged, algorithm="bc", encoder=encoder, hidden=[16], updates=500, batch_size=64
+    )
     order = rng.permutation(len(time))
     answers = np.asarray(
         policy.act({name: column[order] for name, column in rows.items()})["action"]
@@ -169,31 +172,3 @@ def test_mixed_actions_are_learned():
     answers = policy.act({"x": [0.2, 0.8]})
     assert list(answers["channel"]) == ["push", "mail"]
     assert answers["discount_given"] == pytest.approx([7, 22], abs=3)
-
-
-def test_bc_on_the_rllib_cartpole_log_balances_the_pole(data, cli, tmp_path):
-    cli(
-        "train",
-        data / "rllib/parquet/cartpole-v1_large",
-        "--algorithm",
-        "bc",
-        "--out",
-        tmp_path / "p",
-    )
-    played = cli("rollout", tmp_path / "p", "--env", "CartPole-v1", "--episodes", 50, "--json")
-    assert played.json["mean_return"] >= 400
-
-
-def test_bc_on_the_rllib_pendulum_log_swings_it_up(data, cli, tmp_path):
-    cli(
-        "train",
-        data / "rllib/parquet/pendulum-v1_enormous",
-        "--algorithm",
-        "bc",
-        "--out",
-        tmp_path / "p",
-    )
-    played = cli(
-        "rollout", tmp_path / "p", "--env", "Pendulum-v1", "--episodes", 50, "--rescale", "--json"
-    )
-    assert played.json["mean_return"] >= -200

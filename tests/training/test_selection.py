@@ -10,6 +10,7 @@ import backtrail as bt
 from backtrail import models
 from backtrail.algorithms import Trained
 from backtrail.algorithms.optimising import Optimiser
+from tests.training.compiling import quick_compilation  # noqa: F401
 from tests.training.logs import bandit, delayed_reward, interrupt_at, same_learner
 
 RNG = np.random.default_rng(0)

@@ -5,6 +5,7 @@ import pytest
 
 import backtrail as bt
 from backtrail.training import Trainer
+from tests.training.compiling import quick_compilation  # noqa: F401
 from tests.training.logs import bandit, delayed_reward, scores
 
 SMALL = {"hidden": [32, 32], "set": {"held_out": 0}}
