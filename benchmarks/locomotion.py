@@ -50,6 +50,7 @@ STUDY: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "bootstraps not clipped": ({"algorithm": Unclipped()}, {}),
     "four times the updates": ({"updates": 4 * STUDY_UPDATES}, {}),
     "Q divided by its whole size": ({}, {"centred": False}),
+    "the best fifth of episodes": ({}, {"best_episodes": 0.2}),
 }
 
 

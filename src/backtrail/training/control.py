@@ -43,6 +43,8 @@ _FEW_DIMENSIONS: dict[str, list[Candidate]] = {
 _MANY_DIMENSIONS = _FEW_DIMENSIONS | {
     "continuous": [("rebrac", {"temperature": 1}), ("iql", {"temperature": 3})]
 }
+# Near one logger its own next steps are a fair guide, and carry a fall back to its cause sooner.
+_OPTIONS = {"rebrac": {"n_step": 5}}
 
 
 class Bet(NamedTuple):
@@ -86,7 +88,7 @@ def ladder(logs: Logs, options: TrainOptions, sampler: Any = None) -> dict[str, 
         settings = own | {key: value for key, value in given.items() if key not in others}
         name = "-".join([algorithm, *(f"{key}-{settings[key]}" for key in own)])
         name = name if algorithm != "bc" else BEST_EPISODES if own else CLONE
-        chosen = options.replace(
+        chosen = options.replace(**_OPTIONS.get(algorithm, {}) | options.given()).replace(
             algorithm=algorithm, set=settings, budget=None, ray=None, workers=None
         )
         resolve_settings(

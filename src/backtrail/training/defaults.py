@@ -3,6 +3,7 @@
 from typing import Any
 
 from backtrail.algorithms import Algorithm
+from backtrail.algorithms.rebrac import ReBRAC
 from backtrail.spec import Actions, LogSpec, TrainOptions
 from backtrail.training.shape import FEW_DIMENSIONS, dimensions
 from backtrail.training.statistics import LogStatistics
@@ -18,6 +19,9 @@ _MANY_DIMENSIONS: dict[str, dict[str, Any]] = {
     "td3bc": {"centred": False},
     "rebrac": {"centred": False, "actor_penalty": 0.05},
 }
+# Weighting by advantage improves on the logger in small steps, which a weak penalty would undo.
+_WEIGHTED_PENALTY = 0.5
+_MOST_DIMENSIONS_AT_128 = 50
 
 
 def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) -> dict[str, Any]:
@@ -30,7 +34,11 @@ def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) ->
     )
     if not is_large_control:
         return {}
-    return {"hidden": (256, 256), "updates": 20_000} | _MANY_DIMENSIONS.get(algorithm.name, {})
+    settings = {"hidden": (256, 256), "updates": 20_000} | _MANY_DIMENSIONS.get(algorithm.name, {})
+    if isinstance(algorithm, ReBRAC) and algorithm.temperature:
+        width = 128 if dimensions(spec) <= _MOST_DIMENSIONS_AT_128 else 256
+        settings |= {"actor_penalty": _WEIGHTED_PENALTY, "hidden": (width, width)}
+    return settings
 
 
 def stopping_settings(
