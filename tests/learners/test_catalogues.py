@@ -116,6 +116,16 @@ def test_an_action_that_was_never_logged_does_not_win_on_noise():
     assert share(policy, world) > 0.6
 
 
+def test_a_hit_that_was_launched_later_and_then_nearly_always_shown():
+    log, table = shop(lambda log, size: size * log["x"], rows=3000, items=151)
+    later, greedy = np.arange(3000) >= 2000, np.arange(3000) % 20 > 0
+    log["action"] = np.where(later & greedy, 150, log["action"] % 150)
+    log["reward"] = np.where(later & greedy, log["reward"] + 5, log["reward"])
+    log["propensity"] = np.where(later, np.where(greedy, 0.95, 0.05 / 150), 1 / 150)
+    logs = bt.read(log | {"time": np.arange(3000)}, action_table=table)
+    assert picks(bt.train(logs, algorithm="linear"), table, x=[-2.0, 2.0]) == [150, 150]
+
+
 @pytest.mark.parametrize("items", [6, 150])
 def test_an_action_has_slopes_of_its_own(items):
     log, table = shop(lambda log, size: log["x"] * (log["action"] % 2 * 2 - 1), items=items)

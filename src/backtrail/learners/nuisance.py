@@ -8,6 +8,7 @@ from backtrail.episodes import Column
 from backtrail.learners.rows import FOLDS, CodedRows
 from backtrail.regression import AdditiveModel, fit_boosting, fit_ridge, weighted_sum
 
+_MOST_ROWS = 300_000
 _QUICK: dict[str, Any] = {"learning_rate": 0.25, "max_iter": 80, "n_iter_no_change": 5}
 
 
@@ -24,8 +25,9 @@ def regress(
 
 def cross_fit(rows: CodedRows, x: Column, y: Column, weight: Column, boost: bool = True) -> Column:
     """Each row's prediction of y by a model that did not see its user."""
-    predicted = np.zeros(len(rows))
+    predicted, some = np.zeros(len(rows)), slice(None, None, 1 + len(rows) // _MOST_ROWS)
     for fold in range(FOLDS):
         held_out = rows.fold == fold
-        predicted[held_out] = regress(x, y, weight, held_out, boost).predict(x[held_out])[:, 0]
+        model = regress(x[some], y[some], weight[some], held_out[some], boost)
+        predicted[held_out] = model.predict(x[held_out])[:, 0]
     return predicted

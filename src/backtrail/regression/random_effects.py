@@ -40,15 +40,21 @@ def fit_random_effects(
 def shrunk_effects(
     codes: Column, levels: int, x: Column, y: Column, weight: Column, least: float = 0.0
 ) -> Column:
-    """Each level's slope of y on x. Their variance is taken to be at least `least` of the noise's."""
-    sums, sizes, squares = (
+    """Each level's slope of y on x. Their variance is taken to be at least `least` of y's.
+
+    A level that lies further out than any of so many normal ones would is shrunk less.
+    """
+    terms = weight * x * y
+    sums, sizes, squares, own_noise = (
         np.bincount(codes, each, levels)
-        for each in (weight * x * y, weight * x**2, (weight * x) ** 2)
+        for each in (terms, weight * x**2, (weight * x) ** 2, terms**2)
     )
     total = weight @ y**2 / max(weight.sum(), 1e-100)
-    between = max(_spread(codes, levels, x, y, weight)[0], least * total)
-    noise = max(total - between, total / 20)
-    return np.asarray(between * sizes * sums / (between * sizes**2 + noise * squares + 1e-100))
+    variance = max(_spread(codes, levels, x, y, weight)[0], least * total)
+    between, noise = variance * sizes**2, max(total - variance, total / 20) * squares
+    usual = 2 * np.log(levels + 1) * (between + np.maximum(noise, own_noise / 2))
+    between = np.maximum(between, sums**2 - usual)
+    return np.asarray(sums * between / (sizes * (between + noise) + 1e-100))
 
 
 def _spread(

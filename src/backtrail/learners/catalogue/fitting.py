@@ -10,7 +10,7 @@ from backtrail.episodes import Column
 from backtrail.learners.catalogue import towers
 from backtrail.learners.catalogue.effects import Residuals, matches
 from backtrail.learners.catalogue.members import stack_features
-from backtrail.learners.catalogue.pairs import Pairs, balance
+from backtrail.learners.catalogue.pairs import Pairs, evenness
 from backtrail.learners.nuisance import cross_fit
 from backtrail.learners.planning import Planner
 from backtrail.learners.problem import Problem
@@ -19,6 +19,8 @@ from backtrail.learners.stack import TOWERS, TREES, Share
 from backtrail.policy import Regression, Towers, WeightedSum
 from backtrail.regression import AdditiveModel, fit_ridge
 
+_LIGHTEST = 0.2
+"""The rows that an action nearly always gets still say most about its own effect."""
 _MOST_CELLS = 17_000_000
 """Of the score matrix."""
 
@@ -35,7 +37,8 @@ def fit_catalogue(
     """
     rows, kinds = problem.rows, set(problem.kinds) - (set() if problem.boosts else {TREES, TOWERS})
     target = _target(problem, outcome)
-    weight, y = rows.weight * ~np.isnan(target) * balance(rows), np.nan_to_num(target)
+    known, even, y = rows.weight * ~np.isnan(target), evenness(rows), np.nan_to_num(target)
+    weight = known * even
     y -= cross_fit(rows, rows.x_and_context[: len(rows)], y, weight, problem.boosts)
     pairs = Pairs.of(rows, y, weight)
     matched = list(matches(pairs, rows.coding)) if kinds else []
@@ -52,7 +55,7 @@ def fit_catalogue(
         return WeightedSum((1.0, 1.0), parts), members
     left = y - predicted
     left -= fit_ridge(rows.x[: len(rows)], left, weight).predict(rows.x[: len(rows)])[:, 0]
-    residuals = Residuals(rows, pairs, left, weight)
+    residuals = Residuals(rows, pairs, left, known * np.maximum(even, _LIGHTEST))
     terms = [model, *residuals.of_large_categories(bool(kinds)), residuals.of_actions(bool(kinds))]
     model = pairs.compressed(towers.total((1, each) for each in terms))
     return towers.total([(1, model), (problem.level(outcome), pairs.one)]), members
@@ -90,7 +93,7 @@ def _target(problem: Problem, outcome: Column) -> Column:
 
 def _advantages(rows: CodedRows, y: Column, weight: Column) -> tuple[Column, Column]:
     """By a quick model: the best action's at each observation, and each row's own action's."""
-    pairs = Pairs.of(rows, y, weight * balance(rows))
+    pairs = Pairs.of(rows, y, weight * evenness(rows))
     bases, model = (pairs.rows.splines, pairs.actions.splines), pairs.nothing
     if bases[1].columns.values.size:
         found = pairs.interactions(*bases).ridge(pairs.taken)

@@ -16,9 +16,9 @@ from backtrail.policy import Towers
 from backtrail.regression import Interactions, Taken
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 40_000, 2_000_000
-_POPULAR = 10
-"""An action with this many times the usual count of rows has half the weight in each."""
-_HIGHEST_BALANCE = 4.0
+_POPULAR = 3
+"""Without propensities, an action with this many times the usual count of rows has half the weight in each."""
+_HEAVIEST = 3.0
 _SAMPLE = 3000
 
 
@@ -43,8 +43,6 @@ class Pairs:
             chances = np.minimum(chances * most / chances.sum(), 1)
         kept = np.flatnonzero(rng.random(len(y)) < chances)
         weight, action = weight[kept] / chances[kept], rows.action[kept]
-        counts = np.bincount(action)
-        weight /= 1 + counts[action] / (_POPULAR * counts[counts > 0].mean())
         side = Side(towers.taking(rows.inputs, kept), weight / weight.mean(), MOST_INDICATORS, True)
         return cls(catalogue, side, action, y[kept], rows.seed)
 
@@ -118,12 +116,15 @@ class Pairs:
         return towers.compressed(model, towers.taking(self.rows.inputs, rows), mixed)
 
 
-def balance(rows: CodedRows) -> Column:
-    """Weights under which each action's rows look like all rows, whatever the logging policy saw."""
-    if (propensity := rows.episodes.propensity) is None:
-        return np.ones(len(rows))
-    inverse = 1 / np.maximum(propensity, 1e-100)
-    known = ~np.isnan(inverse)
-    totals, counts = (np.bincount(rows.action, c) for c in (np.nan_to_num(inverse), known))
-    relative = inverse * counts[rows.action] / np.maximum(totals[rows.action], 1e-100)
-    return np.where(known, np.minimum(relative, _HIGHEST_BALANCE), 1.0)
+def evenness(rows: CodedRows) -> Column:
+    """Weights under which the log looks like an even draw, whatever the logging policy saw.
+
+    Without them, an action that some rows nearly always get would pass for those rows' own level.
+    """
+    episodes, counts = rows.episodes, rows.counts
+    by_count = 1 / (1 + counts[rows.action] / (_POPULAR * counts[counts > 0].mean()))
+    if episodes.propensity is None:
+        return np.asarray(by_count)
+    offered = np.count_nonzero(counts) if episodes.allowed is None else episodes.allowed.sum(axis=1)
+    inverse = 1 / np.maximum(episodes.propensity * offered, 1 / _HEAVIEST)
+    return np.where(np.isnan(inverse), by_count, inverse)
