@@ -56,6 +56,30 @@ def hidden(row: Columns, item: Columns) -> np.ndarray:
     return 0.3 * row["x0"] * item["f0"] + 0.95 * np.sign(row["x1"]) * item["_trait"]
 
 
+def dense(row: Columns, item: Columns) -> np.ndarray:
+    """Each of ten features on one side interacts with each of ten on the other."""
+    slopes = np.random.default_rng(0).normal(size=(10, 10)) / 10
+    tastes = (sum(own[i] * row[f"x{i}"] for i in range(10)) for own in slopes)
+    return sum(taste * item[f"f{j}"] for j, taste in enumerate(tastes))
+
+
+def nearest(row: Columns, item: Columns) -> np.ndarray:
+    distance = np.sqrt(sum((row[f"x{n}"] - item[f"f{n}"]) ** 2 for n in range(3)))
+    return 2.26 - distance
+
+
+def branded(row: Columns, item: Columns) -> np.ndarray:
+    """Each brand has a standing, and appeals more to one end of `x1`."""
+    standing, appeal = np.random.default_rng(0).normal(size=(2, 10_000))[:, item["brand"]]
+    return 0.6 * (standing + appeal * row["x1"] + row["x0"] * item["f0"])
+
+
+def luxury(row: Columns, item: Columns) -> np.ndarray:
+    """The rich like what is dear, in logarithms of both, and one segment has tastes of its own."""
+    dear = np.log(row["budget"] / 30) * np.log(item["price"] / 30) / 0.3
+    return 0.7 * dear + 1.4 * (row["segment"] == 2) * np.sin(2 * row["x2"]) * item["f2"]
+
+
 def nothing(row: Columns, item: Columns) -> np.ndarray:
     return 0 * row["x0"] * item["f0"]
 
@@ -298,3 +322,14 @@ CATALOGUES = {
     "features say nothing": Catalogue(nothing, own=0.5),
     "features miss what matters": Catalogue(hidden, skew=0.5),
 }
+LATER_CATALOGUES = {
+    "100 irrelevant columns": Catalogue(bilinear, numbers=(55, 55)),
+    "missing values": Catalogue(smooth, missing=0.15, own=0.05),
+    "500 brands": Catalogue(branded, brands=500),
+    "rare clicks": Catalogue(thresholds, click_rate=0.01, strength=0.8),
+    "dense interactions": Catalogue(dense, numbers=(10, 10), strength=0.3, own=0.05),
+    "nearest of three": Catalogue(nearest, own=0.05, candidates=50),
+    "luxury": Catalogue(luxury, skew=0.5),
+    "weak effect": Catalogue(smooth, strength=0.12, own=0.02),
+}
+"""Made after the learners were fixed."""

@@ -17,7 +17,7 @@ from backtrail.cluster.session import OneMachine
 from backtrail.jobs.learning import learn
 from backtrail.spec import TrainOptions
 from benchmarks.harness import ROOT, Results, peer_python, print_table
-from benchmarks.quality import episodes, real, single
+from benchmarks.quality import catalogues, episodes, real, single
 from benchmarks.quality.task import Task
 
 OURS = "backtrail"
@@ -150,6 +150,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="per log; a trial has five folds")
     parser.add_argument("--logs", nargs="*", help="only these")
     parser.add_argument("--methods", nargs="*", default=list(METHODS), choices=list(METHODS))
+    parser.add_argument("--catalogue-seeds", type=int, default=1, help="per catalogue")
+    parser.add_argument(
+        "--actions", type=int, default=2000, help="per catalogue, with 20 rows each"
+    )
     arguments = parser.parse_args()
     seeds = range(100, 100 + arguments.seeds)  # The learners were developed on lower seeds.
     for title, logs in (("Developed on", DEVELOPED_ON), ("Made later", MADE_LATER)):
@@ -157,6 +161,9 @@ def main() -> None:
         runs = {name: runs_of(name, seeds, arguments.methods) for name in names}
         if runs and OURS in arguments.methods and len(arguments.methods) > 1:
             report(title, runs)
+    catalogues.report(
+        range(100, 100 + arguments.catalogue_seeds), arguments.logs, arguments.actions
+    )
 
 
 if __name__ == "__main__":

@@ -106,6 +106,7 @@ def test_a_logger_that_saw_more_does_not_mislead():
     table = {"action": np.arange(200), "size": size}
     policy = bt.train(bt.read(log, action_table=table), algorithm="linear")
     assert picks(policy, {"action": [500, 501], "size": [-0.5, 0.5]}, x=[0.0]) == [500]
+    assert picks(policy, table, x=[0.0])[0] < 50
 
 
 def test_an_action_that_was_never_logged_does_not_win_on_noise():

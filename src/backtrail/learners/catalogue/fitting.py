@@ -17,10 +17,8 @@ from backtrail.learners.problem import Problem
 from backtrail.learners.rows import MOST_PERSONALISED, CodedRows
 from backtrail.learners.stack import TOWERS, TREES, Share
 from backtrail.policy import Regression, Towers, WeightedSum
-from backtrail.regression import AdditiveModel, fit_ridge
+from backtrail.regression import AdditiveModel, fit_random_effects, fit_ridge
 
-_LIGHTEST = 0.2
-"""The rows that an action nearly always gets still say most about its own effect."""
 _MOST_CELLS = 17_000_000
 """Of the score matrix."""
 
@@ -55,10 +53,21 @@ def fit_catalogue(
         return WeightedSum((1.0, 1.0), parts), members
     left = y - predicted
     left -= fit_ridge(rows.x[: len(rows)], left, weight).predict(rows.x[: len(rows)])[:, 0]
-    residuals = Residuals(rows, pairs, left, known * np.maximum(even, _LIGHTEST))
+    residuals = Residuals(rows, pairs, left, known * _own_weights(rows, left, even))
     terms = [model, *residuals.of_large_categories(bool(kinds)), residuals.of_actions(bool(kinds))]
     model = pairs.compressed(towers.total((1, each) for each in terms))
     return towers.total([(1, model), (problem.level(outcome), pairs.one)]), members
+
+
+def _own_weights(rows: CodedRows, left: Column, even: Column) -> Column | float:
+    """An action's few rows count alike, unless what is left of their outcomes goes with their weights."""
+    action, ones = rows.action, np.ones(len(even))
+    surprise = even - (np.bincount(action, even) / np.maximum(np.bincount(action), 1))[action]
+    if surprise.std() < 1e-3 * even.mean():
+        return 1.0
+    return (
+        even if fit_random_effects(action, rows.options, lambda _: surprise, 1, left, ones) else 1.0
+    )
 
 
 def _centred(model: Towers, pairs: Pairs) -> Towers:

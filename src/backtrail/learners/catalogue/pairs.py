@@ -17,7 +17,7 @@ from backtrail.regression import Interactions, Taken
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 200_000, 40_000, 2_000_000
 _POPULAR = 3
-"""Without propensities, an action with this many times the usual count of rows has half the weight in each."""
+"""Without propensities, an action with this many times the usual count has half the weight."""
 _HEAVIEST = 3.0
 _SAMPLE = 3000
 

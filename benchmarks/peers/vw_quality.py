@@ -1,0 +1,27 @@
+"""Vowpal Wabbit's `--cb_adf` with interactions, over a grid of settings.
+
+Its model is linear in a row's features, so its scores of all actions for a few rows give those for any.
+"""
+
+import itertools
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from vowpalwabbit import Workspace
+
+RATES, PASSES, OWN_EFFECTS = (0.003, 0.02, 0.1), (1, 4), ("", "--ignore i")
+
+folder = Path(sys.argv[1])
+rows, actions = (Path(folder / name).read_text().splitlines() for name in ("rows", "actions"))
+began, settings, scores = time.process_time(), [], []
+for rate, passes, own in itertools.product(RATES, PASSES, OWN_EFFECTS):
+    settings.append(f"-l {rate} --passes {passes} {own}".strip())
+    files = f"-d {folder / 'log'} --cache_file {folder / f'cache{len(own)}'}"
+    model = Workspace(f"--cb_adf -q ua -b 22 --holdout_off --quiet {files} {settings[-1]}")
+    scores.append([[-cost for cost in model.predict([row, *actions])] for row in rows])
+    model.finish()
+np.save(folder / "scores.npy", scores)
+print(json.dumps({"settings": settings, "cpu_seconds": time.process_time() - began}))
