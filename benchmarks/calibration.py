@@ -12,6 +12,7 @@ from scipy.stats import binom
 import backtrail as bt
 from benchmarks.calibration_cases import all_cases
 from benchmarks.calibration_logs import Case
+from benchmarks.calibration_traps import TRAINED, TRAPS, Market
 from benchmarks.harness import Results, hardware, print_table, release_python, run_json, run_peer
 from benchmarks.processes import ACTIONS, PROCESSES, Process
 
@@ -37,6 +38,43 @@ def judge(name: str, first: int) -> list[dict]:
             value, _, gain = (interval.to_dict() for interval in found.comparison.shown())
             runs.append({"verdict": found.verdict, "value": value, "difference": gain})
     return runs
+
+
+def judge_catalogue(name: str, first: int) -> list[dict]:
+    runs = []
+    for seed in range(first, first + BATCH):
+        market = Market(TRAPS[name], seed)
+        found = market.compare()
+        run = {"verdict": found.verdict, "difference": found.shown()[2].to_dict()}
+        runs.append(run | {"gain": market.gain, "pooled": found.is_pooled})
+    return runs
+
+
+def train_on_catalogue(name: str, first: int) -> list[dict]:
+    runs = []
+    for seed in range(first, first + BATCH):
+        market = Market(TRAINED[name], seed)
+        policy = bt.train(market.logs()[0])
+        result = policy.training["evaluation"]
+        run = {key: result[key] for key in ("verdict", "difference")}
+        run["pooled"] = result["diagnostics"]["headline"] == "pooled_doubly_robust"
+        runs.append(run | {"gain": np.mean([market.gain_of(stage) for stage in policy.stages])})
+    return runs
+
+
+def catalogue_row(name: str, runs: list[dict]) -> list[str]:
+    """Each log has items of its own, and so a true gain of its own."""
+    real = [run["verdict"] == "better" for run in runs if run["gain"] > 1e-9]
+    false = [run["verdict"] == "better" for run in runs if run["gain"] <= 1e-9]
+    shares = [
+        np.mean([run["pooled"] for run in runs]),
+        np.mean([covers(run["difference"], run["gain"]) for run in runs]),
+        np.mean([run["difference"]["low"] is None for run in runs]),
+    ]
+    power, error = (f"{sum(said)} of {len(said)}" if said else "" for said in (real, false))
+    error += " (too high)" * bool(binom.sf(sum(false) - 1, len(false), 0.025) < 0.05)
+    gain = np.mean([run["gain"] for run in runs])
+    return [name, f"{gain:z.2f}", *(f"{share:.0%}" for share in shares), power, error]
 
 
 def judge_as_released(name: str, first: int) -> list[dict]:
@@ -92,6 +130,9 @@ def main() -> None:
     parser.add_argument("--release-logs", type=int, default=100, help="judged by the release too")
     parser.add_argument("--peer-logs", type=int, default=3, help="per process that d3rlpy runs on")
     parser.add_argument("--only", nargs="+", choices=list(all_cases()), metavar="PROCESS")
+    parser.add_argument("--catalogue-logs", type=int, default=60, help="per kind of catalogue")
+    parser.add_argument("--trained-logs", type=int, default=20, help="that `auto` learns from")
+    parser.add_argument("--only-catalogues", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     results, rows, runs = Results("calibration"), [], {}
@@ -103,6 +144,32 @@ def main() -> None:
         )
         return [run for batch in batches for run in batch]
 
+    print(f"On {hardware()}. A withheld interval counts as held.\n")
+    if not arguments.only:
+        kinds = [
+            ("", judge_catalogue, TRAPS, arguments.catalogue_logs),
+            ("`auto`: ", train_on_catalogue, TRAINED, arguments.trained_logs),
+        ]
+        print_table(
+            [
+                "Catalogue",
+                "True gain",
+                "Pooled",
+                "Gain held",
+                "Withheld",
+                "Power",
+                "False `better`",
+            ],
+            [
+                catalogue_row(prefix + name, measured(work, name, logs))
+                for prefix, work, traps, logs in kinds
+                for name in traps
+                if logs
+            ],
+        )
+    if arguments.only_catalogues:
+        return
+
     for name, case in all_cases().items():
         if arguments.only and name not in arguments.only:
             continue
@@ -110,7 +177,6 @@ def main() -> None:
         has_new_flags = {*case.reading, *case.options} - {"gamma", "idle"}
         released = measured(judge_as_released, name, 0 if has_new_flags else arguments.release_logs)
         rows.append(row(name, case, runs[name], released))
-    print(f"On {hardware()}. A withheld interval counts as held.\n")
     header = ["Process", "Logs", "True gain", "Gain held", "Withheld", "Power", "False `better`"]
     print_table([*header, "The release's `better`"], rows)
 

@@ -20,7 +20,7 @@ from backtrail.evaluation.study import Study, one_thread
 
 SEGMENT, LEVEL = np.divmod(np.arange(64), 16)
 X = ndtri((LEVEL + 0.5) / 16)
-CLUSTERS = 10
+SEGMENTS, CLUSTERS = np.array(["a", "b", "c", "d"]), 10
 
 Chooser = Callable[["Market"], np.ndarray]
 """Gives odds of shape (contexts, items), or (items,)."""
@@ -105,8 +105,9 @@ class Market:
     def policy(self) -> np.ndarray:
         return self._chances(self.trap.policy(self))
 
-    def _gain(self, values: np.ndarray) -> float:
-        return float(((self.policy - self.logger) * values).sum(axis=1).mean())
+    def _gain(self, values: np.ndarray, policy: np.ndarray | None = None) -> float:
+        policy = self.policy if policy is None else policy
+        return float(((policy - self.logger) * values).sum(axis=1).mean())
 
     @cached_property
     def means(self) -> np.ndarray:
@@ -131,7 +132,7 @@ class Market:
             item[context == each] = rng.choice(trap.items, np.sum(context == each), p=chances)
         mean = self.means[context, item]
         log = {
-            "segment": pa.array(["a", "b", "c", "d"]).take(SEGMENT[context]),
+            "segment": SEGMENTS[SEGMENT[context]],
             "x": X[context],
             "other": rng.normal(size=trap.rows),
             "item": item,
@@ -144,6 +145,15 @@ class Market:
         clusters = [f"c{each}" for each in self.cluster]
         table = {"item": np.arange(trap.items), "cluster": clusters, "style": self.style}
         return bt.read(pa.table(log), action="item", action_table=pa.table(table)), context
+
+    def gain_of(self, policy: bt.Policy) -> float:
+        """Of a trained policy, over 20 values of the feature that does not matter."""
+        context, other = np.divmod(np.arange(64 * 20), 20)
+        rows = {"segment": SEGMENTS[SEGMENT[context]], "x": X[context]}
+        taken = policy.act(rows | {"other": ndtri((other + 0.5) / 20)})["item"]
+        chances = np.zeros(self.logger.shape)
+        np.add.at(chances, (context, taken.astype(int)), 1 / 20)
+        return self._gain(self.means, chances)
 
     def compare(self) -> Comparison:
         """As `evaluate` does, without the time that acting on every row takes."""
@@ -171,6 +181,10 @@ def only_the_best(share: float) -> Chooser:
 def knows_appeal(market: Market) -> np.ndarray:
     """It explores on three rows in ten."""
     return 0.7 * softmax(2 * market.appeal, axis=1) + 0.3 / market.trap.items
+
+
+def knows_all(market: Market) -> np.ndarray:
+    return 0.7 * softmax(2 * market.appeal + market.quality, axis=1) + 0.3 / market.trap.items
 
 
 def by_features(market: Market) -> np.ndarray:
@@ -226,3 +240,11 @@ TRAPS = {
     "policy follows hidden quality": Trap(even, by_quality, shown=0.1, quality=0.15),
     "new items like the logged ones": Trap(even, new_by_features, 0.3, quality=0.1, new=0.2),
 }
+TRAINED = {
+    "no effect": Trap(even, even, shown=0, **SMALL),
+    "logger knows hidden appeal and quality": Trap(
+        knows_all, even, shown=0.03, quality=0.15, appeal=0.25, **SMALL
+    ),
+    "weak effect of features": Trap(even, even, shown=0.25, quality=0.1, **SMALL),
+}
+"""For `auto` to learn a policy of its own on."""

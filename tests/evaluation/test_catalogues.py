@@ -142,7 +142,7 @@ def test_a_newer_table_is_judged_by_similar_logged_actions(trained, tmp_path):
 
 
 def test_actions_unlike_any_logged_one_are_not_judged(trained):
-    newer = {"item": [1000, 1001], "style": [-0.9, 3.0]}
+    newer = {"item": [0, 1001], "style": [-1.0, 3.0]}
     found = bt.evaluate(trained, read(shop(seed=1), newer))
     assert found.verdict == "unclear" and found.difference.low is None
     assert found.diagnostics["unsupported_share"] == pytest.approx(0.5, abs=0.05)

@@ -16,7 +16,7 @@ from backtrail.episodes import Column
 
 _SLACK = 1.02
 """Propensities are often rounded, as 0.33 is."""
-_MOST_ARMS = 100
+_MOST_ARMS, _MOST_TRENDS = 100, 24
 _WORTH_CHECKING = 2.5
 """A z by row below this raises no alarm, so its error by user is not worked out."""
 
@@ -120,7 +120,9 @@ class Balance:
         """Taken less expected for each row and arm, and the variance of that."""
         if (chances := self.chances) is None:
             return None
-        taken, weight = self.sample.arm[:, None] == self.arms, self.sample.weight[:, None]
+        arms = slice(_MOST_TRENDS)  # Only the commonest have the rows to show a trend.
+        taken, weight = self.sample.arm[:, None] == self.arms[arms], self.sample.weight[:, None]
+        chances = chances[:, arms]
         surprise = weight * (taken - chances)
         # A few rare actions must not pass for evidence, and nor must their absence.
         return surprise, np.stack([surprise**2, weight**2 * chances * (1 - chances)])

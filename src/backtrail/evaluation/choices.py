@@ -19,10 +19,24 @@ _NARROWER = 0.35
 
 
 @dataclass(frozen=True, eq=False)
+class MeanDescriptions:
+    """An array of shape (observations, columns) whose rows are worked out when they are asked for."""
+
+    by_label: Any
+    values: Column
+
+    def __len__(self) -> int:
+        return int(self.by_label.shape[0])
+
+    def __getitem__(self, places: Column | slice) -> Column:
+        return np.asarray(self.by_label[places] @ self.values)
+
+
+@dataclass(frozen=True, eq=False)
 class Choices:
     chance: Column
     """Of each row's logged action: a probability, or a density."""
-    expected: Column
+    expected: "Column | MeanDescriptions"
     """The mean action basis at each observation."""
     smoothed: bool = False
     """Whether `chance` is that of a blurred copy, since the policy's own has too little spread."""
@@ -66,7 +80,8 @@ def label_choices(by_label: Any, steps: Steps, basis: ActionBasis) -> Choices:
     chance = by_label[np.arange(len(steps)), steps.episodes.action].astype(float)
     by_label = by_label.astype(np.float32, copy=False)
     if basis.descriptions is not None:
-        return Choices(chance, by_label @ basis.descriptions.values, by_label=by_label)
+        expected = MeanDescriptions(by_label, basis.descriptions.values)
+        return Choices(chance, expected, by_label=by_label)
     by_label = by_label if isinstance(by_label, np.ndarray) else by_label.toarray()
     return Choices(chance, by_label, by_label=by_label)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backtrail.episodes import ActionTable, Column, Episodes
+from backtrail.episodes import ActionTable, Column, Episodes, EpisodeSource
 from backtrail.evaluation.columns import feature_columns
 from backtrail.spec import DiscreteActions
 
@@ -14,8 +14,8 @@ _COMMONEST, _FEWEST_ROWS = 32, 100
 _GROUPS = 16
 
 
-def has_many_labels(episodes: Episodes) -> bool:
-    actions, table = episodes.spec.actions, episodes.action_table
+def has_many_labels(logs: EpisodeSource | Episodes) -> bool:
+    actions, table = logs.spec.actions, getattr(logs, "action_table", None)
     few = _FEW_WITH_TABLE if table is not None and table.features else _FEW
     return isinstance(actions, DiscreteActions) and actions.size > few
 

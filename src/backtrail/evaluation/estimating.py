@@ -21,6 +21,8 @@ _RARE = 0.02
 _FEWEST_RARE_ROWS = 10
 _WORST_OF_LOGGED = 3.0
 """In deviations of own effects: how bad the logged actions may be that a policy singles out."""
+_CURVATURE = 0.5
+"""The share that may be wrong of what a linear model adds to the value of an action's neighbours."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +143,7 @@ class Reweighting:
     @cached_property
     def _backup(self) -> Backup:
         assert self.choices is not None
-        return self.models.value_fitter.backup(self.choices.expected)
+        return self.models.value_fitter.backup(self.choices.expected[:])
 
     def values(self, outcome: str) -> Values:
         if outcome not in self._values:
@@ -223,14 +225,20 @@ class PolicyValue:
         weighted = estimators.weighted_estimates(self.policy.weights, self.values, resampler)
         return self.estimates | weighted
 
-    @property
-    def room_for_own_effects(self) -> float:
-        """For one decision: the bias to allow for, where neighbours stand in for an action."""
+    @cached_property
+    def room_for_pooling(self) -> float:
+        """For one decision: the bias to allow for, where neighbours or the model stand in."""
         if (pooled := self.policy.pooled) is None:
             return 0.0
         found = self.policy.departures(self.outcome)
         logged = pooled.borrowed * _WORST_OF_LOGGED * np.hypot(found.level, found.clear_slopes)
-        return float(logged + pooled.new_doubt * found.level)
+        steps = self.values.steps
+        q, weight = self.values.q[steps.known], steps.row_weight[steps.known]
+        modelled = np.average(pooled.calibration[steps.known] * (q - q.mean()), weights=weight)
+        unmatched = pooled.unmatched * self.values.residual[steps.known].std()
+        return float(
+            logged + pooled.new_doubt * found.level + unmatched + _CURVATURE * abs(modelled)
+        )
 
     @property
     def error_of_own_slopes(self) -> float:

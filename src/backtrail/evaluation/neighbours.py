@@ -31,29 +31,34 @@ class Neighbours:
 
         The second result marks those among all labels that lie outside the logged descriptions.
         """
-        nearest, gaps = self._nearest(labels, self.count)
-        shares = self.trust[nearest] / self.trust[nearest].sum(axis=1, keepdims=True)
-        places = np.repeat(labels, self.count), nearest.ravel()
-        stand_ins = csr_array((shares.ravel(), places), shape=(len(self.trust),) * 2)
+        stand_ins, gaps = self._nearest(labels)
         outside = self._beyond_range.copy()
-        outside[labels] |= gaps > _FAR * self._widest_gap + 0.1
+        outside[labels] |= gaps > _FAR * self._sample[1].max() + 0.1
         return stand_ins, outside & (self.trust == 0)
 
-    def _nearest(self, labels: Column, count: int) -> tuple[Column, Column]:
+    @property
+    def of_logged(self) -> Any:
+        """The same array for the logged labels, or a few thousand of them."""
+        return self._sample[0]
+
+    def _nearest(self, labels: Column) -> tuple[Any, Column]:
+        """The stand-ins, and each label's distance to the nearest."""
         points = (self.descriptions.values * self.relevance).astype(np.float32)
-        logged = np.flatnonzero(self.trust)
+        logged, count = np.flatnonzero(self.trust), self.count
         nearest, gaps = np.empty((len(labels), count), int), np.empty(len(labels))
         for part in blocks_of_rows(len(labels), len(logged)):
             distances = squared_distances(points[labels[part]], points[logged])
             distances[labels[part, None] == logged] = np.inf
             nearest[part] = logged[np.argpartition(distances, count - 1, axis=1)[:, :count]]
             gaps[part] = np.sqrt(np.maximum(distances.min(axis=1), 0))
-        return nearest, gaps
+        shares = self.trust[nearest] / self.trust[nearest].sum(axis=1, keepdims=True)
+        places = np.repeat(labels, count), nearest.ravel()
+        return csr_array((shares.ravel(), places), shape=(len(self.trust),) * 2), gaps
 
     @cached_property
-    def _widest_gap(self) -> float:
+    def _sample(self) -> tuple[Any, Column]:
         logged = np.flatnonzero(self.trust)
-        return float(self._nearest(logged[:: 1 + len(logged) // 3000], 1)[1].max())
+        return self._nearest(logged[:: 1 + len(logged) // 3000])
 
     @cached_property
     def _beyond_range(self) -> Column:

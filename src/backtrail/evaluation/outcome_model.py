@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from backtrail.episodes import Column
-from backtrail.evaluation.choices import Choices
+from backtrail.evaluation.choices import Choices, MeanDescriptions
 from backtrail.evaluation.descriptions import Descriptions
 from backtrail.evaluation.estimators import Values
 from backtrail.evaluation.fitted_q import ValueFitter
@@ -90,14 +90,14 @@ class OutcomeModel:
         if choices.draws is None and self._boosts.shape[1] == 1:
             return np.asarray(self._boosts[:, 0] * choices.by_label.sum(axis=1))
         if choices.draws is None:
-            return np.asarray((self._boosts * choices.expected).sum(axis=1))
+            return np.asarray((self._boosts * choices.by_label).sum(axis=1))
         return np.asarray(np.mean([self._boost(places, draw) for draw in choices.draws], axis=0))
 
     @cached_property
     def _boosts(self) -> Column:
         return self._boost_by_label(np.arange(len(self.inputs)))
 
-    def _linear(self, places: Column, actions: Column) -> Column:
+    def _linear(self, places: Column, actions: Column | MeanDescriptions) -> Column:
         predictions = []
         for part in np.array_split(places, 1 + len(places) // _SLAB):
             level, effects = self._split(part)

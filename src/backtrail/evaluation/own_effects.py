@@ -6,6 +6,7 @@ their residuals is the variance of own effects.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class OwnEffects:
     action: Column
     weight: Column
     residual: Column
+    stand_ins: Any = None
+    """Sparse (labels, labels): neighbours. What an action shares with them is not its own."""
 
     def deviation(self, fitted_columns: int) -> float:
         """Of each action's own level, with one standard error added."""
@@ -55,14 +58,16 @@ class OwnEffects:
 
     def variance(self, column: Column | float = 1.0) -> tuple[float, float]:
         """Of the actions' own levels, or of their slopes on a column, and its standard error."""
-        products = self._over_pairs(self.weight * column * self.residual)
-        pairs = self._over_pairs(self.weight * column**2)
+        products, shared = self._over_pairs(self.weight * column * self.residual)
+        pairs, neighbours = self._over_pairs(self.weight * column**2)
         if pairs.sum() <= 1e-9 * self.weight.sum():
             return 0.0, math.inf
         variance = products.sum() / pairs.sum()
-        return float(variance), float(np.linalg.norm(products - variance * pairs) / pairs.sum())
+        own = variance - max(shared / max(neighbours, 1e-300), 0)
+        return float(own), float(np.linalg.norm(products - variance * pairs) / pairs.sum())
 
-    def _over_pairs(self, values: Column) -> Column:
-        """For each action, the sum of products of the values of two different rows."""
-        sums, squares = (np.bincount(self.action, values**power) for power in (1, 2))
-        return np.asarray(sums**2 - squares)
+    def _over_pairs(self, values: Column) -> tuple[Column, float]:
+        """Sums of products of two rows' values: for each action, and in all between neighbours."""
+        labels = 0 if self.stand_ins is None else self.stand_ins.shape[0]
+        sums, squares = (np.bincount(self.action, each, labels) for each in (values, values**2))
+        return sums**2 - squares, float(sums @ (self.stand_ins @ sums)) if labels else 0.0

@@ -68,7 +68,7 @@ def _half_width(comparison: Comparison) -> float:
         is_thin = effective_size(weights) < ENOUGH or top_share(weights) > MOST_TOP_SHARE
         if is_thin or (side.policy.pooled is None and (is_off or unlogged > MOST_UNLOGGED)):
             return math.inf
-        room += 2 * noise * unlogged + side.room_for_own_effects
+        room += 2 * noise * unlogged + side.room_for_pooling
     difference = _weights(comparison.target) - _weights(comparison.baseline)
     slopes = (side.error_of_own_slopes for side in comparison.judged)
     return NORMAL * math.hypot(noise * float(np.linalg.norm(difference)), *slopes) + room

@@ -64,4 +64,8 @@ def pooling_assumptions(comparison: Comparison) -> list[str]:
             "Actions that were never logged are like logged ones with similar features. The "
             "interval allows for as much difference as such logged actions show among themselves."
         )
+        if "cost" in comparison.models.steps.episodes.outcomes and (
+            comparison.models.by_label("cost") is not None
+        ):
+            found.append("Each of them counts as costing as much as the dearest logged action.")
     return found

@@ -15,7 +15,7 @@ outcomes that it learned from.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -55,8 +55,6 @@ class Pooled:
     """The first part alone, which is a ratio of probabilities."""
     calibration: Column
     """The third part."""
-    own: float
-    """Of actions whose own effect is measured on their own rows."""
     borrowed: float
     """Of logged actions whose own effect is taken from their neighbours."""
     new: float
@@ -112,7 +110,9 @@ class Pooler:
     def _own_effects(self, residual: Column) -> OwnEffects:
         rows, steps = self.steps.known, self.steps
         weight = (self.weights.even * steps.row_weight)[rows]
-        return OwnEffects(steps.episodes.action[rows], weight, residual[rows])
+        return OwnEffects(
+            steps.episodes.action[rows], weight, residual[rows], self.neighbours.of_logged
+        )
 
     @cached_property
     def _sloped(self) -> Column:
@@ -148,40 +148,46 @@ class Pooler:
         steps, stage = self.steps, choices.stages(self.steps)
         picked = np.flatnonzero(choices.by_label.sum(axis=0))
         stand_ins, outside = self.neighbours.of(picked)
-        smooth, own = np.zeros((2, len(steps)))
-        calibrations, measured = np.zeros((2, len(steps))), 0.0
         weight = steps.known * steps.row_weight / (steps.known @ steps.row_weight)
-        for number in np.unique(stage[steps.known]).tolist():
-            rows = np.flatnonzero((stage == number) & steps.known)
+        by_stage = [
+            np.flatnonzero((stage == k) & steps.known) for k in np.unique(stage[steps.known])
+        ]
+        smooth, own, lent = np.zeros((3, len(steps)))
+        for rows in by_stage:
             chances = csr_array(choices.by_label[rows])
             smooth[rows] = self._by_neighbours(rows, chances, stand_ins)
-            own[rows], share = self._by_own_rows(rows, chances, stand_ins)
-            measured += share * weight[rows].sum()
+            own[rows], lent[rows] = self._by_own_rows(rows, chances, stand_ins)
         unmatched = _shortfall(smooth, weight, 1.0, errors=2)
         smooth /= max(weight @ smooth, 0.5)
-        for number in np.unique(stage[steps.known]).tolist():
-            rows = np.flatnonzero((stage == number) & steps.known)
-            ratios = smooth[rows], smooth[rows] + own[rows]
-            calibrations[:, rows] = self._calibrations(rows, choices.expected, ratios)
 
         shares, is_logged = weight @ choices.by_label[: len(steps)], self.models.is_logged
         logged, inside = shares[is_logged].sum(), shares[~is_logged & ~outside].sum()
-        passed_over = inside * self._is_selective(choices)
-        new = shares * (~is_logged & ~outside & (not passed_over))
-        unjudged = max(1 - logged - inside, 0), passed_over, unmatched
-        rest = new.sum(), self._doubt(new, choices), *unjudged, np.linalg.norm(shares)
-        without, with_own = calibrations
-        return (
-            Pooled(smooth + without, smooth, without, 0.0, logged, *rest),
-            Pooled(
-                smooth + own + with_own,
-                smooth,
-                with_own,
-                measured,
-                max(logged - measured, 0),
-                *rest,
-            ),
+        # What is missing beyond chance belongs to actions too rare to show up in these rows.
+        measured = max(min(logged - _shortfall(own, weight, logged, errors=1), 2 * weight @ own), 0)
+        own = measured * (
+            own / max(weight @ own, 1e-9) - lent / max(weight @ lent, logged / 2, 1e-9)
         )
+        without, with_own = calibrations = np.zeros((2, len(steps)))
+        for rows in by_stage:
+            ratios = smooth[rows], smooth[rows] + own[rows]
+            calibrations[:, rows] = self._calibrations(rows, choices, ratios)
+
+        is_selective = self._is_selective(choices)
+        new = shares * (~is_logged & ~outside & (not is_selective))
+        by_neighbours = Pooled(
+            ratio=smooth + without,
+            smooth=smooth,
+            calibration=without,
+            borrowed=logged,
+            new=new.sum(),
+            new_doubt=self._doubt(new, choices),
+            outside=max(1 - logged - inside, 0),
+            passed_over=inside * is_selective,
+            unmatched=unmatched,
+            concentration=float(np.linalg.norm(shares)),
+        )
+        changes = {"calibration": with_own, "borrowed": logged - measured}
+        return by_neighbours, replace(by_neighbours, ratio=smooth + own + with_own, **changes)
 
     def _by_neighbours(self, rows: Column, chances: Any, stand_ins: Any) -> Column:
         entries, action = chances.tocoo(), self.steps.episodes.action[rows]
@@ -190,8 +196,8 @@ class Pooler:
         shares = entries.data * stand_ins[entries.col, action[entries.row]]
         return np.asarray(np.bincount(entries.row, shares, len(rows)) * self.weights.inverse[rows])
 
-    def _by_own_rows(self, rows: Column, chances: Any, stand_ins: Any) -> tuple[Column, float]:
-        """The second part, and the share of the policy's choices that it measures."""
+    def _by_own_rows(self, rows: Column, chances: Any, stand_ins: Any) -> tuple[Column, Column]:
+        """The two sides of the second part."""
         weight = self.steps.row_weight[rows] / self.steps.row_weight[rows].sum()
         shapes, action = self._row_shapes[rows], self.steps.episodes.action[rows]
         # For each label: the regression of the policy's chance of it on the rows' shapes.
@@ -201,20 +207,15 @@ class Pooler:
             (shapes * each[action]).sum(axis=1) * self.weights.inverse[rows]
             for each in (slopes, stand_ins.T @ slopes)
         )
-        wanted = moments[:, 0].sum()
-        if min(weight @ own, weight @ lent) <= 0.05 * wanted:
-            return np.zeros(len(rows)), 0.0
-        # What is missing beyond chance belongs to actions too rare to show up in these rows.
-        share = min(wanted - _shortfall(own, weight, wanted, errors=1), 2 * weight @ own)
-        return share * (own / (weight @ own) - lent / max(weight @ lent, share / 2)), share
+        return own, lent
 
-    def _calibrations(self, rows: Column, expected: Column, ratios: tuple[Column, ...]) -> Column:
+    def _calibrations(self, rows: Column, choices: Choices, ratios: tuple[Column, ...]) -> Column:
         """For each set of ratios: the least change under which the logged rows match the policy's."""
         fitter, weight = self.fitter, self.steps.row_weight[rows]
         gaps = np.zeros((len(ratios), len(fitter.groups)))
         for part in blocks_of_rows(len(rows), 64):
             logged = fitter.design(rows[part], fitter.actions)
-            gaps += fitter.design(rows[part], expected).sums(weight[part])
+            gaps += replace(logged, actions=choices.expected[rows[part]]).sums(weight[part])
             gaps -= [logged.sums((weight * ratio)[part]) for ratio in ratios]
         share = fitter.weight[rows].sum() / fitter.weight[self.steps.fit_rows].sum()
         gram = share * fitter.grams.sum(axis=0) + np.diag(starting_penalties(fitter.groups))

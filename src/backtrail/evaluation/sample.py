@@ -15,16 +15,17 @@ from backtrail.episodes import (
     with_actions,
 )
 from backtrail.episodes.hashing import mix, unit_interval
+from backtrail.evaluation.descriptions import has_many_labels
 from backtrail.evaluation.seen import SEEN_BY_ALL, among, seen_by
 from backtrail.evaluation.tables import with_actions_of
 from backtrail.policy import Policy
-from backtrail.spec import LogSpec, parse_size
+from backtrail.spec import parse_size
 
 _ROWS = 1_000_000
 _BYTES = 2_000_000_000
 _WORKING_BYTES = 1500
 """Per row, for the bases, weights and values."""
-_MOST_LABEL_COLUMNS = 128
+_DESCRIPTION_COLUMNS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ def sample_of(
     """
     earliest = [policy.stages[0] if policy.stages else policy for policy in policies]
     spent = np.unique(np.concatenate([np.zeros(0, np.uint64), *(p.trained_on for p in earliest)]))
-    limit = min(_row_limit(logs.spec, memory), _ROWS)
+    limit = min(_row_limit(logs, memory), _ROWS)
     left_out = Counter({"trained_on": 0, "not_starts": 0, "not_sampled": 0})
     kept: list[Episodes] = []
     share = 1.0
@@ -113,9 +114,11 @@ def _share_that_fits(parts: Sequence[Episodes], limit: int, seed: int) -> float:
     return float(lots[order[max(int(np.searchsorted(rows, limit, "right")) - 1, 0)]])
 
 
-def _row_limit(spec: LogSpec, memory: str | None) -> int:
+def _row_limit(logs: EpisodeSource | Episodes, memory: str | None) -> int:
+    spec = logs.spec
+    columns = _DESCRIPTION_COLUMNS if has_many_labels(logs) else spec.actions.size
     features = sum(f.size * (2 if f.kind == "image" else 12) for f in spec.features)
-    per_row = _WORKING_BYTES + features + 40 * min(spec.actions.size, _MOST_LABEL_COLUMNS)
+    per_row = _WORKING_BYTES + features + 40 * columns
     return max((_BYTES if memory is None else parse_size(memory)) // per_row, 1000)
 
 

@@ -24,8 +24,6 @@ _CLEAR = 2.5
 """Standard errors by which two estimates must differ for the one that assumes less to be heard."""
 _LEFT_BY_TREES = 0.05
 _MOST_COMPOUNDED = 6
-_CURVATURE = 0.5
-"""The share that may be wrong of what a linear model adds to the value of an action's neighbours."""
 
 Change = Callable[[Reweighting, Choices], Column | float]
 
@@ -161,17 +159,7 @@ class Contrast:
 
     @cached_property
     def _pooling_room(self) -> float:
-        return sum(self._room_for_pooling(side) for _, side in self.signed)
-
-    def _room_for_pooling(self, side: PolicyValue) -> float:
-        steps, policy = self.models.steps, side.policy
-        if (pooled := policy.pooled) is None:
-            return 0.0
-        weight = policy.occupancy * steps.row_weight * steps.known / len(steps.episodes)
-        unmatched = pooled.unmatched * side.values.residual[steps.known].std()
-        centred = side.values.q - side.values.q[steps.known].mean()
-        extrapolated = _CURVATURE * abs(weight @ (pooled.calibration * centred))
-        return float(_decisions(side) * (side.room_for_own_effects + unmatched) + extrapolated)
+        return sum(x.room_for_pooling * _decisions(x) for _, x in self.signed if x.policy.pooled)
 
     def _guessed(self, side: PolicyValue) -> float:
         """Room for actions that only the model values, for smoothing, and for rounding."""
@@ -206,7 +194,7 @@ class Contrast:
             share += _LEFT_BY_TREES
         bias = min(share, 1) * head_start
         if models.discrete and side.outcome == REWARD and len(steps.fit_rows):
-            bias += choices.expected.mean(axis=0) @ models.small_group_bias
+            bias += choices.expected[:].mean(axis=0) @ models.small_group_bias
         return float(models.behaviour.blank.mean() * bias)
 
     def _reweighted(self, change: Change) -> Column:
