@@ -1,3 +1,4 @@
+import json
 import os
 import sqlite3
 from contextlib import closing
@@ -7,9 +8,12 @@ import pandas as pd
 import pytest
 
 import backtrail as bt
+from backtrail.pipeline.layout import policy_folder
+from backtrail.pipeline.live import Promotions, switch
 from backtrail.spec import LogError
 from tests.policy import catalogues
 from tests.policy.catalogues import ITEMS, NEWER
+from tests.policy.examples import example_policy, example_rows
 
 SWEET = {"taste": 1.0}
 
@@ -115,3 +119,37 @@ def test_many_labels_keep_the_schema_the_answers_and_the_log_small(serve, tmp_pa
     assert (refused.status_code, refused.json()["field"]) == (413, "probabilities")
     with closing(sqlite3.connect(tmp_path / "decisions.sqlite")) as database:
         assert database.execute("SELECT max(length(content)) FROM decisions").fetchone()[0] < 100
+
+
+def test_a_served_project_follows_its_table_across_promotions(serve, tmp_path):
+    (tmp_path / "backtrail.toml").write_text('[logs]\naction_table = "items.csv"\n')
+    (tmp_path / "items.csv").write_text(as_csv(NEWER))
+    first = catalogues.policy()
+    second = first.with_rule(explore=1e-9)
+    for run, policy in enumerate((first, second), 1):
+        policy.save(policy_folder(tmp_path, run))
+    switch(tmp_path, Promotions((1,), (1,)))
+    client = serve(tmp_path, poll="0.02s")
+    assert client.act(SWEET)[0]["action"] == "honey"
+    replace_file(tmp_path / "items.csv", "item,sweet")
+    client.wait_for(stale=True)
+    switch(tmp_path, Promotions((1, 2), (1, 2)))
+    client.wait_for(version=second.version)
+    assert client.act(SWEET)[0]["action"] == "honey"
+    replace_file(tmp_path / "items.csv", as_csv(ITEMS[:2]))
+    client.wait_for(stale=False, actions=2)
+    assert client.act(SWEET)[0]["action"] == "bread"
+
+
+def test_a_network_with_memory_keeps_its_history_among_candidates_in_any_order(serve):
+    policy = example_policy("gru")
+    labels, rows = list(policy.spec.actions.labels), example_rows(policy, [4])
+    client = serve(policy.with_action_table([{"offer": label} for label in labels[::-1]]), seed=0)
+    answers = [
+        client.act(row, candidates=labels[turn:] + labels[:turn], probabilities=True)[0]
+        for turn, row in enumerate(json.loads(pd.DataFrame(rows).to_json(orient="records")))
+    ]
+    taken = pd.DataFrame(rows).assign(offer=[answer["action"] for answer in answers])
+    served = [[answer["probabilities"][label] for label in labels] for answer in answers]
+    expected = policy.act(taken, probabilities=True).filter(regex="^p_")
+    np.testing.assert_allclose(served, expected, atol=1e-5)

@@ -224,3 +224,27 @@ def test_a_kill_under_load_loses_nothing_that_was_answered(tmp_path):
         assert (process.wait(), process.stderr.read()) == (0, "")
     assert [file.name for file in (tmp_path / "log").iterdir()] == ["decisions.sqlite"]
     assert bt.read(tmp_path / "log").load().reward.max() >= 1000
+
+
+def test_further_outcomes_add_up_beside_the_reward(serve, tmp_path):
+    policy = fixed_policy([1, 0, 0])
+    policy = policy.replace(read_options=policy.read_options.replace(outcomes=["complaints"]))
+    client = serve(policy, log=tmp_path, outcomes="minutes")
+    first, second, _ = client.act(*[{"x": 1}] * 3)
+    for _ in range(2):
+        client.reward(first, 5, outcomes={"complaints": 1, "minutes": 2}, idempotency_key="once")
+    client.reward(first, 0, outcomes={"minutes": 0.5})
+
+    def status(decision, **fields):
+        return client.post("/reward", json={"id": decision["id"], **fields}).status_code
+
+    assert status(second, outcomes={"complaints": True}) == 200
+    assert status(first, reward=5, outcomes={"complaints": 2}, idempotency_key="once") == 409
+    for bad in ({"returns": 1}, {"minutes": "many"}, {"minutes": None}, [1]):
+        assert status(second, reward=1, outcomes=bad) == 422
+    episodes = bt.read(tmp_path).load()
+    assert episodes.reward.tolist() == [5, 0, 0]
+    outcomes = {name: values.tolist() for name, values in episodes.outcomes.items()}
+    assert outcomes == {"complaints": [1, 1, 0], "minutes": [2.5, 0, 0]}
+    with pytest.raises(bt.BacktrailError, match="--outcomes cannot name 'x'"):
+        serve(policy, outcomes="x")

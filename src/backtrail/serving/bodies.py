@@ -22,7 +22,7 @@ _UNUSED_VALUES = 300
 """Room in each row for fields that the policy does not use."""
 _ANY_BODY_VALUES = 1_000_000
 _ACT_FIELDS = frozenset({"rows", "probabilities", "candidates"})
-_REWARD_FIELDS = ("id", "reward", "terminated", "truncated", "idempotency_key")
+_REWARD_FIELDS = ("id", "reward", "outcomes", "terminated", "truncated", "idempotency_key")
 _FLAGS = {True: True, False: False, None: False}
 
 
@@ -69,19 +69,38 @@ def check_answer_size(rows: int, actions: int) -> None:
         raise Refusal(413, message, "probabilities")
 
 
-def parse_reward(body: bytes, header_key: str | None) -> Reward:
+def parse_reward(body: bytes, header_key: str | None, known: Sequence[str]) -> Reward:
+    """`known` names the further outcomes that it may have."""
     given = _object(body, _REWARD_FIELDS)
     if not isinstance(given.get("id"), str):
         raise _wrong("id", "give the id of a decision, as /act answered it")
-    reward = given.get("reward")
-    if not isinstance(reward, int | float) or not -LARGEST <= reward <= LARGEST:
-        raise _wrong("reward", f"give a number between {-LARGEST:g} and {LARGEST:g}")
+    outcomes = _outcomes(given.get("outcomes"), known)
+    reward = _number(given.get("reward", 0 if outcomes else None), "reward")
     key = given.get("idempotency_key")
     key = header_key if key is None else key
     if key is not None and (not isinstance(key, str | int) or len(str(key)) > LONGEST_KEY):
         raise _wrong("idempotency_key", f"give text of at most {LONGEST_KEY:,} characters")
     ends = _flag(given, "terminated"), _flag(given, "truncated")
-    return Reward(given["id"], float(reward), *ends, str(key) if key not in (None, "") else None)
+    return Reward(given["id"], reward, *ends, str(key) if key not in (None, "") else None, outcomes)
+
+
+def _outcomes(given: Any, known: Sequence[str]) -> dict[str, float]:
+    if given is None:
+        return {}
+    if type(given) is not dict:
+        raise _wrong("outcomes", 'give an object of numbers, as in {"complaints": 1}')
+    for name in given:
+        if name not in known:
+            hint = suggest(name[:100], known, "outcomes") if known else ""
+            problem = f"the server takes no {name[:100]!r}; start it with --outcomes. {hint}"
+            raise _wrong("outcomes", problem.rstrip(". "))
+    return {name: _number(value, f"outcomes.{name}") for name, value in given.items()}
+
+
+def _number(value: Any, field: str) -> float:
+    if not isinstance(value, int | float) or not -LARGEST <= value <= LARGEST:
+        raise _wrong(field, f"give a number between {-LARGEST:g} and {LARGEST:g}")
+    return float(value)
 
 
 def _object(body: bytes, fields: Collection[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +24,8 @@ from backtrail.logs.formats.decision_tables import (
     check_format,
     database_errors,
     description,
+    is_upgraded,
+    upgrade,
 )
 from backtrail.serving.errors import Refusal
 from backtrail.spec import LogError, OptionError
@@ -44,6 +46,7 @@ class Reward:
     terminated: bool = False
     truncated: bool = False
     idempotency_key: str | None = None
+    outcomes: dict[str, float] = field(default_factory=dict)
 
 
 class Ids:
@@ -189,22 +192,38 @@ class DecisionLog:
             decision = self._database.execute(query, (moment, reward.id)).fetchone()
         if decision is None:
             raise Refusal(404, f"'id': the log has no decision {reward.id[:60]!r}.", "id")
-        outcome = reward.reward, reward.terminated, reward.truncated
-        added = self._database.execute(
-            "INSERT INTO rewards VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            (*decision, time.time_ns() // 1000, *outcome, reward.idempotency_key),
-        )
-        if added.rowcount:
-            return True
-        earlier = self._database.execute(
-            "SELECT reward, terminated, truncated FROM rewards "
-            "WHERE decision = ? AND idempotency_key = ?",
-            (*decision, reward.idempotency_key),
-        )
-        if earlier.fetchone() != outcome:
+        ends, key = (reward.terminated, reward.truncated), reward.idempotency_key
+        with self._database:
+            self._database.execute("BEGIN IMMEDIATE")
+            added = self._database.execute(
+                "INSERT INTO rewards VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                (*decision, time.time_ns() // 1000, reward.reward, *ends, key),
+            ).rowcount
+            if added and reward.outcomes:
+                upgrade(self._database)
+                rows = [(*decision, name, value, key) for name, value in reward.outcomes.items()]
+                self._database.executemany("INSERT INTO outcomes VALUES (?, ?, ?, ?)", rows)
+        if not added and not self._is_retry(decision[0], reward):
             message = "'idempotency_key': it was already used for another reward to this decision."
             raise Refusal(409, message, "idempotency_key")
-        return False
+        return bool(added)
+
+    def _is_retry(self, decision: int, reward: Reward) -> bool:
+        """Whether what was logged under its key is the same."""
+        where, keys = (
+            "WHERE decision = ? AND idempotency_key = ?",
+            (decision, reward.idempotency_key),
+        )
+        query = f"SELECT reward, terminated, truncated FROM rewards {where}"
+        earlier = self._database.execute(query, keys).fetchone()
+        if earlier != (reward.reward, reward.terminated, reward.truncated):
+            return False
+        query = f"SELECT value FROM outcomes {where} AND name = ?"
+        return all(
+            is_upgraded(self._database)
+            and self._database.execute(query, (*keys, name)).fetchone() == (value,)
+            for name, value in reward.outcomes.items()
+        )
 
     def _catch_up(self) -> None:
         """Times only go up, so an episode stays in order even if the clock is set back."""

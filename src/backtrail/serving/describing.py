@@ -1,9 +1,11 @@
 """A policy's columns and options, as its decision log will carry them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from backtrail.logs.formats.decision_tables import Description, Names
 from backtrail.policy import Policy
+from backtrail.spec import OptionError
 
 _NONE = "none"
 _SINGLE_ROLES = (
@@ -49,6 +51,20 @@ def describe(policy: Policy, reward_wait: float) -> Description:
         has_end_flags=_named(logged.terminated) is not None and episode == logged.episode,
         reward_wait=reward_wait,
     )
+
+
+def outcomes_of(policy: Policy, described: Description, more: Sequence[str]) -> list[str]:
+    """The further outcomes that may come with a reward. Each becomes a column of the log."""
+    names = described.names.model_dump().values()
+    taken = {name for own in names for name in ([own] if isinstance(own, str) else own)}
+    taken |= {feature.name for feature in described.spec.features}
+    if clashes := taken.intersection(more):
+        raise OptionError(
+            f"--outcomes cannot name {min(clashes)!r}, which is already a column of the decision log."
+        )
+    return [
+        name for name in dict.fromkeys([*policy.read_options.outcomes, *more]) if name not in taken
+    ]
 
 
 def _named(column: str | None) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from backtrail.spec import Frozen
-from backtrail.spec.option_types import Duration, Numbers, Size
+from backtrail.spec.option_types import Duration, Names, Numbers, Size
 from backtrail.spec.spaces import Scalar
 from backtrail.spec.units import split_commas
 
@@ -22,6 +22,10 @@ class ServeOptions(Frozen):
     )
     reward_wait: Duration | None = Field(
         None, description="Readers of the log leave out decisions younger than this, such as 1h."
+    )
+    outcomes: Names = Field(
+        (),
+        description="Further outcomes that /reward takes, beside those the policy was trained with.",
     )
     fsync: bool = Field(False, description="Flush each write to the disk, to outlast a power cut.")
     token: str | None = Field(

@@ -39,6 +39,8 @@ def openapi(served: Served, max_rows: int, has_token: bool) -> Schema:
         "truncated": _FLAG | {"description": "The episode was cut off after this decision."},
         "idempotency_key": _KEY | {"type": "string", "description": "A retry with it counts once."},
     }
+    if outcomes := dict.fromkeys(served.outcomes, reward["reward"]):
+        reward["outcomes"] = _object(outcomes, []) | {"additionalProperties": False}
     act = _post(
         "Decide for each row",
         asked | {"additionalProperties": False, "examples": [{"rows": [_example(served)]}]},

@@ -14,7 +14,7 @@ from backtrail.policy.decisions import PROBABILITY, Decisions
 from backtrail.policy.live import NEW, LivePolicy
 from backtrail.policy.parser import AllowedLabels
 from backtrail.serving.bodies import episode_key, key_part, optional
-from backtrail.serving.describing import describe
+from backtrail.serving.describing import describe, outcomes_of
 from backtrail.serving.histories import Histories, History
 from backtrail.serving.offers import Choosing, Offer
 from backtrail.serving.options import ServeOptions
@@ -69,6 +69,7 @@ class Served:
         features = (*spec.features, *(policy.action_table.features if policy.action_table else ()))
         self.row_values = min(spec.actions.size, _ALLOWED_VALUES) + sum(f.size for f in features)
         self._names, self._first = self.description.names, next(iter(policy.subpolicies))
+        self.outcomes = outcomes_of(policy, self.description, options.outcomes)
         self._live_policies = {
             name: LivePolicy(subpolicy) for name, subpolicy in policy.subpolicies.items()
         }

@@ -134,7 +134,7 @@ class Service:
             raise
 
     def reward(self, body: bytes, header_key: str | None) -> dict[str, Any]:
-        reward = parse_reward(body, header_key)
+        reward = parse_reward(body, header_key, self.served.outcomes)
         history = self.served.histories.of_decision(reward.id)
         if self.log is not None:
             counted = self.log.reward(reward)
