@@ -18,7 +18,7 @@ import pytest
 import backtrail as bt
 from backtrail.policy import Policy, WeightedSum, as_policy, mix
 from tests.policy import outside
-from tests.policy.examples import onnx_feed, priced
+from tests.policy.examples import example_policy, example_rows, onnx_feed, priced
 from tests.serving.conftest import running
 
 ROWS = [{"x": x, "plan": plan} for x in (-1.5, 1.5) for plan in ("member", "guest")]
@@ -160,16 +160,18 @@ def test_loading_imports_neither_jax_nor_a_scorers_module(tmp_path):
     trained("trees").save(tmp_path / "trees")
     trained("dqn").save(tmp_path / "network")
     trained("neighbours").save(tmp_path / "outside")
+    (remembering := example_policy("gru")).save(tmp_path / "gru")
     script = f"""
 import sys, backtrail as bt
 for name in ("trees", "network"):
     print(bt.load(name).act({json.dumps(ROWS)})[0]["action"], "jax" in sys.modules)
+print(len(bt.load("gru").act({example_rows(remembering)})), "jax" in sys.modules)
 bt.load("outside")
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout == "down False\n" * 2
+    assert done.stdout == "down False\n" * 2 + "8 False\n"
     assert "The scorer 'neighbours' is not registered" in done.stderr
 
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 from backtrail.episodes import End
 from backtrail.policy import Component, Subpolicy, mix
-from backtrail.policy.history import over_episodes
+from backtrail.policy.history import in_blocks
 from backtrail.policy.network import Network
 from backtrail.spec import (
     CompositeActions,
@@ -19,6 +19,11 @@ from backtrail.spec import (
 )
 from tests.builders import make_episodes
 from tests.policy.examples import ENCODERS, LABELS, PRICES, fixed_policy, make_coding, make_config
+
+
+def over_episodes(subpolicy, episodes):
+    ((_, distribution),) = in_blocks(subpolicy, episodes)
+    return distribution
 
 
 def distribution(policy, rows=1, allowed=None):

@@ -13,7 +13,6 @@ import pytest
 import backtrail as bt
 from backtrail.episodes import End
 from backtrail.logs.formats.decision_log import is_decision_log, read_decisions
-from backtrail.policy.history import over_episodes
 from backtrail.serving import create_app
 from backtrail.spec import (
     BacktrailWarning,
@@ -102,7 +101,8 @@ def test_actions_of_every_kind_read_back(serve, tmp_path, actions):
     episodes = logs.load()
     assert (logs.spec.actions.kind, len(episodes)) == (actions.kind, 30)
     assert (episodes.ends == End.TERMINATED).all()
-    logged = over_episodes(policy.subpolicy_for(), episodes).propensity_of(episodes.action)
+    ((_, distribution),) = policy.distributions_over(episodes)
+    logged = distribution.propensity_of(episodes.action)
     assert logged[np.argsort(episodes.time)] == pytest.approx(
         [one["propensity"] for one in decisions]
     )

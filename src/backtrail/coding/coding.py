@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, InstanceOf
 
 from backtrail.coding.catalogue import Catalogue
-from backtrail.coding.features import CLIP, FIRST_CATEGORY, MISSING, UNKNOWN, Counts, FeatureCoding
+from backtrail.coding.features import CLIP, Counts, FeatureCoding
 from backtrail.episodes import ActionTable, Column, Episodes
 from backtrail.spec import (
     Actions,
@@ -18,8 +18,6 @@ from backtrail.spec import (
     Feature,
     OptionError,
 )
-
-__all__ = ["ACTION", "CLIP", "FIRST_CATEGORY", "MISSING", "REWARD", "UNKNOWN", "Coding"]
 
 ACTION, REWARD = "action", "reward"
 """Names of coded columns."""

@@ -1,6 +1,6 @@
 """Scorers, their coding and an acting rule: acting, saving and loading.
 
-Only `compiled` and `direct` import JAX, and only a network that needs them imports those.
+Only `compiled` imports JAX, and only a network with images or a user's encoder imports that.
 """
 
 from backtrail.policy.agents import DEFAULT

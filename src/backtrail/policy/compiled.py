@@ -11,7 +11,6 @@ import numpy as np
 from backtrail.coding import Coding
 from backtrail.episodes import Column
 from backtrail.models import Actor, ActorConfig, ModelSpec, with_weights
-from backtrail.policy.direct import Direct, Unsupported
 from backtrail.policy.scorer import Arrays
 from backtrail.spec import PolicyError
 
@@ -56,23 +55,13 @@ class Compiled:
 
     def __init__(self, actor: Actor) -> None:
         self._actor, self._recurrent = eqx.nn.inference_mode(actor), actor.config.recurrent
-        self._inputs, self._states = sorted(actor.input_specs), sorted(actor.config.state_specs)
-        self._outputs = sorted(actor.output_specs)
-        self._direct: dict[bool, Direct | None] = {}
+        self._inputs = list(actor.input_specs)
 
     def __call__(self, inputs: Arrays, state: Arrays, allowed: Any) -> tuple[Arrays, Arrays]:
         first = inputs[self._inputs[0]]
         if not isinstance(first, np.ndarray):
             return step(self._actor, self._recurrent, inputs, state, allowed)
         rows = len(first)
-        if rows == 1 and (direct := self._for_one_row(allowed)):
-            # In the order in which JAX flattens dicts.
-            arrays = [inputs[name] for name in self._inputs] + [
-                state[name] for name in self._states
-            ]
-            results = iter(direct(arrays if allowed is None else [*arrays, allowed]))
-            outputs = dict(zip(self._outputs, results, strict=False))
-            return outputs, dict(zip(self._states, results, strict=True))
         size = _batch_size(rows, sum(values[:1].nbytes for values in (inputs | state).values()))
         given = {name: inputs[name] for name in self._inputs}, state, allowed
         # Dispatch is asynchronous: batches are fetched only once all of them are under way.
@@ -89,23 +78,6 @@ class Compiled:
         weights = jax.device_put([leaf for leaf in leaves if eqx.is_array(leaf)])
         fixed = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
         return partial(_compiled(tree, fixed, self._recurrent), weights)
-
-    def _for_one_row(self, allowed: Column | None) -> Direct | None:
-        masked = allowed is not None
-        if masked not in self._direct:
-            inputs, state = (
-                {
-                    name: jax.ShapeDtypeStruct((1, *spec.shape), spec.dtype)
-                    for name, spec in specs.items()
-                }
-                for specs in (self._actor.input_specs, self._actor.config.state_specs)
-            )
-            try:
-                one_step = partial(step, self._actor, self._recurrent)
-                self._direct[masked] = Direct(one_step, inputs, state, allowed)
-            except Unsupported:
-                self._direct[masked] = None
-        return self._direct[masked]
 
 
 def _batch_size(rows: int, row_bytes: int) -> int:

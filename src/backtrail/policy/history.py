@@ -1,7 +1,6 @@
 """A subpolicy run over whole episodes, so that each row is decided with its history."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -24,16 +23,7 @@ _Step = tuple[Arrays, Arrays, Column | None]
 """Inputs, state and allowed actions."""
 
 
-def over_episodes(
-    subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None = None
-) -> Distribution:
-    """All of `in_blocks` as one."""
-    return _joined(list(in_blocks(subpolicy, episodes, unseen)))[1]
-
-
-def in_blocks(
-    subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None = None
-) -> Iterator[tuple[Column, Distribution]]:
+def in_blocks(subpolicy: Subpolicy, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
     """Some entries of `episodes.observations()`, in order, and what the subpolicy does there.
 
     History comes from the logged actions. Labels are the subpolicy's, whatever the episodes' are.
@@ -43,7 +33,7 @@ def in_blocks(
     if subpolicy.coding.actions.kind != "discrete":
         most = sys.maxsize
     parts, rows = list[tuple[Column, Distribution]](), 0
-    for part in _parts(subpolicy, episodes, unseen):
+    for part in _parts(subpolicy, episodes):
         if parts and rows + len(part[0]) > most:
             yield _joined(parts)
             parts, rows = [], 0
@@ -66,12 +56,10 @@ def _joined(parts: Sequence[tuple[Column, Distribution]]) -> tuple[Column, Distr
     return entries[order], joined.take(order)
 
 
-def _parts(
-    subpolicy: Subpolicy, episodes: Episodes, unseen: Counter[str] | None
-) -> Iterator[tuple[Column, Distribution]]:
+def _parts(subpolicy: Subpolicy, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
     coding, rows = subpolicy.coding, episodes.rows
     coded, allowed = (
-        coding.encode_observations(episodes, unseen),
+        coding.encode_observations(episodes),
         _allowed_in(episodes, coding.actions),
     )
     if subpolicy.sees_actions:

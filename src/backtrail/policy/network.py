@@ -8,7 +8,7 @@ import numpy as np
 
 from backtrail.coding import NUMBERS, Coding
 from backtrail.episodes import Column, View
-from backtrail.policy.perceptron import FORBIDDEN, Perceptron
+from backtrail.policy.numpy_network import FORBIDDEN, NumpyNetwork
 from backtrail.policy.scorer import NETWORK, Arrays, Scorer, register_scorer
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ Step = Callable[[Arrays, Arrays, Any], tuple[Arrays, Arrays]]
 
 @register_scorer
 class Network(Scorer):
-    """A plain MLP acts in NumPy, and imports JAX only if its `actor` is asked for."""
+    """A built-in network without images acts in NumPy, and imports JAX only if its `actor` is asked for."""
 
     kind = NETWORK
     _coding: Coding
@@ -36,7 +36,7 @@ class Network(Scorer):
     ) -> Self:
         network = cls.__new__(cls)
         network._settings, network._weights, network._coding = dict(settings), dict(arrays), coding
-        if network._perceptron is None or not network._perceptron.fits(coding):
+        if network._in_numpy is None or not network._in_numpy.fits(coding):
             _ = network.actor  # Building it finds any damage now.
         return network
 
@@ -45,7 +45,7 @@ class Network(Scorer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A cluster's workers compile for themselves."""
-        return {k: v for k, v in vars(self).items() if k not in ("_compiled", "_perceptron")}
+        return {k: v for k, v in vars(self).items() if k not in ("_compiled", "_in_numpy")}
 
     @cached_property
     def actor(self) -> "Actor":
@@ -59,8 +59,8 @@ class Network(Scorer):
         return config
 
     @cached_property
-    def _perceptron(self) -> Perceptron | None:
-        return Perceptron.of(self._settings, self._weights)
+    def _in_numpy(self) -> NumpyNetwork | None:
+        return NumpyNetwork.of(self._settings, self._weights)
 
     @cached_property
     def _compiled(self) -> Step:
@@ -69,18 +69,17 @@ class Network(Scorer):
         return Compiled(self.actor)
 
     def views(self, coding: Coding) -> Mapping[str, View]:
-        return super().views(coding) if self._perceptron else self.config.views
+        return self._in_numpy.views if self._in_numpy else self.config.views
 
     def initial_state(self, rows: int) -> Arrays:
-        state = {} if self._perceptron else self.actor.initial_state(rows)
-        return {name: np.array(values) for name, values in state.items()}
+        return (self._in_numpy or self.actor).initial_state(rows)
 
     def scores(self, inputs: Arrays) -> Any:
         return self.step(inputs, {}, None)[0]["scores"]
 
     def step(self, inputs: Arrays, state: Arrays, allowed: Any) -> tuple[Arrays, Arrays]:
-        if self._perceptron and isinstance(inputs[NUMBERS], np.ndarray):
-            return self._perceptron(inputs, allowed), state
+        if self._in_numpy and isinstance(inputs[NUMBERS], np.ndarray):
+            return self._in_numpy(inputs, state, allowed)
         return self._compiled(inputs, state, allowed)
 
     def in_reward_units(self, scores: Column, coding: Coding) -> Column:

@@ -10,7 +10,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from backtrail.export.onnx.graph import CANDIDATES, Graph, varies
-from backtrail.policy.direct import CALLS
 from backtrail.spec import PolicyError
 
 
@@ -70,6 +69,8 @@ def _constant(graph: Graph, given: Any) -> str:
     return graph.filled(one_row, values.shape)
 
 
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+"""Operations that only wrap others."""
 # fmt: off
 _SAME = {
     "abs": "Abs", "add": "Add", "add_any": "Add", "and": "And", "atan": "Atan", "ceil": "Ceil",
@@ -94,7 +95,7 @@ def _translate(graph: Graph, equation: Any, inputs: list[Value]) -> str | list[s
         return graph(f"Bitwise{_SAME[primitive]}", *(value.name for value in inputs))
     if primitive in _SAME:
         return graph(_SAME[primitive], *(value.name for value in inputs))
-    if primitive in CALLS:
+    if primitive in _CALLS:
         body = options["jaxpr"] if "jaxpr" in options else options["call_jaxpr"]
         return [value.name for value in _emit(graph, body, inputs)]
     if primitive in _REDUCTIONS:
