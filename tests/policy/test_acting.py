@@ -92,7 +92,9 @@ def test_few_shapes_are_compiled_and_equal_networks_share_them(monkeypatch):
 
     monkeypatch.setattr(compiled, "step", counting)
     for count in range(2, 90, 7):
-        fixed_policy([count, 0], DiscreteActions(labels=(0, 1)), (PLACE,)).act([ROW] * count)
+        policy = fixed_policy([count, 0], DiscreteActions(labels=(0, 1)), (PLACE,))
+        policy.subpolicy_for().scorers[0]._in_numpy = None  # As for an encoder of the user's.
+        policy.act([ROW] * count)
     assert sorted(traced) == [1, 16, 256]
 
 
@@ -334,7 +336,7 @@ def test_one_row_needs_no_compiling_and_gets_what_the_compiled_network_gives(enc
     inputs = random_inputs(config.encoder.inputs.tensors, (5,), config.encoder)
     state = {name: values + 0.3 for name, values in subpolicy.initial_state(5).items()}
     allowed = np.tile([True, False, True], (5, 1))
-    together = subpolicy.outputs(inputs, state, allowed)
+    together = jax.jit(subpolicy.outputs)(inputs, state, allowed)
     monkeypatch.setattr(subpolicy.scorers[0]._compiled, "_run", None)
     alone = subpolicy.outputs(*jax.tree.map(lambda values: values[3:4], (inputs, state, allowed)))
     for one, every in zip(jax.tree.leaves(alone), jax.tree.leaves(together), strict=True):

@@ -32,6 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[Column], Column]] = {
     "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
 }
 _KNOWN = {
+    "embedding": {"inputs", "size"},
     "combiner": {"inputs", "embedding", "cnn"},
     "mlp": {"inputs", "tokenizer", "layers"},
     "gru": {"inputs", "tokenizer", "size"},
@@ -113,7 +114,7 @@ class NumpyNetwork:
                 for at in slabs
             ]
             return _joined([outputs for outputs, _ in parts]), _joined([own for _, own in parts])
-        if (kind := self._encoder["kind"]) in ("combiner", "mlp"):
+        if (kind := self._encoder["kind"]) in ("embedding", "combiner", "mlp"):
             x = self._tokens("encoder", self._encoder, inputs)
         else:
             x = self._tokens("encoder.tokenizer", self._encoder["tokenizer"], inputs)
@@ -126,10 +127,9 @@ class NumpyNetwork:
         if encoder["kind"] == "mlp":
             x = self._tokens(f"{name}.tokenizer", encoder["tokenizer"], inputs)
             return self._hidden(name, encoder["layers"], x)
-        pieces = [inputs[NUMBERS]]
-        for place in range(len(self._inputs["categories"])):
-            table = self._weights[f"{name}.parts.0.embeddings.{place}.table"]
-            pieces.append(table.take(inputs[CATEGORIES][..., place], axis=0))
+        if encoder["kind"] == "embedding":
+            return np.concatenate([*map(_flat, self._embedded(name, inputs))], axis=1)
+        pieces = [inputs[NUMBERS], *self._embedded(f"{name}.parts.0", inputs)]
         if self._inputs["previous_action"]:
             pieces.append(inputs["previous_action"])
             if self._inputs["discrete"]:
@@ -137,8 +137,14 @@ class NumpyNetwork:
         if self._inputs["previous_reward"]:
             pieces.append(inputs["previous_reward"][:, None])
         if self._inputs["frames"] > 1:
-            pieces = [own.reshape(len(own), math.prod(own.shape[1:])) for own in pieces]
+            pieces = [*map(_flat, pieces)]
         return np.concatenate(pieces, axis=1) if len(pieces) > 1 else np.asarray(pieces[0])
+
+    def _embedded(self, name: str, inputs: Arrays) -> list[Column]:
+        return [
+            self._weights[f"{name}.embeddings.{at}.table"].take(inputs[CATEGORIES][..., at], axis=0)
+            for at in range(len(self._inputs["categories"]))
+        ]
 
     def _gru(self, x: Column, state: Arrays) -> tuple[Column, Arrays]:
         size, hidden = self._encoder["size"], state["hidden"]
@@ -242,6 +248,10 @@ class NumpyNetwork:
         ]
         scores = {"scores": np.concatenate(parts, axis=1)} if parts else {}
         return {"mean": mean, "log_std": log_std} | scores
+
+
+def _flat(x: Column) -> Column:
+    return x.reshape(len(x), math.prod(x.shape[1:]))
 
 
 def _at(arrays: Arrays, rows: slice) -> Arrays:
