@@ -9,20 +9,36 @@ from pydantic_core import from_json
 
 from backtrail.logs.formats.decision_tables import Description
 from backtrail.spec import Actions, CompositeActions, DiscreteActions, Feature, spell
+from backtrail.tables.arrays import spelled, whole
 
 
-def parse_contents(texts: Sequence[str], policy: Description, as_text: bool) -> dict[str, pa.Array]:
-    """Arrow's JSON reader is no quicker, and refuses a row of more than a megabyte."""
-    rows, words = from_json(f"[{','.join(texts)}]"), pa.list_(pa.string())
+def parse_contents(texts: Sequence[str], policy: Description, as_text: bool) -> dict[str, Any]:
+    """A column for each field, and a list of them for `features`. Actions may be wanted `as_text`."""
+    from pyarrow import json
+
+    features, words = policy.spec.features, pa.list_(pa.string())
     types = {"agent": pa.string(), "offer": pa.int64(), "episode": words, "allowed": words}
-    columns = {field: pa.array([row.get(field) for row in rows], types[field]) for field in types}
-    if as_text:
-        columns["action"] = pa.array([spell(row["action"]) for row in rows], pa.string())
-    else:
-        columns["action"] = pa.array(
-            [row["action"] for row in rows], _action_type(policy.spec.actions)
+    types["action"] = _action_type(policy.spec.actions)
+    try:
+        lines = "\n".join(texts).encode()
+        schema = pa.schema(
+            types | {"features": pa.struct({x.name: _feature_type(x) for x in features})}
         )
-    return columns | {"features": [logged_feature(x, rows) for x in policy.spec.features]}
+        table = json.read_json(
+            pa.BufferReader(lines),
+            json.ReadOptions(block_size=len(lines) + 1, use_threads=False),
+            json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        columns = {name: whole(table[name]) for name in schema.names}
+        columns["features"] = columns["features"].flatten()
+    except pa.ArrowException:
+        # Arrow's reader refuses very long rows, and an action of another type than the policy's.
+        rows = from_json(f"[{','.join(texts)}]")
+        if as_text:
+            rows, types["action"] = [x | {"action": spell(x["action"])} for x in rows], pa.string()
+        columns = dict(zip(types, pa.array(rows, pa.struct(types)).flatten(), strict=True))
+        columns["features"] = [logged_feature(feature, rows) for feature in features]
+    return columns | {"action": spelled(columns["action"])} if as_text else columns
 
 
 def _action_type(actions: Actions) -> pa.DataType:
@@ -49,6 +65,11 @@ def logged_feature(feature: Feature, rows: Sequence[dict[str, Any]]) -> pa.Array
     values = [row["features"].get(feature.name) for row in rows]
     if feature.kind == "number":  # Arrow refuses whole numbers that a float would round.
         return pa.array(np.array(values, float), from_pandas=True)
-    scalars = {"boolean": pa.bool_(), "category": pa.string()}
-    entry = pa.uint8() if feature.kind == "image" else pa.float64()
-    return pa.array(values, scalars.get(feature.kind, pa.list_(entry)))
+    return pa.array(values, _feature_type(feature))
+
+
+def _feature_type(feature: Feature) -> pa.DataType:
+    scalars = {"number": pa.float64(), "boolean": pa.bool_(), "category": pa.string()}
+    return scalars.get(
+        feature.kind, pa.list_(pa.uint8() if feature.kind == "image" else pa.float64())
+    )

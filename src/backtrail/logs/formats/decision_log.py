@@ -5,9 +5,11 @@ import shutil
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,7 @@ from backtrail.tables.format import OFFER, Content, Format
 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
 # Few rows at a time, since Python's garbage collector walks through all that are held.
-_BATCH_ROWS, _BATCH_BYTES = 1 << 11, 1 << 24
+_BATCH_ROWS, _BATCH_BYTES = 1 << 13, 1 << 24
 _NEVER = 2**62
 
 _ROWS = """
@@ -217,7 +219,7 @@ def _tables(
         roles = {role: getattr(names, role) for role, found in given.items() if found}
         outcomes = _outcome_names(database, used.values())
         content.roles = {**content.roles, **roles, **({"outcomes": outcomes} if outcomes else {})}
-        for rows in _runs(row for row in database.execute(_ROWS, (since, until)) if row[2] in used):
+        for rows in _runs(database.execute(_ROWS, (since, until)), used):
             times, ids, numbers, propensities, texts, rewards, ended, cut, counts = zip(
                 *rows, strict=True
             )
@@ -284,18 +286,12 @@ def _was_given(database: sqlite3.Connection, field: str, since: int, until: int)
     return bool(database.execute(query, (since, until, f'*"{field}"*', f"$.{field}")).fetchone())
 
 
-def _runs(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+def _runs(cursor: sqlite3.Cursor, policies: Container[int]) -> Iterator[list[tuple[Any, ...]]]:
     """Batches of bounded size, each of one policy."""
-    held: list[tuple[Any, ...]] = []
-    size = 0
-    for row in rows:
-        if held and (row[2] != held[0][2] or len(held) == _BATCH_ROWS or size > _BATCH_BYTES):
-            yield held
-            held, size = [], 0
-        held.append(row)
-        size += len(row[4])
-    if held:
-        yield held
+    count = 64
+    while rows := cursor.fetchmany(count):
+        yield from (list(run) for policy, run in groupby(rows, itemgetter(2)) if policy in policies)
+        count = min(_BATCH_ROWS, _BATCH_BYTES // max(len(rows[-1][4]), 1) + 1)
 
 
 @contextmanager
