@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from vowpalwabbit import Workspace
 
-RATES, PASSES, OWN_EFFECTS = (0.003, 0.02, 0.1), (1, 4), ("", "--ignore i")
+RATES, PASSES, OWN_EFFECTS = (0.02, 0.1, 0.5), (1, 4), ("", "--ignore i")
 
 folder = Path(sys.argv[1])
 rows, actions = (Path(folder / name).read_text().splitlines() for name in ("rows", "actions"))

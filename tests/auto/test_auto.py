@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import backtrail as bt
-from backtrail.auto import choosing
+from backtrail.auto import choosing, stages
 from backtrail.spec import OptionError
 from benchmarks.audit_logs import ramp_up
 from benchmarks.quality.single import BANDITS
@@ -174,3 +174,17 @@ def test_a_leak_is_told_before_training():
     log = LOG | {"price": 5.0 + (LOG["action"] == "b")}
     with pytest.warns(bt.BacktrailWarning, match="'price'"):
         bt.train(log, algorithm="constant")
+
+
+def test_stages_on_several_cores_are_the_same(policy, monkeypatch):
+    monkeypatch.setattr(stages, "_PARALLEL_WORK", 0)
+    monkeypatch.setattr(stages, "cores", lambda: 2)
+    fitted_here, fit = [], stages.UserOrder.between
+    monkeypatch.setattr(
+        stages.UserOrder, "between", lambda *given: fitted_here.append(given[2]) or fit(*given)
+    )
+    again = bt.train(LOG)
+    assert fitted_here == [1.0, 0.6, 0.2]
+    assert [fit.version for fit in (*again.stages, again)] == [
+        fit.version for fit in (*policy.stages, policy)
+    ]

@@ -24,7 +24,8 @@ from backtrail.spec import TrainOptions
 FEWEST_USERS = 30
 _STAGES = (0.2, 0.4, 0.6, 0.8)
 _RANKED_USERS = 100_000
-_PARALLEL_ROWS = 15_000
+_PARALLEL_WORK = 150_000
+"""Rows times actions, up to eight. With less, a worker takes longer to start than it saves."""
 
 Fit = Callable[[Logs, Path | None, bool], Policy]
 """From some users' logs, a folder of its own for checkpoints, and whether it is a stage."""
@@ -106,10 +107,10 @@ def fit_with_stages(
 
 def on_cores(logs: Logs, options: TrainOptions) -> Executor | None:
     """A core for each stage, if they take long enough to pay for it and fit in memory together."""
-    if not logs.in_memory or logs.rows < _PARALLEL_ROWS:
+    if not logs.in_memory or logs.rows * min(logs.spec.actions.size, 8) < _PARALLEL_WORK:
         return None
-    helpers = min(cores(), len(_STAGES), row_limit(logs, options.memory) // logs.rows) - 1
-    return partial(map_on_cores, helpers=helpers) if helpers > 0 else None
+    workers = min(cores(), len(_STAGES), row_limit(logs, options.memory) // logs.rows) - 1
+    return partial(map_on_cores, workers=workers) if workers > 0 else None
 
 
 def _name_of_run(logs: Logs, options: TrainOptions, start: Policy | None) -> str:

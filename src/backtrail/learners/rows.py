@@ -34,7 +34,7 @@ class CodedRows:
 
     @cached_property
     def _coded(self) -> dict[str, Column]:
-        return self.coding.encode_episodes(self.episodes)
+        return self.coding.encode_observations(self.episodes)
 
     @property
     def numbers(self) -> Column:
