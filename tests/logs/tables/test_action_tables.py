@@ -103,10 +103,8 @@ def test_a_logged_action_that_the_table_lacks_is_named_and_not_listed():
         ),
         ("item,price\n7,1\n,2\n", "items.csv: column 'item', row 2: an empty cell is no action"),
         ("items,price\n7,1\n", "items.csv: no column 'item'.*Did you mean 'items'"),
-        (
-            "item,price\n007,1\n008,2\n",
-            "none of the action table's actions.*'7', '8'.*'007', '008'",
-        ),
+        ("item,price\n007,1\n8,2\n", "has '7', and the action table has '007'.*leading zeros"),
+        ("item,price\n1,1\n2,2\n", "none of the action table's actions.*7, 8.*1, 2"),
         ("item,price\n", "no actions in .*items.csv"),
     ],
 )
@@ -120,11 +118,19 @@ def test_a_blank_key_in_a_frame_is_named():
         read(items=ITEMS | {"item": ["7", " ", "9"]})
 
 
+def test_codes_that_are_one_number_stay_two_actions(tmp_path):
+    for first, second in (("1.1", "1.10"), ("1E1", "10E0")):
+        items = write(tmp_path, f"item,price\n{first},1\n{second},2\n", "items.csv")
+        logs = read(write(tmp_path, f"item,reward\n{second},1\n{first},0\n"), items)
+        assert taken(logs) == [second, first]
+
+
 def test_titles_are_no_features_unless_asked_for():
-    items = {"item": range(30), "title": [f"t{i}" for i in range(30)], "size": [1, 2, 3] * 10}
+    items = {"item": range(30), "title": [f"Size {i}" for i in range(30)], "size": [1, 2, 3] * 10}
     logs = read(items=items)
     assert list(logs.action_table.columns) == ["size"]
-    assert warned(logs, "'title' has 30 different values")
+    [warning] = logs.warnings
+    assert "'title' has 30 different values" in warning
     assert not read(items=items, ignore="title").warnings
     features = read(items=items, categories="title,size").action_table.features
     assert [len(feature.categories) for feature in features] == [30, 3]

@@ -122,6 +122,12 @@ class ActionRows:
 
     def _labels(self, column: str) -> list[Label]:
         kind = label_type(self.profile.columns[column], Declared(discrete=True), ())
+        if pa.types.is_floating(kind) and self.profile.columns[column].types == {"text"}:
+            # Codes such as 1.1 and 1.10 are one number, and two actions.
+            texts = pa.chunked_array([cells.text(column) for cells in self.cells])
+            numbers = pa.chunked_array([cells.labels(column, kind) for cells in self.cells])
+            spellings = pc.unique(pc.replace_substring_regex(texts, r"\.0+$", ""))
+            kind = pa.string() if len(spellings) > len(pc.unique(numbers)) else kind
         rows: dict[str, tuple[Cells, int]] = {}
         labels = []
         for cells in self.cells:
@@ -174,6 +180,7 @@ class ActionRows:
         if distinct <= max(_FEW_CATEGORIES, share * present) or column in self._named("categories"):
             return False
         quoted = shlex.quote(column)
+        notes[:] = [note for note in notes if repr(column) not in note]
         notes.append(
             f"The column {column!r} has {distinct:,} different values in {present:,} rows, like a "
             f"title or an id, and is not taken as a feature. Confirm with --ignore {quoted}, or "

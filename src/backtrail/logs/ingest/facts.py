@@ -22,7 +22,7 @@ from backtrail.logs.ingest.time_units import (
     in_ticks,
     seconds_per_tick,
 )
-from backtrail.spec import Actions, DiscreteActions, Feature, LogError, LogSpec, OptionError
+from backtrail.spec import Actions, DiscreteActions, Feature, LogError, LogSpec, OptionError, spell
 from backtrail.storage import natural_order
 
 _NOTES = {
@@ -156,6 +156,14 @@ def _described(
     taken = survey.entries[0].values or ()
     lacking = [labels[place] for place in np.flatnonzero(table.places(labels) < 0)]
     where = f"{plan.profile.where}: column {plan.options.action[0]!r}"
+    never_taken = np.setdiff1d(np.arange(len(table)), table.places([*taken])) if lacking else ()
+    look_alikes = {_bare(table.labels[place]): table.labels[place] for place in never_taken}
+    if misspelled := [label for label in lacking if _bare(label) in look_alikes]:
+        raise LogError(
+            f"{where} has {misspelled[0]!r}, and the action table has "
+            f"{look_alikes[_bare(misspelled[0])]!r}. Write them alike in both: case and spaces "
+            "count, and so do leading zeros, which a spreadsheet drops."
+        )
     if lacking and not plan.profile.action_tables and (table.places([*taken]) < 0).all():
         raise LogError(
             f"{where} has none of the action table's actions. The logs have "
@@ -176,6 +184,10 @@ def _described(
         )
     warnings += near_twins(LogSpec(features=table.features, actions=DiscreteActions(labels=())))
     return table.describing(labels)
+
+
+def _bare(label: object) -> str:
+    return spell(label).strip().casefold().lstrip("0")
 
 
 def _on_offer(plan: Plan, survey: Survey, actions: int, warnings: list[str]) -> int | None:

@@ -21,7 +21,8 @@ def label_type(found: ColumnProfile, entry: Declared, labels: tuple[Any, ...]) -
     if entry.discrete is False:
         return floats
     seen = found.seen
-    if any(isinstance(label, str) and _parsed(label) is None for label in labels):
+    texts = {label for label in labels if isinstance(label, str)}
+    if None in (parsed := set(map(_parsed, texts))) or len(parsed) < len(texts):
         return pa.string()
     if found.kind == "list":
         kinds = {"text": pa.string(), "boolean": pa.bool_()}
