@@ -9,7 +9,7 @@ import pytest
 import backtrail as bt
 from backtrail.episodes import End, gather
 from backtrail.policy import Subpolicy
-from backtrail.policy.history import over_episodes
+from backtrail.policy.history import in_blocks
 from backtrail.rollouts import Record, rollout
 from backtrail.spec import LogError
 from tests.rollouts.environments import Count
@@ -98,7 +98,8 @@ def test_live_inputs_equal_those_that_training_builds_from_the_recording(tmp_pat
         np.testing.assert_array_equal(live, built)
     # Equal probabilities show that the recurrent state was the same too, with copies side by side.
     episodes = rollout(policy, "CartPole-v1", episodes=7, copies=3, sample=True).logs().load()
-    replayed = over_episodes(subpolicy, episodes).take(slice(episodes.rows))
+    ((_, replayed),) = in_blocks(subpolicy, episodes)
+    replayed = replayed.take(slice(episodes.rows))
     assert replayed.propensity_of(episodes.action) == pytest.approx(episodes.propensity, abs=1e-6)
     assert episodes.propensity.std() > 1e-4
 

@@ -27,7 +27,9 @@ def test_delayed_reward(algorithm):
 def test_delayed_reward_with_continuous_actions(algorithm):
     logs = bt.read(delayed_reward(continuous=True))
     for gamma, expected in [(0.5, [False, True]), (0.1, [True, True])]:
-        policy = bt.train(logs, algorithm=algorithm, gamma=gamma, **SMALL | {"updates": 3000})
+        policy = bt.train(
+            logs, algorithm=algorithm, gamma=gamma, **SMALL | {"updates": 3000, "batch_size": 256}
+        )
         assert [action < 0 for action in policy.act(STATES)["action"]] == expected
 
 
