@@ -11,7 +11,7 @@ catalogue's `effect`, plus the action's own effect, which no feature shows.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -224,10 +224,13 @@ class World:
 
     def gain(self, choose: Chooser | Literal["best"], among: Among = "logged") -> float:
         """Over the logger, or among unseen actions over an even draw of them."""
-        baseline = (
-            self.value("uniform", among) if among == "unseen" else self.value("logger", "logged")
-        )
-        return self.value(choose, among) - baseline
+        baseline = ("uniform", among) if among == "unseen" else ("logger", "logged")
+        value = self.value if callable(choose) else self._known_value
+        return value(choose, among) - self._known_value(*baseline)
+
+    @cached_property
+    def _known_value(self) -> Callable[[str, Among], float]:
+        return cache(self.value)
 
     def share_of_gain(self, choose: Chooser, among: Among = "logged") -> float:
         """Of the gain of a policy that knows everything, each action's own effect included."""

@@ -81,16 +81,22 @@ def _write_log(world: World, log: pa.Table, actions: list[str], path: Path) -> N
 
 def vowpal_wabbit(world: World) -> dict:
     """At the setting whose true gain is highest, which no user could know."""
-    log, items = world.log(), _lines(_columns(world.table("all"), world.table("all")))
-    actions = [f"|a {line} |i {label}" for line, label in zip(items, world.labels, strict=True)]
+    log, items = world.log(), _columns(world.table("all"), world.table("all"))
+    actions = [f"|a {line} |i {key}" for line, key in zip(_lines(items), world.labels, strict=True)]
+    probes = {
+        "rows": [f"shared |u {column}" for column in ("", *_columns(log, log))],
+        "actions": [f"|a {column}" for column in ("nothing:0", *items)],
+        "items": [f"|i {key}" for key in world.labels],
+    }
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _write_log(world, log, actions, folder / "log")
-        rows = ["shared |u ", *(f"shared |u {column}" for column in _columns(log, log))]
-        (folder / "rows").write_text("\n".join(rows))
-        (folder / "actions").write_text("\n".join(actions))
+        for file, lines in probes.items():
+            (folder / file).write_text("\n".join(lines))
         found = run_peer("vw", "vw_quality.py", folder)
-        scores = np.load(folder / "scores.npy")
+        probed = dict(np.load(folder / "found.npz"))
+    slopes = probed["scores"][:, :, 1:] - probed["scores"][:, :, :1]
+    scores = slopes @ items.to_numpy().T + probed["effects"][:, None]
 
     def choose(own: np.ndarray, among: Among, rows: pa.Table) -> np.ndarray:
         offered = world.places(among)[None]

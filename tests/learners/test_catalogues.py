@@ -8,6 +8,7 @@ import pytest
 import backtrail as bt
 from backtrail.learners import clone_logger
 from backtrail.learners.catalogue import towers
+from backtrail.learners.values import fit_values
 from backtrail.spec import BacktrailWarning, OptionError, TrainOptions
 from benchmarks.catalogue_logs import CATALOGUES, GAMMA
 
@@ -141,12 +142,60 @@ def test_a_match_of_many_brands_and_a_brands_own_effect():
         rng.integers(100, size=8000),
         rng.integers(400, size=8000),
     )
-    reward = 3.0 * (liked == brand[action]) + (brand[action] == 99) + 0.3 * rng.normal(size=8000)
+    reward = 3.0 * (liked == brand[action]) + (brand[action] % 3 == 0) + 0.3 * rng.normal(size=8000)
     log = {"liked": brands[liked], "action": action, "reward": reward}
     table = {"action": np.arange(400), "brand": brands[brand]}
     policy = bt.train(bt.read(log, action_table=table, propensity="uniform"), algorithm="linear")
     new = {"action": [500, 501, 502], "brand": ["b97", "b98", "b99"]}
     assert picks(policy, new, liked=["b97", "b98", "b5"]) == [500, 501, 502]
+
+
+def test_an_items_own_effect_does_not_pass_to_its_brand():
+    own = np.random.default_rng(1).normal(size=200)
+    log, table = shop(lambda log, size: own[log["action"]])
+    table["brand"] = np.array([f"b{n % 70}" for n in range(200)])
+    policy = bt.train(bt.read(log, action_table=table), algorithm="constant")
+    new = {"action": np.arange(500, 570), "size": np.zeros(70), "brand": table["brand"][:70]}
+    acted = policy.act({"x": [0.0]}, action_table=new, scores=True)
+    assert np.std([acted[f"score_{label}"][0] for label in new["action"]]) < 0.1
+
+
+def test_a_towns_taste_and_a_vectors_product():
+    rng = np.random.default_rng(2)
+    town, taste, style = (
+        rng.integers(80, size=4000),
+        *(rng.normal(size=(n, 6)) for n in (4000, 200)),
+    )
+    log, table = shop(
+        lambda log, size: size * (town % 2 * 4 - 2) + (taste * style[log["action"]]).sum(axis=1)
+    )
+    log |= {"town": np.char.add("t", town.astype(str)), "taste": taste}
+    policy = bt.train(bt.read(log, action_table=table | {"style": style}), algorithm="linear")
+    new = {
+        "action": [1, 2, 3],
+        "size": [-1.0, 1.0, 0.0],
+        "style": np.outer([0, 0, 1.0], np.ones(6)),
+    }
+    towns, tastes = [f"t{n}" for n in range(80)], np.outer(np.arange(80) == 0, np.ones(6))
+    assert picks(policy, new, x=np.zeros(80), town=towns, taste=tastes) == [3, 2] + [1, 2] * 39
+
+
+@pytest.mark.parametrize("items", [2, 150])
+@pytest.mark.parametrize("lacking", ["row features", "table features", "rewards", "variety"])
+@pytest.mark.filterwarnings("ignore::backtrail.spec.BacktrailWarning")
+def test_logs_with_little_in_them(items, lacking):
+    log, table = shop(lambda log, size: 9.0 * (log["action"] == 1), rows=600, items=items)
+    if lacking == "row features":
+        del log["x"]
+    elif lacking == "table features":
+        table["size"] = np.ones(items)
+    elif lacking == "rewards":
+        log["reward"] = np.zeros(600)
+    else:
+        log["action"] = np.ones(600, int)
+    policy = fit_values(bt.read(log, action_table=table), TrainOptions())
+    acted = policy.act({"x": [0.0]}, scores=True)
+    assert np.isfinite(acted["score_0"][0]) and (lacking == "rewards" or acted["action"][0] == 1)
 
 
 def test_episodes_count_what_an_action_takes_from_later_steps():

@@ -50,6 +50,8 @@ def learn(
         )
     if start is not None:
         start = _knowing_its_episodes(start, logs)
+        if start.action_table is not None and logs.action_table is None:
+            warn("The earlier policy has an action table, but these logs were read without one.")
     is_network = (
         options.algorithm != "auto"
         and not objects.get("learner")

@@ -55,7 +55,8 @@ def earlier_scores(
     known, of_features, by_label = bare.over(table).known, None, None
     for part in scorer.scorers if isinstance(scorer, WeightedSum) else [scorer]:
         if isinstance(part, Towers) and before is not None:
-            of_features = replace(part, own=_carried(part.own, known))
+            is_ours = len(part.rows.layers) == len(part.actions.layers) == 1
+            of_features = replace(part, own=_carried(part.own, known)) if is_ours else None
         elif isinstance(part, Regression):
             by_label = relabelled(pruned(part.model, rows), known)
     return of_features, by_label

@@ -1,7 +1,8 @@
 """What products of a few columns cannot hold: matches, large categories, and each action's own effect."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -75,55 +76,71 @@ class Residuals:
     pairs: Pairs
     y: Column
     weight: Column
+    personal: bool
+    """Whether effects may differ from row to row."""
 
-    def of_large_categories(self, personal: bool) -> Iterator[Towers]:
-        """A brand's effects on kinds of row, and a town's taste for kinds of action."""
-        rows, pairs = self.rows, self.pairs
-        for category in _large(pairs.actions):
-            codes = pairs.actions.inputs[CATEGORIES][rows.action, category]
-            basis, effects = self._by_level(codes, int(codes.max()) + 2, personal)
-            if effects.size:
-                of_actions = _by_code(category, effects, pairs.actions)
-                yield towers.product(basis, of_actions, pairs.labels)
-        z = pairs.actions.linear.columns.values
-        for category in _large(pairs.rows) if personal else ():
-            codes = rows.categories[: len(rows), category]
-            found = fit_random_effects(
-                codes, codes.max() + 2, lambda j: z[rows.action, j], z.shape[1], self.y, self.weight
-            )
-            if found:
-                self.y = self.y - sum(own[codes] * z[rows.action, j] for j, own in found.items())
-                of_rows = _by_code(category, np.stack([*found.values()], axis=1), pairs.rows)
-                of_actions = towers.times(
-                    pairs.actions.linear.tower, np.eye(z.shape[1])[:, [*found]]
-                )
-                yield towers.product(of_rows, of_actions, pairs.labels)
-
-    def of_actions(self, personal: bool) -> Towers:
-        """Each action's own intercept, and its slopes in the row's features in which actions differ."""
-        pairs, one = self.pairs, np.ones(len(self.y))
-        codes = pairs.catalogue.inputs[KNOWN][self.rows.action]
-        intercepts = shrunk_effects(codes, pairs.labels, one, self.y, self.weight, _TIE_BREAK)
-        self.y = self.y - intercepts[codes]
-        basis, slopes = self._by_level(codes, pairs.labels, personal)
-        rows = towers.side_by_side([pairs.rows.constant.tower, basis])
-        own = np.column_stack([intercepts, slopes]).astype(np.float32)
-        nothing = towers.constant(np.zeros(own.shape[1]), pairs.actions.inputs)
-        return replace(towers.product(rows, nothing, pairs.labels), own=own)
-
-    def _by_level(self, codes: Column, levels: int, personal: bool) -> tuple[Tower, Column]:
-        """Some functions of the row, and each level's slopes in them."""
+    @cached_property
+    def _basis(self) -> tuple[Tower, Column]:
+        """The functions of a row in which actions may differ, and their values."""
         side, rows = self.pairs.rows, self.rows
-        basis = side.splines if personal else side.constant
-        if len(rows) * basis.columns.values.shape[1] > _MOST_CELLS:
+        basis = side.splines if self.personal else side.constant
+        if len(rows) * basis.columns.values.shape[1] > _MOST_CELLS and self.personal:
             basis = side.linear
-        x = towers.outputs(basis.tower, towers.taking(rows.inputs, slice(len(rows))))
-        found = fit_random_effects(
-            codes, levels, lambda j: x[:, j], x.shape[1], self.y, self.weight
+        return basis.tower, towers.outputs(
+            basis.tower, towers.taking(rows.inputs, slice(len(rows)))
         )
-        self.y = self.y - sum(own[codes] * x[:, j] for j, own in found.items())
-        effects = np.array([*found.values()]).reshape(-1, levels).T
-        return towers.times(basis.tower, np.eye(x.shape[1])[:, [*found]]), effects
+
+    def of_brands(self) -> Iterator[Towers]:
+        """Of each large category of the actions. It gets only what several of its actions share."""
+        pairs, action, (basis, x) = self.pairs, self.rows.action, self._basis
+        one = np.ones(pairs.labels)
+        for category in _large(pairs.actions):
+            codes, found = pairs.actions.inputs[CATEGORIES][:, category], {}
+            for j, column in enumerate(x.T):
+                sizes = np.bincount(action, self.weight * column**2, pairs.labels)
+                slopes = np.bincount(action, self.weight * column * self.y, pairs.labels)
+                slopes, weight = (
+                    slopes / (sizes + 1e-100),
+                    sizes / (sizes + sizes[sizes > 0].mean()),
+                )
+                if own := fit_random_effects(
+                    codes, codes.max() + 2, lambda _: one, 1, slopes, weight
+                ):
+                    found[j] = own[0]
+                    self.y = self.y - own[0][codes[action]] * column
+            if found:
+                of_actions = _by_code(category, found, pairs.actions)
+                yield towers.product(_only(basis, found), of_actions, pairs.labels)
+
+    def of_towns(self) -> Iterator[Towers]:
+        """Of each large category of the rows: its taste for each of the actions' features."""
+        rows, pairs, basis = self.rows, self.pairs, self.pairs.actions.linear
+        z = basis.columns.values
+        for category in _large(pairs.rows) if self.personal else ():
+            codes = rows.categories[: len(rows), category]
+            if found := self._slopes(
+                codes, codes.max() + 2, lambda j: z[rows.action, j], z.shape[1]
+            ):
+                of_rows = _by_code(category, found, pairs.rows)
+                yield towers.product(of_rows, _only(basis.tower, found), pairs.labels)
+
+    def of_actions(self) -> Towers:
+        """Each action's own intercept, and its slopes in the row's features in which actions differ."""
+        pairs, (basis, x) = self.pairs, self._basis
+        codes = pairs.catalogue.inputs[KNOWN][self.rows.action]
+        intercepts = shrunk_effects(codes, pairs.labels, x[:, 0], self.y, self.weight, _TIE_BREAK)
+        self.y = self.y - intercepts[codes]
+        found = self._slopes(codes, pairs.labels, lambda j: x[:, j], x.shape[1])
+        found[0] = found.get(0, 0) + intercepts
+        nothing = towers.constant(np.zeros(len(found)), pairs.actions.inputs)
+        return Towers(_only(basis, found), nothing, np.stack([*found.values()], axis=1))
+
+    def _slopes(
+        self, codes: Column, levels: int, column: Callable[[int], Column], columns: int
+    ) -> dict[int, Column]:
+        found = fit_random_effects(codes, levels, column, columns, self.y, self.weight)
+        self.y = self.y - sum(own[codes] * column(j) for j, own in found.items())
+        return found
 
 
 def _large(side: Side) -> list[int]:
@@ -131,7 +148,10 @@ def _large(side: Side) -> list[int]:
     return [at for at, codes in enumerate(columns) if len(np.unique(codes)) > MOST_INDICATORS]
 
 
-def _by_code(category: int, effects: Column, side: Side) -> Tower:
-    return looking_up(
-        tuple(Lookup(category, own.astype(np.float32)) for own in effects.T), side.inputs
-    )
+def _only(basis: Tower, columns: Iterable[int]) -> Tower:
+    return towers.times(basis, np.eye(len(basis.layers[0][1]))[:, [*columns]])
+
+
+def _by_code(category: int, effects: dict[int, Column], side: Side) -> Tower:
+    lookups = tuple(Lookup(category, own.astype(np.float32)) for own in effects.values())
+    return looking_up(lookups, side.inputs)

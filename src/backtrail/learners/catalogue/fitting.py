@@ -49,14 +49,21 @@ def fit_catalogue(
     if np.count_nonzero(rows.counts) <= columns <= _MOST_CELLS / len(rows):
         own = problem.fit_labels(target - predicted, earlier_own)
         members |= {f"own effects: {n}": share for n, share in own.shares.items()}
-        parts = pairs.compressed(model), Regression(own.model.plus(problem.level(outcome)))
-        return WeightedSum((1.0, 1.0), parts), members
+        by_label = _of_logged(own.model, rows, float(y.std())).plus(problem.level(outcome))
+        return WeightedSum((1.0, 1.0), (pairs.compressed(model), Regression(by_label))), members
     left = y - predicted
     left -= fit_ridge(rows.x[: len(rows)], left, weight).predict(rows.x[: len(rows)])[:, 0]
-    residuals = Residuals(rows, pairs, left, known * _own_weights(rows, left, even))
-    terms = [model, *residuals.of_large_categories(bool(kinds)), residuals.of_actions(bool(kinds))]
+    residuals = Residuals(rows, pairs, left, known * _own_weights(rows, left, even), bool(kinds))
+    terms = [model, *residuals.of_brands(), *residuals.of_towns(), residuals.of_actions()]
     model = pairs.compressed(towers.total((1, each) for each in terms))
     return towers.total([(1, model), (problem.level(outcome), pairs.one)]), members
+
+
+def _of_logged(model: AdditiveModel, rows: CodedRows, scale: float) -> AdditiveModel:
+    """A label that was never logged gets the others' mean, and loses a tie."""
+    logged = rows.counts > 0
+    model = model.mapped(lambda v: np.where(logged, v, v[..., logged].mean(axis=-1, keepdims=True)))
+    return model.plus(-1e-4 * scale * ~logged)
 
 
 def _own_weights(rows: CodedRows, left: Column, even: Column) -> Column | float:
@@ -65,9 +72,8 @@ def _own_weights(rows: CodedRows, left: Column, even: Column) -> Column | float:
     surprise = even - (np.bincount(action, even) / np.maximum(np.bincount(action), 1))[action]
     if surprise.std() < 1e-3 * even.mean():
         return 1.0
-    return (
-        even if fit_random_effects(action, rows.options, lambda _: surprise, 1, left, ones) else 1.0
-    )
+    is_confounded = fit_random_effects(action, rows.options, lambda _: surprise, 1, left, ones)
+    return even if is_confounded else 1.0
 
 
 def _centred(model: Towers, pairs: Pairs) -> Towers:
