@@ -182,3 +182,24 @@ def test_rows_that_bring_their_candidates_are_decided_among_them(tmp_path, cli):
     Policy.of(coding, Closest(1.0), read_options=logs.options).save(tmp_path / "policy")
     cli("act", tmp_path / "policy", tmp_path / "new.vw", "--out", tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv").action.tolist() == ["jam", "lemon"]
+
+
+def test_a_table_in_other_units_or_spellings_is_warned_of(recwarn):
+    items = pd.DataFrame({"item": range(1, 21), "price": range(10, 30), "brand": ["a", "b"] * 10})
+    log = pd.DataFrame({"taste": [0.0, 1.0], "item": [1, 2], "spend": [0.0, 1.0]})
+    coding = bt.fit_coding(bt.read(log, action="item", reward="spend", action_table=items))
+    policy = Policy.of(coding, Closest(1.0))
+    for changed, told in [
+        ({"price": items.price * 100}, "'price' has changed: most of its values lie far outside"),
+        ({"price": items.price / 100}, "'price' has changed: its values vary far less"),
+        (
+            {"brand": items.brand.str.upper()},
+            "'brand' has changed: training never met 20 of its 20",
+        ),
+        ({"item": items.item.map("{:03}".format)}, "has '001' where the policy knows '1'"),
+    ]:
+        with pytest.warns(bt.BacktrailWarning, match=told):
+            policy.with_action_table(items.assign(**changed))
+    recwarn.clear()
+    policy.with_action_table(items.assign(item=items.item + 15, price=items.price * 1.2))
+    assert not recwarn.list

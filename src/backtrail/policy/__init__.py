@@ -7,10 +7,11 @@ from backtrail.policy.agents import DEFAULT
 from backtrail.policy.carried import LearnerState
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.folder import check_writable, is_policy
+from backtrail.policy.mixing import mix
 from backtrail.policy.network import Network
 from backtrail.policy.offered import over_actions
 from backtrail.policy.parser import RowError
-from backtrail.policy.policy import Policy, load, mix
+from backtrail.policy.policy import Policy, load
 from backtrail.policy.policy_like import PolicyLike, as_policy, column_of, is_baseline, name_of
 from backtrail.policy.scorer import Scorer, register_scorer
 from backtrail.policy.scorers import Grid, Regression, WeightedSum

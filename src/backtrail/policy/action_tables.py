@@ -1,9 +1,11 @@
-"""Reading a newer action table for a policy."""
+"""Reading a newer action table for a policy, and saying where it is unlike the last."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from backtrail.coding import CATEGORIES, MISSING, NUMBERS, UNKNOWN, Catalogue
 from backtrail.episodes import ActionTable
 from backtrail.logs import read_action_table
 from backtrail.policy.agents import Agents
@@ -11,6 +13,11 @@ from backtrail.policy.decisions import is_set
 from backtrail.policy.offered import is_uniform
 from backtrail.spec import spell, warn
 from backtrail.storage import StorageOptions
+
+_FEWEST = 10
+"""Fewer values than this say little about a column."""
+_FAR, _NARROWER = 5, 20
+"""In standard deviations at training; and how many times less a column may vary."""
 
 
 def listed(source: Any) -> Any:
@@ -43,3 +50,56 @@ def read_table_for(policy: Agents, source: Any, storage: StorageOptions = None) 
             )
             break
     return table
+
+
+def warn_of_changes(earlier: Agents, newer: Agents) -> None:
+    """A column in other units or spellings is read without fault, and gives wrong choices."""
+    before, after = (
+        next(iter(own.subpolicies.values())).coding.catalogue for own in (earlier, newer)
+    )
+    assert after is not None
+    if respelled := _respelled(after):
+        warn(
+            f"The action table has {respelled[0]!r} where the policy knows {respelled[1]!r}, so that "
+            f"counts as a new action. If they are one, spell {after.table.key!r} as in the logs."
+        )
+    for name, change in _changed_columns(before, after) if before else ():
+        warn(
+            f"The action table's column {name!r} has changed: {change}. Check its spelling and "
+            "units, or train again with this table."
+        )
+
+
+def _respelled(catalogue: Catalogue) -> tuple[str, str] | None:
+    """A new label, and one that has gone and differs from it only by case, spaces or zeros."""
+
+    def bare(text: str) -> str:
+        return text.strip().casefold().lstrip("0")
+
+    gone = np.setdiff1d(np.arange(len(catalogue.trained)), catalogue.known)
+    earlier = {bare(text := spell(catalogue.trained[at])): text for at in gone}
+    new = (spell(catalogue.table.ids[at]) for at in np.flatnonzero(catalogue.known < 0))
+    return next(((text, earlier[bare(text)]) for text in new if bare(text) in earlier), None)
+
+
+def _changed_columns(before: Catalogue, after: Catalogue) -> Iterator[tuple[str, str]]:
+    coding, start = after.coding, 0
+    for place, name in enumerate(coding.vocabularies):
+        codes = after.inputs[CATEGORIES][:, place]
+        present, unseen = np.sum(codes != MISSING), np.sum(codes == UNKNOWN)
+        if present >= _FEWEST and unseen > present / 2:
+            yield name, f"training never met {unseen:,} of its {present:,} values"
+    for feature in coding.numeric_features:
+        entries, start = slice(start, start + feature.size), start + feature.size
+        old, new = (
+            own.inputs[NUMBERS][:, entries][
+                ~np.isnan(own.table.columns[feature.name]).reshape(-1, feature.size)
+            ]
+            for own in (before, after)
+        )
+        if min(len(old), len(new)) < _FEWEST or not np.ptp(old):
+            continue
+        if np.median(abs(new)) > _FAR:
+            yield feature.name, "most of its values lie far outside those at training"
+        elif 0 < new.std() < old.std() / _NARROWER:
+            yield feature.name, "its values vary far less than they did"

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,14 +15,14 @@ from backtrail.episodes import ActionTable, Column, Episodes
 from backtrail.policy import folder, summary
 from backtrail.policy.act_options import ActOptions
 from backtrail.policy.acting import Acting
-from backtrail.policy.action_tables import listed, read_table_for
+from backtrail.policy.action_tables import listed, read_table_for, warn_of_changes
 from backtrail.policy.agents import DEFAULT, Agents
 from backtrail.policy.carried import Deferred, LearnerState
 from backtrail.policy.distribution import Distribution
 from backtrail.policy.scorer import Scorer, check_registered
 from backtrail.policy.stored import store_subpolicies
 from backtrail.policy.subpolicy import Component, Subpolicy
-from backtrail.spec import LogSpec, OptionError, PolicyError, ReadOptions, import_extra
+from backtrail.spec import LogSpec, PolicyError, ReadOptions, import_extra
 from backtrail.spec.plain import plain
 from backtrail.storage import AnyPath, Location, StorageOptions
 
@@ -179,10 +178,9 @@ class Policy:
         """
         if not isinstance(table := action_table, ActionTable):
             table = read_table_for(self.agents, action_table, storage_options)
-        return self.replace(
-            subpolicies=self.agents.over(table).subpolicies,
-            stages=Deferred(lambda: [stage.with_action_table(table) for stage in self.stages]),
-        )
+        newer = over_table(self, table)
+        warn_of_changes(self.agents, newer.agents)
+        return newer
 
     @property
     def action_table(self) -> ActionTable | None:
@@ -277,6 +275,14 @@ class Policy:
         return summary.facts(self.agents, self.gamma, self.training)
 
 
+def over_table(policy: Policy, table: ActionTable) -> Policy:
+    """`with_action_table`, without a look at what has changed."""
+    return policy.replace(
+        subpolicies=policy.agents.over(table).subpolicies,
+        stages=Deferred(lambda: [over_table(stage, table) for stage in policy.stages]),
+    )
+
+
 def load(
     path: AnyPath, *, storage_options: StorageOptions = None, filesystem: Any = None
 ) -> Policy:
@@ -295,55 +301,3 @@ def load(
         ```
     """
     return folder.load(Location(path, storage_options, filesystem), Policy)
-
-
-def mix(parts: Sequence[tuple[float, Policy]]) -> Policy:
-    """The policy that follows each of these, decision by decision, with its share of the chance.
-
-    They must share their coding. All else comes from the first.
-    """
-    if any(share < 0 for share, _ in parts) or not math.isclose(sum(s for s, _ in parts), 1):
-        shares = [share for share, _ in parts]
-        raise OptionError(f"The shares of a mixture must lie in 0..1 and sum to 1, not {shares}.")
-    first, policies = parts[0][1], [policy for _, policy in parts]
-    if any(
-        p.subpolicies.keys() != first.subpolicies.keys() or p.policy_of != first.policy_of
-        for p in policies
-    ):
-        raise PolicyError("Only policies for the same agents can be mixed.")
-    subpolicies = {
-        name: _mix([(share, policy.subpolicies[name]) for share, policy in parts if share])
-        for name in first.subpolicies
-    }
-    trained_on = np.unique(np.concatenate([policy.trained_on for policy in policies]))
-    rows = _most_repeats([policy.fingerprints for policy in policies])
-    return first.replace(
-        subpolicies=subpolicies, trained_on=trained_on, fingerprints=rows, stages=()
-    )
-
-
-def _most_repeats(each: Sequence[Column]) -> Column:
-    """The union of sorted arrays, with every value as often as any one of them has it."""
-    values = np.unique(np.concatenate(each))
-    counts = [own.searchsorted(values, "right") - own.searchsorted(values) for own in each]
-    return np.repeat(values, np.max(counts, axis=0))
-
-
-def _mix(parts: Sequence[tuple[float, Subpolicy]]) -> Subpolicy:
-    first = parts[0][1]
-    if any(subpolicy.coding != first.coding for _, subpolicy in parts):
-        raise PolicyError("Only policies that code features and actions alike can be mixed.")
-    explore = first.explore
-    if any(subpolicy.explore != explore for _, subpolicy in parts):
-        if first.coding.actions.kind != "discrete":
-            raise PolicyError("Policies with continuous actions must explore alike to be mixed.")
-        # The uniform shares pool into one, and the scorers divide what is left.
-        explore = sum(share * subpolicy.explore for share, subpolicy in parts)
-        parts = [(share * (1 - d.explore) / (1 - explore), d) for share, d in parts]
-    components = tuple(
-        replace(component, share=share * component.share)
-        for share, subpolicy in parts
-        for component in subpolicy.components
-        if share
-    )
-    return Subpolicy(first.coding, components, explore)

@@ -36,9 +36,12 @@ def facts(policy: Agents, gamma: float, training: Mapping[str, Any]) -> Facts:
 
 def _subpolicy_lines(subpolicy: Subpolicy) -> Facts:
     count = sum(scorer.parameters for scorer in subpolicy.scorers)
+    catalogue = subpolicy.coding.catalogue
+    described = [feature.name for feature in catalogue.coding.features] if catalogue else []
     return [
         ("features", _listed([feature.name for feature in subpolicy.coding.features]) or "none"),
         ("actions", _actions(subpolicy.coding.actions)),
+        *([("described by", _listed(described))] if described else []),
         ("acting rule", subpolicy.describe_rule()),
         ("parameters", f"{count:,}" + (", with memory" if subpolicy.has_memory else "")),
     ]

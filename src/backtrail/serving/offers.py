@@ -13,6 +13,7 @@ from backtrail.policy import Policy, RowError
 from backtrail.policy.history import rows_at_once
 from backtrail.policy.labels import json_actions
 from backtrail.policy.parser import RowParser
+from backtrail.policy.policy import over_table
 from backtrail.policy.subpolicy import Subpolicy
 from backtrail.serving.bodies import LONGEST_KEY
 from backtrail.serving.errors import Refusal
@@ -56,7 +57,7 @@ class Offer:
             )
             raise Refusal(422, message, "candidates")
         try:
-            policy = self._policy.with_action_table(self._read(self.table, candidates))
+            policy = over_table(self._policy, self._read(self.table, candidates))
         except RowError as error:
             message = f"Candidate {error.row + 1}, {error.field!r}: {error.problem}"
             raise Refusal(422, message, "candidates") from None

@@ -82,7 +82,10 @@ def _by_agent(policy: Policy, decisions: dict[str, str]) -> str:
 
 def _decision(subpolicy: Subpolicy, output: OutputColumns, column: str, mask: str | None) -> str:
     if subpolicy.offered is not subpolicy.scorers:
-        raise cannot("it chooses among the rows of an action table")
+        raise PolicyError(
+            "SQL cannot express this policy: it chooses among the rows of an action table. Export "
+            "it with --onnx, or write its decisions to a table with `backtrail act`."
+        )
     coding, branches, left = subpolicy.coding, [], 1.0
     allowed = None if mask is None else _allowed(coding, mask)
     for share, component in zip(subpolicy.rule.shares, subpolicy.components, strict=True):
