@@ -53,6 +53,15 @@ COPY = {
         "parquet": "import pandas; pandas.read_parquet({0!r}).to_parquet({1!r})",
     },
 }
+# PyArrow imports pandas wherever it is installed, which `act` keeps it from doing.
+WITHOUT_PANDAS = """
+import sys
+class Finder:
+    def find_spec(name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Finder)
+"""
 
 
 def train(columns, hidden, out):
@@ -122,8 +131,9 @@ def hillstrom(algorithm, rows):
         pyarrow.parquet.write_table(drawn.drop_columns(["segment", "visit"]), source)
         seconds = command_seconds("-m", "backtrail", "act", policy, source, "--out", out)
         assert pyarrow.parquet.read_metadata(out).num_rows == rows
-        copy = command_seconds("-c", COPY["pyarrow"]["parquet"].format(source, out))
-    return {"act": seconds, "pyarrow": copy}
+        script = COPY["pyarrow"]["parquet"].format(source, out)
+        copy, lean = (command_seconds("-c", start + script) for start in ("", WITHOUT_PANDAS))
+    return {"act": seconds, "pyarrow": copy, "without pandas": lean}
 
 
 def compare_learners(results, rows):
@@ -132,10 +142,19 @@ def compare_learners(results, rows):
         return
     lines = []
     for name in LEARNERS:
-        found = results.measure(f"hillstrom {name} {rows}", partial(hillstrom, name, rows))
-        ratio = found["act"] / found["pyarrow"]
-        lines.append([name, f"{found['act']:.2f} s", f"{found['pyarrow']:.2f} s", f"{ratio:.1f}×"])
-    print_table(["Policy", f"`act`, {rows:,} Parquet rows", "PyArrow's copy", "Ratio"], lines)
+        found = results.measure(f"learner {name} {rows}", partial(hillstrom, name, rows))
+        copies = [
+            f"{found[peer]:.2f} s (`act` takes {found['act'] / found[peer]:.1f}×)"
+            for peer in ("pyarrow", "without pandas")
+        ]
+        lines.append([name, f"{found['act']:.2f} s", *copies])
+    header = [
+        "Policy",
+        f"`act`, {rows:,} Parquet rows",
+        "PyArrow's copy",
+        "The same without pandas",
+    ]
+    print_table(header, lines)
 
 
 def main():

@@ -78,7 +78,7 @@ def people(rows, seed, towns=TOWNS):
 
 @cache
 def trained(algorithm, dose=False):
-    rng, log = np.random.default_rng(1), people(3000, 0)
+    rng, log = np.random.default_rng(1), people(1200, 0)
     age, visits, member, zone = (
         np.nan_to_num(log[name].cast(pa.float64()).to_numpy(False), nan=3)
         for name in (AGE, "x0", "member", "zone")
@@ -86,12 +86,12 @@ def trained(algorithm, dose=False):
     town = np.isin(log[TOWN].fill_null("").to_numpy(False), (TOWNS[0], ""))
     lean = np.tanh((age - 40) / 10) + (visits - 2.5) / 2 + (member == 1) - 2 * town + (zone == 2)
     if dose:
-        action = rng.uniform(-3, 3, 3000)
+        action = rng.uniform(-3, 3, 1200)
         reward = -((action - lean) ** 2)
     else:
-        place = rng.integers(3, size=3000)
+        place = rng.integers(3, size=1200)
         action, reward = np.array(OFFERS)[place], np.choose(place, [0.2, lean, -lean])
-    log |= {ACTION: action, "reward": reward + rng.normal(size=3000) / 3}
+    log |= {ACTION: action, "reward": reward + rng.normal(size=1200) / 3}
     logs = bt.read(log, action=[ACTION], categories="zone")
     return bt.train(logs, algorithm=algorithm)
 

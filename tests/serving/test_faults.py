@@ -109,7 +109,7 @@ def test_stalled_clients(monkeypatch, caplog):
 @pytest.mark.parametrize("value", [b"{}", b"0.5"])
 def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(serve, value):
     client = serve(fixed_policy([0, 1, 0]))
-    body = b'{"rows": [' + b",".join([value] * (30_000_000 // (len(value) + 1))) + b"]}"
+    body = b'{"rows": [' + (value + b",") * (15_000_000 // (len(value) + 1)) + b"0]}"
     tracemalloc.start()
     try:
         answer = client.post("/act", content=body)

@@ -1,6 +1,6 @@
 """An action table as a policy holds it: with the coding of its features, and what training saw."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
@@ -54,7 +54,7 @@ class Catalogue:
     @cached_property
     def known(self) -> Column:
         ids = self.table.ids
-        spelled = ids if set(map(type, ids)) == {str} else map(spell, ids)
+        spelled: Iterable[Any] = ids if set(map(type, ids)) == {str} else map(spell, ids)
         return np.fromiter(map(self._places.get, spelled, repeat(-1)), np.int32, len(ids))
 
     @cached_property
@@ -64,7 +64,7 @@ class Catalogue:
     @property
     def rarities(self) -> Column:
         """1 / (1 + the times that it was logged): for a new action, and then each one at training."""
-        return np.reciprocal(1.0 + np.append(0, self.logged))
+        return np.asarray(1 / (1 + np.append(0, self.logged)))
 
     @cached_property
     def inputs(self) -> dict[str, Column]:

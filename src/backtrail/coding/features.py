@@ -145,6 +145,7 @@ class FeatureCoding(Frozen):
                 codes.append(MISSING if row[name] is None else vocabulary.get(row[name], UNKNOWN))
                 if codes[-1] == UNKNOWN and unseen is not None:
                     unseen[name] += 1
+        coded: dict[str, Column]
         if len(rows) == 1 and len(numbers) <= _FEW_NUMBERS:
             coded = {NUMBERS: np.array([self._scale_few(numbers)], np.float32)}
         else:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from backtrail.coding import CATEGORIES, MISSING, NUMBERS, UNKNOWN, Catalogue
-from backtrail.episodes import ActionTable
+from backtrail.episodes import ActionTable, Column
 from backtrail.logs import read_action_table
 from backtrail.policy.agents import Agents
 from backtrail.policy.decisions import is_set
@@ -91,15 +91,16 @@ def _changed_columns(before: Catalogue, after: Catalogue) -> Iterator[tuple[str,
             yield name, f"training never met {unseen:,} of its {present:,} values"
     for feature in coding.numeric_features:
         entries, start = slice(start, start + feature.size), start + feature.size
-        old, new = (
-            own.inputs[NUMBERS][:, entries][
-                ~np.isnan(own.table.columns[feature.name]).reshape(-1, feature.size)
-            ]
-            for own in (before, after)
-        )
+        old, new = (_present(own, feature.name, entries) for own in (before, after))
         if min(len(old), len(new)) < _FEWEST or not np.ptp(old):
             continue
         if np.median(abs(new)) > _FAR:
             yield feature.name, "most of its values lie far outside those at training"
         elif 0 < new.std() < old.std() / _NARROWER:
             yield feature.name, "its values vary far less than they did"
+
+
+def _present(catalogue: Catalogue, name: str, entries: slice) -> Column:
+    """A feature's standardised values, without the missing ones."""
+    values = catalogue.inputs[NUMBERS][:, entries]
+    return np.extract(~np.isnan(catalogue.table.columns[name]), values)

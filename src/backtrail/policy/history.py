@@ -23,10 +23,6 @@ _Step = tuple[Arrays, Arrays, Column | None]
 """Inputs, state and allowed actions."""
 
 
-def over_episodes(subpolicy: Subpolicy, episodes: Episodes) -> Distribution:
-    return _joined(list(in_blocks(subpolicy, episodes)))[1]
-
-
 def in_blocks(subpolicy: Subpolicy, episodes: Episodes) -> Iterator[tuple[Column, Distribution]]:
     """Some entries of `episodes.observations()`, in order, and what the subpolicy does there.
 

@@ -102,7 +102,7 @@ class NumpyNetwork:
         except (LookupError, ValueError):
             return False
         sizes_agree = self._inputs["categories"] == codes and head["size"] + parts == size
-        return sizes_agree and next(iter(outputs.values())).shape == (1, head["size"])
+        return bool(sizes_agree and next(iter(outputs.values())).shape == (1, head["size"]))
 
     def __call__(
         self, inputs: Arrays, state: Arrays, allowed: Column | None
@@ -206,7 +206,8 @@ class NumpyNetwork:
         return result
 
     def _normed(self, name: str, x: Column) -> Column:
-        (weight, bias), x = self._pairs[name], x - x.mean(-1, keepdims=True)
+        weight, bias = self._pairs[name]
+        x = np.subtract(x, x.mean(-1, keepdims=True))
         x /= np.sqrt((x * x).mean(-1, keepdims=True) + _EPSILON)
         x *= weight
         x += bias
