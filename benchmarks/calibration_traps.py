@@ -41,8 +41,8 @@ class Trap:
     candidates: float = 1.0
     """The share of the items that each context allows."""
     logs_propensities: bool = True
-    items: int = 2000
-    rows: int = 40_000
+    items: int = 1000
+    rows: int = 20_000
 
 
 @dataclass(frozen=True)
@@ -156,10 +156,10 @@ class Market:
         return self._gain(self.means, chances)
 
     def compare(self) -> Comparison:
-        """As `evaluate` does, without the time that acting on every row takes."""
+        """As `evaluate` does, without the time that the audit and acting on every row take."""
         logs, context = self.logs()
         with one_thread():
-            study = Study.of(logs, gamma=0)
+            study = Study.of(logs.load(), gamma=0)
             chances = csr_array(self.policy[:, list(logs.spec.actions.labels)])[context]
             comparison = study.compare(study.choosing("the policy", chances))
             comparison.shown()
@@ -207,7 +207,7 @@ def by_quality(market: Market) -> np.ndarray:
     return market.best(market.quality + 0 * market.shown, 10)
 
 
-SMALL: dict[str, Any] = {"items": 600, "rows": 12_000}
+SMALL: dict[str, Any] = {"items": 400, "rows": 8000}
 TRAPS = {
     "no effect": Trap(even, by_features, shown=0),
     "logger favours hidden quality": Trap(favours_quality, by_features, quality=0.4),

@@ -253,3 +253,21 @@ def test_open_bandit_propensities(data):
     roles = {"action": "item_id", "reward": "click", "time": "timestamp"}
     finding = told(path, "unused_propensity", "propensity_score", "--propensity", **roles)
     assert fixed(path, finding, **roles) == []
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.3])
+def test_a_click_rate_in_the_action_table_must_come_from_earlier_logs(rate):
+    rng = np.random.default_rng(0)
+    true_rate = rate * rng.uniform(0.5, 1.5, 300)
+    item = rng.integers(300, size=6000)
+    click = rng.binomial(1, true_rate[item])
+    clicks = np.bincount(item, click)
+    table = {"item": np.arange(300), "true_rate": true_rate, "clicks": clicks}
+    table |= {
+        "rate_last_month": rng.binomial(20, true_rate) / 20,
+        "rate": clicks / np.bincount(item),
+    }
+    log = {"x": rng.normal(size=6000), "item": item, "reward": click}
+    logs = bt.read(log, action="item", propensity="uniform", action_table=table)
+    found = {each.columns: each.undermines for each in audit(logs, logs.options)}
+    assert found == {("clicks",): True, ("rate",): True}

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from backtrail.audit.action_table import table_knows_rewards
 from backtrail.audit.balance import Balance
 from backtrail.audit.echoes import imbalanced_features, repeated_action
 from backtrail.audit.finding import Finding
@@ -16,7 +17,7 @@ from backtrail.audit.sample import AuditSample, draw, sample_of
 from backtrail.audit.timing import changed_logger, changed_wait, stale_propensities
 from backtrail.audit.users import identifiers, repeat_users
 from backtrail.audit.weights import unused_weights
-from backtrail.episodes import Episodes, EpisodeSource
+from backtrail.episodes import ActionTable, Episodes, EpisodeSource
 from backtrail.spec import ReadOptions
 
 _FEWEST_ROWS, _MOST_AGENTS = 20, 4
@@ -36,7 +37,7 @@ def audit(logs: EpisodeSource | Episodes, options: ReadOptions | None = None) ->
     with threadpool_limits(1):
         for part in _by_agent(episodes):
             if len(sample := sample_of(part, most_rows)) >= _FEWEST_ROWS:
-                for finding in _findings(sample, options):
+                for finding in _findings(sample, part.action_table, options):
                     findings.setdefault((finding.kind, finding.columns), finding)
     return sorted(findings.values(), key=lambda finding: not finding.undermines)
 
@@ -50,7 +51,9 @@ def _by_agent(episodes: Episodes) -> list[Episodes]:
     return [episodes.take(episodes.agent == agent) for agent in busiest]
 
 
-def _findings(sample: AuditSample, options: ReadOptions) -> Iterator[Finding]:
+def _findings(
+    sample: AuditSample, table: ActionTable | None, options: ReadOptions
+) -> Iterator[Finding]:
     """Causes come before their symptoms, and a column that is explained is tested no further."""
     yield from odd_rewards(sample, options)
     if users := repeat_users(sample, options):
@@ -70,6 +73,8 @@ def _findings(sample: AuditSample, options: ReadOptions) -> Iterator[Finding]:
     for finding in list(after_outcome(sample, options)):
         yield finding
         sample = sample.without(finding.columns)
+    if table is not None:
+        yield from table_knows_rewards(sample, table, options)
     yield from filter(None, [_about_the_logger(sample, options), changed_wait(sample, options)])
 
 

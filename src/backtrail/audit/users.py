@@ -116,7 +116,7 @@ def identifiers(sample: AuditSample, options: ReadOptions) -> Iterator[Finding]:
             name, fix = feature.name, ignoring([feature.name], options)
             advice = "If it is," if options.episode else "Name it in --episode, or"
             message = (
-                f"The feature {name!r} looks like an id, which a policy can only learn by heart. "
+                f"The feature {name!r} looks like an id, which says nothing about new rows. "
                 f"{advice} leave it out with {fix}."
             )
             yield Finding("identifier", (name,), message, fix, undermines=False)

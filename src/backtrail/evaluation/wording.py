@@ -250,6 +250,8 @@ def assumptions(judgement: Judgement) -> list[str]:
         "One user's treatment does not affect another's outcome.",
         "Every feature was known before its decision.",
     ]
+    if episodes.action_table is not None:
+        found.append("No column of the action table was worked out from this log's outcomes.")
     if not behaviour.estimated or (not behaviour.blank.all() and behaviour.propensity is not None):
         found.append("The propensities given are the true chances with which actions were taken.")
     if behaviour.estimated:
