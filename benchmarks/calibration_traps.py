@@ -41,6 +41,8 @@ class Trap:
     candidates: float = 1.0
     """The share of the items that each context allows."""
     logs_propensities: bool = True
+    steps: int = 1
+    """Of an episode. Each draws a new context, and gains are their sum."""
     items: int = 1000
     rows: int = 20_000
 
@@ -107,7 +109,7 @@ class Market:
 
     def _gain(self, values: np.ndarray, policy: np.ndarray | None = None) -> float:
         policy = self.policy if policy is None else policy
-        return float(((policy - self.logger) * values).sum(axis=1).mean())
+        return self.trap.steps * float(((policy - self.logger) * values).sum(axis=1).mean())
 
     @cached_property
     def means(self) -> np.ndarray:
@@ -140,6 +142,9 @@ class Market:
         }
         if trap.logs_propensities:
             log["propensity"] = self.logger[context, item]
+        if trap.steps > 1:
+            log["episode"], log["time"] = np.divmod(np.arange(trap.rows), trap.steps)
+            log["terminated"] = log["time"] == trap.steps - 1
         if trap.candidates < 1:
             log["allowed"] = pa.array([np.flatnonzero(each) for each in self.allowed]).take(context)
         clusters = [f"c{each}" for each in self.cluster]
@@ -159,7 +164,7 @@ class Market:
         """As `evaluate` does, without the time that the audit and acting on every row take."""
         logs, context = self.logs()
         with one_thread():
-            study = Study.of(logs.load(), gamma=0)
+            study = Study.of(logs.load(), gamma=1)
             chances = csr_array(self.policy[:, list(logs.spec.actions.labels)])[context]
             comparison = study.compare(study.choosing("the policy", chances))
             comparison.shown()
@@ -228,6 +233,7 @@ TRAPS = {
     "the same, with candidates": Trap(
         even, bad_in_good_clusters(3), quality=0.3, candidates=0.4, **SMALL
     ),
+    "the same, over two steps": Trap(even, bad_in_good_clusters(3), quality=0.3, steps=2, **SMALL),
     "policy takes unappealing items of good clusters": Trap(
         even, unappealing_in_good_clusters, appeal=0.25
     ),

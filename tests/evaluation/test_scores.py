@@ -26,10 +26,9 @@ def test_scores_by_hand():
         np.array([1.0, 3]),
     )
     assert scores.block().tolist() == [[5, 2], [3, 3]]
-    assert scores.terms(np.array([[0.5, 0.5], [1, 0]])).tolist() == [3.5, 3]
     assert scores.means().tolist() == [3.5, 2.75]
     assert scores.shrunk(4).importance == pytest.approx([0.8, 1])
-    assert scores.reweighted(np.zeros(2)).block().tolist() == table.tolist()
+    assert scores.shrunk(1e-9).block() == pytest.approx(table)
 
 
 def test_the_verdict_is_a_sum_over_the_matrix():
@@ -68,10 +67,9 @@ def test_terms_over_episodes_give_each_segment_its_gain():
     assert holds(study.gains(a_then_b).mean(np.arange(400) < 200), 2.5)
 
 
-def test_terms_are_summed_by_user():
+def test_errors_of_terms_are_by_user():
     values, user = np.array([1.0, 3, 5, 7]), np.array([9, 4, 9, 4])
     terms = Terms(values, np.array([1.0, 1, 3, 1]), user, np.arange(4), {})
-    assert [part.tolist() for part in terms.by_user()] == [[4, 9], [10, 16], [2, 4]]
     assert terms.estimate().value == pytest.approx(26 / 6)
     assert terms.estimate().error == pytest.approx(2 * (10 - 2 * 26 / 6) / 6)
 

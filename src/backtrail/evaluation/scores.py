@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from backtrail.episodes import Allowed, Column
+from backtrail.episodes import Column
 from backtrail.evaluation.picks import blocks_of_rows
 
 
@@ -36,7 +36,6 @@ class ScoreMatrix:
     """What multiplies each row's residual: its inverse propensity, and 0 where there is none."""
     weight: Column
     """Each row's sampling weight, and 0 where it has no target."""
-    allowed: Allowed | None = None
 
     def __len__(self) -> int:
         return len(self.action)
@@ -54,20 +53,13 @@ class ScoreMatrix:
         for rows in blocks_of_rows(len(self), self.labels):
             yield rows, self.block(rows)
 
-    def terms(self, chances: Column) -> Column:
-        """Each row's score for a policy with these chances, of shape (rows, labels)."""
-        return np.concatenate(
-            [(block * chances[rows]).sum(axis=1) for rows, block in self.blocks()]
-        )
-
     def means(self) -> Column:
         """The value of always taking each label."""
         total = sum(self.weight[rows] @ block for rows, block in self.blocks())
         return np.asarray(total / max(self.weight.sum(), 1e-300))
 
-    def reweighted(self, importance: Column) -> "ScoreMatrix":
-        return replace(self, importance=importance)
-
     def shrunk(self, strength: float) -> "ScoreMatrix":
         """Large weights pulled in (Su et al. 2020). That biases it: for learning, never a verdict."""
-        return self.reweighted(strength * self.importance / (self.importance**2 + strength))
+        return replace(
+            self, importance=strength * self.importance / (self.importance**2 + strength)
+        )

@@ -137,7 +137,6 @@ class Study:
             model.target,
             np.where(steps.known, importance, 0.0),
             steps.known * steps.row_weight,
-            steps.episodes.allowed,
         )
 
     def outcome_name(self, name: str) -> str:

@@ -43,11 +43,6 @@ class Terms:
     def __neg__(self) -> "Terms":
         return replace(self, values=-self.values, bias=self.bias[::-1])
 
-    def by_user(self) -> tuple[Column, Column, Column]:
-        """The users, the weighted sum of each one's terms, and the sum of its weights."""
-        users, user = np.unique(self.user, return_inverse=True)
-        return users, np.bincount(user, self.weight * self.values), np.bincount(user, self.weight)
-
     def estimate(self, chosen: Column | slice = slice(None)) -> Estimate:
         user = np.unique(self.user[chosen], return_inverse=True)[1]
         return mean_by_user(self.values[chosen], self.weight[chosen], user)
