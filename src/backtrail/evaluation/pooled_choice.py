@@ -23,7 +23,9 @@ def leading(plain: Comparison) -> Comparison:
     if other is None:
         return plain
     width = _half_width(plain)
-    return plain if width < math.inf and width <= _PREFERENCE * _half_width(other) else other
+    # Over several steps, the noise of plain weights compounds beyond what one decision shows.
+    preference = 1.0 if plain.models.steps.sequential else _PREFERENCE
+    return plain if width < math.inf and width <= preference * _half_width(other) else other
 
 
 def pooled(plain: Comparison) -> Comparison | None:

@@ -156,10 +156,10 @@ def _alternative_sentences(judgement: Judgement) -> list[str]:
         found.append(f"One action for everyone does better{apart}: {against(best)}.")
     elif closest is not None and alternatives.same_as is None:
         if (descriptions := judgement.study.models.descriptions) is not None:
-            best = "" if descriptions.table is None else ", the best by its features"
+            third = "" if descriptions.table is None else ", the best by its features"
             found.append(
                 f"It was compared with only a few of the {len(descriptions.counts):,} single actions "
-                f"(its own favourite{best} and the log's commonest); {against(closest)}."
+                f"(its own favourite{third} and the log's commonest); {against(closest)}."
             )
         elif all(each.verdict == "better" for each in alternatives.constants):
             found.append(
