@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import cache
 from pathlib import Path
 
 import griffe
@@ -71,6 +72,7 @@ def _public_face(name, cls):
     return members, attributes
 
 
+@cache
 def load():
     extensions = griffe.load_extensions(FieldDescriptions)
     return griffe.load(

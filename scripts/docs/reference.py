@@ -6,7 +6,6 @@ between `<!-- generated: NAME -->` and `<!-- end -->` in each page. A test fails
 
 import json
 import re
-from functools import cache
 from typing import Literal, get_args, get_origin
 
 import typer
@@ -23,7 +22,6 @@ PAGES = sorted((public_api.ROOT / "docs" / "reference").glob("*.md"))
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 GROUPS = {"reading options": ReadOptions, "training options": TrainOptions}
 ON_EVERY_COMMAND = {"--json", "--import"}
-package = cache(public_api.load)
 
 
 def prose(text):
@@ -51,7 +49,7 @@ def fields(*classes, spell=str):
     """One table of the fields of option classes."""
     rows = []
     for cls in classes:
-        source = package()[f"{cls.__module__.removeprefix('backtrail.')}.{cls.__name__}"]
+        source = public_api.load().modules_collection[f"{cls.__module__}.{cls.__name__}"]
         for name, field in cls.model_fields.items():
             value = "required" if field.is_required() else default(field.default)
             meaning = field.description or public_api.description(source, name)
