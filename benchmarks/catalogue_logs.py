@@ -23,6 +23,8 @@ Effect = Callable[[Columns, Columns], np.ndarray]
 """Of rows and actions whose columns broadcast. Its deviation is about 1."""
 Among = Literal["logged", "unseen", "all"]
 Chooser = Callable[[pa.Table], Sequence[str] | np.ndarray]
+Known = Literal["best", "best by features", "logger", "uniform"]
+"""The best by features knows everything but the actions' own effects."""
 
 SEGMENTS, CATEGORIES = 4, 8
 GAMMA = 0.9
@@ -202,7 +204,7 @@ class World:
 
     def value(
         self,
-        choose: Chooser | Literal["best", "logger", "uniform"],
+        choose: Chooser | Known,
         among: Among,
         users: int = 4000,
     ) -> float:
@@ -222,7 +224,7 @@ class World:
             row = _following(row, carried)
         return total
 
-    def gain(self, choose: Chooser | Literal["best"], among: Among = "logged") -> float:
+    def gain(self, choose: Chooser | Known, among: Among = "logged") -> float:
         """Over the logger, or among unseen actions over an even draw of them."""
         baseline = ("uniform", among) if among == "unseen" else ("logger", "logged")
         value = self.value if callable(choose) else self._known_value
@@ -232,7 +234,7 @@ class World:
     def _known_value(self) -> Callable[[str, Among], float]:
         return cache(self.value)
 
-    def share_of_gain(self, choose: Chooser, among: Among = "logged") -> float:
+    def share_of_gain(self, choose: Chooser | Known, among: Among = "logged") -> float:
         """Of the gain of a policy that knows everything, each action's own effect included."""
         return self.gain(choose, among) / self.gain("best", among)
 
@@ -245,8 +247,9 @@ class World:
             part = {name: column[start : start + size] for name, column in row.items()}
             places = offered[start : start + size] if len(offered) > 1 else offered
             means, later = self.mean_rewards(part, places), self._carried(places)
-            if policy == "best":
-                values = means + GAMMA * later * (step + 1 < self.catalogue.steps)
+            if policy in ("best", "best by features"):
+                known = means if policy == "best" else self._without_own.mean_rewards(part, places)
+                values = known + GAMMA * later * (step + 1 < self.catalogue.steps)
                 odds = np.arange(places.shape[1]) == values.argmax(axis=1, keepdims=True)
             else:
                 skewed = self._odds[part["segment"][:, None], places]
@@ -254,6 +257,10 @@ class World:
             rewards.append(np.average(means, axis=1, weights=odds))
             carried.append(np.average(later + 0 * means, axis=1, weights=odds))
         return np.concatenate(rewards), np.concatenate(carried)
+
+    @cached_property
+    def _without_own(self) -> "World":
+        return replace(self.catalogue, own=0.0).draw(self.seed)
 
     def _carried(self, places: np.ndarray) -> np.ndarray:
         return -0.3 * self.items["f4"][places]

@@ -38,6 +38,11 @@ def ours(world: World, with_table: bool = True) -> dict:
     )
 
 
+def by_features(world: World) -> dict:
+    """No learner can know an unseen action's own effect, so this is the most that one could get."""
+    return {"unseen": world.share_of_gain("best by features", "unseen")}
+
+
 def _columns(table: pa.Table, like: pa.Table) -> pd.DataFrame:
     """Indicators of the levels, and standardised numbers with 0 for a missing one."""
     frame, known = (
@@ -128,13 +133,14 @@ def report(seeds: range, only: list[str] | None, actions: int) -> None:
                 runs("vw", vowpal_wabbit, name, worlds),
             )
             cells = [mean(found, among) for among in ("logged", "unseen") for found in (own, peer)]
+            cells.append(mean(runs("by features", by_features, name, worlds), "unseen"))
             table.append([name, *cells, ", ".join(run["verdict"] for run in own)])
             if name == _WITHOUT_TABLE:
                 bare = runs("without a table", partial(ours, with_table=False), name, worlds)
                 verdicts = ", ".join(run["verdict"] for run in bare)
                 table.append(
-                    ["the same, without the table", mean(bare, "logged"), "", "", "", verdicts]
+                    ["the same, without the table", mean(bare, "logged"), *[""] * 4, verdicts]
                 )
         if table:
             header = ["Logged: backtrail", "Vowpal Wabbit", "Unseen: backtrail", "Vowpal Wabbit"]
-            print_table([title, *header, "Verdict"], table)
+            print_table([title, *header, "Most from features", "Verdict"], table)

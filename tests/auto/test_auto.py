@@ -11,7 +11,9 @@ import pytest
 
 import backtrail as bt
 from backtrail.auto import choosing, stages
-from backtrail.spec import OptionError
+from backtrail.cluster.session import OneMachine
+from backtrail.jobs.learning import learn
+from backtrail.spec import OptionError, TrainOptions
 from benchmarks.audit_logs import ramp_up
 from benchmarks.quality.single import BANDITS
 from tests.learners.tables import actions, b_where_x_is_high, offers
@@ -22,6 +24,11 @@ LOG = offers(b_where_x_is_high, rows=1000)
 @pytest.fixture(scope="module")
 def policy():
     return bt.train(LOG)
+
+
+def unjudged(log):
+    """The policy that `train` saves, without the stages that only its verdict needs."""
+    return learn(bt.read(log), TrainOptions(), OneMachine(), stages=False)
 
 
 def share_and_verdict(task):
@@ -43,12 +50,13 @@ def test_small_log():
 
 
 def test_rare_action():
-    assert share_and_verdict(BANDITS["rare action"](0))[0] >= 0.8
+    task = BANDITS["rare action"](0)
+    assert task.gain(unjudged(task.log).act(task.new)["action"].to_numpy()) >= 0.8 * task.possible
 
 
 def test_ramp_up_does_not_choose_the_new_variant():
     log = pd.DataFrame(ramp_up(np.random.default_rng(0), rows=20_000)[0])
-    assert (bt.train(log).act(log)["action"] == "new").mean() < 0.1
+    assert (unjudged(log).act(log)["action"] == "new").mean() < 0.1
 
 
 def test_the_policy_learns_from_all_and_its_stages_from_ever_more(policy):
@@ -176,6 +184,7 @@ def test_a_leak_is_told_before_training():
         bt.train(log, algorithm="constant")
 
 
+@pytest.mark.slow
 def test_stages_on_several_cores_are_the_same(policy, monkeypatch):
     monkeypatch.setattr(stages, "_PARALLEL_WORK", 0)
     monkeypatch.setattr(stages, "cores", lambda: 2)

@@ -254,6 +254,7 @@ def test_rules_over_a_table_and_what_they_refuse():
         bt.train(logs, algorithm="rules", limit="share:3<=0.5")
 
 
+@pytest.mark.slow
 def test_a_network_says_that_it_ignores_the_table():
     log, table = shop(lambda log, size: size, rows=100, items=3)
     with pytest.warns(BacktrailWarning, match="bc ignores the action table"):

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import backtrail as bt
+from backtrail.learners import find_learner
 from backtrail.learners.rules.columns import roundest
 from backtrail.learners.rules.search import Search
-from backtrail.spec import OptionError
+from backtrail.spec import OptionError, TrainOptions
 
 
 def brute_force(bins, scores, depth, fewest, penalty):
@@ -77,12 +78,17 @@ def customers(rows=3000):
     }
 
 
-def trained(best, table=None, **options):
+def unjudged(logs, **options):
+    """Without the stages and the verdict, which take five times as long."""
+    return find_learner("rules")(logs, TrainOptions.parse(options))
+
+
+def trained(best, table=None, train=unjudged, **options):
     """On a log in which the best action pays 1, and the others nothing."""
     table, rng = table or customers(), np.random.default_rng(1)
     action = rng.choice(np.unique(best), len(best))
     log = table | {"action": action, "reward": (action == best) + rng.normal(0, 0.1, len(best))}
-    return bt.train(bt.read(log, propensity="uniform"), algorithm="rules", **options)
+    return train(bt.read(log, propensity="uniform"), algorithm="rules", **options)
 
 
 def printed(policy):
@@ -97,7 +103,7 @@ def test_rules_are_in_the_users_columns_units_and_labels(tmp_path):
         np.where(paying, "call", "none"),
         np.where(table["member"], "mail", "none"),
     )
-    policy = trained(best)
+    policy = trained(best, train=bt.train)
     rules = printed(policy)
     assert rules.pop("age > 40 and member is true") == "mail"
     assert rules.pop("age > 40 and member is false") == "none"
@@ -138,7 +144,7 @@ def test_one_action_for_all_is_one_rule():
     rng = np.random.default_rng(1)
     action = rng.choice(["mail", "none"], 3000)
     log = customers() | {"action": action, "reward": (action == "mail") + rng.normal(size=3000)}
-    assert printed(bt.train(bt.read(log), algorithm="rules")) == {"always": "mail"}
+    assert printed(unjudged(bt.read(log), algorithm="rules")) == {"always": "mail"}
 
 
 def test_rules_for_a_dose():
@@ -149,7 +155,7 @@ def test_rules_for_a_dose():
         "action": dose,
         "reward": -((dose - 3 - 4 * heavy) ** 2) + rng.normal(size=3000),
     }
-    rules = printed(bt.train(bt.read(log), algorithm="rules"))
+    rules = printed(unjudged(bt.read(log), algorithm="rules"))
     assert rules == pytest.approx({"heavy is false": 3, "heavy is true": 7}, abs=0.5)
 
 

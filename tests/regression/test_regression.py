@@ -11,14 +11,20 @@ from threadpoolctl import threadpool_limits
 
 from backtrail.regression import (
     AdditiveModel,
+    Columns,
     Forest,
+    Interactions,
     Lookup,
+    Taken,
     design,
     fit_boosting,
     fit_classifier,
+    fit_random_effects,
     fit_ridge,
     fit_sparse,
+    fit_two_towers,
     indicators,
+    shrunk_effects,
     stacking_weights,
     weighted_sum,
 )
@@ -147,3 +153,36 @@ def test_a_sparse_fit_finds_two_columns_among_many_and_nothing_in_noise():
     linear = fit_sparse(x, y).linear
     assert linear[[3, 7], 0] == pytest.approx([1, -2], abs=0.2)
     assert np.abs(np.delete(linear, [3, 7], axis=0)).max() < 0.1
+
+
+def test_random_effects_are_shrunk_by_their_reliability():
+    """Effects of variance 1, seen through the mean of four draws of variance 4, keep a half."""
+    rng, codes, one = np.random.default_rng(0), np.repeat(np.arange(5000), 4), np.ones(20_000)
+    y = rng.normal(size=5000)[codes] + 2 * rng.normal(size=20_000)
+    kept = shrunk_effects(codes, 5000, one, y, one) / y.reshape(-1, 4).mean(axis=1)
+    assert np.median(kept) == pytest.approx(0.5, abs=0.03)
+    assert fit_random_effects(codes, 5000, lambda _: one, 1, rng.permutation(y), one) == {}
+
+
+def test_two_towers_learn_what_no_pair_of_columns_shows():
+    rng, action = np.random.default_rng(0), np.arange(6000) % 300
+    x, z = (rng.normal(size=(n, 3)).astype(np.float32) for n in (6000, 300))
+    y = np.sign(x[:, 0] * x[:, 1]) * z[action, 0]
+    taken, held_out = Taken.of(action, np.ones(6000), x, z), action % 3 == 0
+    of_rows, of_actions = fit_two_towers(x, z, y, taken.among(~held_out), taken.among(held_out), 0)
+    assert np.var((of_rows(x) * of_actions(z)[action]).sum(axis=1) - y) < 0.25
+
+
+@pytest.mark.parametrize("solve", [Interactions.ridge, Interactions.low_rank, Interactions.boosted])
+def test_interactions_are_found_though_the_logger_follows_the_row(solve):
+    """High rows get high actions, so part of the effect is in what is usual for the row."""
+    rng, z = np.random.default_rng(0), np.linspace(-1.7, 1.7, 200, dtype=np.float32)[:, None]
+    x = rng.choice(np.float32([-1, 1]), (5000, 1))
+    action = rng.integers(140, size=5000) + 60 * (x[:, 0] > 0)
+    y = 2 * x[:, 0] * z[action, 0] + 0.1 * rng.normal(size=5000)
+    rows, actions = (
+        Columns(each, np.zeros(1, int), np.zeros(1, int), np.ones(1)) for each in (x, z)
+    )
+    taken = Taken.of(action, np.ones(5000), x, z)
+    found = solve(Interactions(rows, actions, y - y.mean(), taken.weight), taken)
+    assert found.item() == pytest.approx(2, abs=0.15)

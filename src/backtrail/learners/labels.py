@@ -21,7 +21,14 @@ from backtrail.learners.stack import (
     fit_stack,
 )
 from backtrail.learners.trees import boost_folds
-from backtrail.regression import AdditiveModel, Lookup, fit_ridge, fit_sparse, weighted_sum
+from backtrail.regression import (
+    AdditiveModel,
+    Lookup,
+    fit_ridge,
+    fit_sparse,
+    shrunk_effects,
+    weighted_sum,
+)
 
 _FEWEST_ROWS = 20
 """An action with fewer gets no model of its own."""
@@ -161,21 +168,11 @@ def _linear(
 
 def _level_effects(rows: CodedRows, category: int, y: Column, weight: Column) -> AdditiveModel:
     """A random effect of each level of a category on each column of y."""
-    codes, lookups = rows.categories[: len(rows), category], []
-    counts = np.bincount(codes, weight > 0)
-    for column in y.T:
-        means = np.bincount(codes, weight * column) / np.maximum(np.bincount(codes, weight), 1e-100)
-        effects = _random_effects(means, counts, weight @ column**2 / max(weight.sum(), 1e-100))
-        lookups.append(Lookup(category, effects.astype(np.float32)))
+    codes, one = rows.categories[: len(rows), category], np.ones(len(rows))
+    effects = (shrunk_effects(codes, codes.max() + 1, one, column, weight) for column in y.T)
+    lookups = [Lookup(category, each.astype(np.float32)) for each in effects]
     linear = np.vstack([np.zeros((rows.numbers.shape[1], y.shape[1])), np.eye(y.shape[1])])
     return AdditiveModel(np.zeros(y.shape[1]), linear, (), tuple(lookups))
-
-
-def _random_effects(means: Column, counts: Column, variance: float) -> Column:
-    """Means drawn towards zero, all the way if they vary no more than noise does."""
-    excess = (counts * means**2).sum() - variance * np.count_nonzero(counts)
-    between = max(excess, 0) / max(counts.sum(), 1)
-    return np.asarray(means * counts * between / (counts * between + variance + 1e-100))
 
 
 def _ridge_by_action(advantages: Advantages, fold: int | None) -> AdditiveModel:
