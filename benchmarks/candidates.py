@@ -11,6 +11,7 @@ import http.client
 import json
 import statistics
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -58,7 +59,8 @@ def measure(algorithm, count, calls):
                 requests = zip(users, extras, strict=True)
                 bodies = [json.dumps({"rows": [user]} | more).encode() for user, more in requests]
                 found[way] = median_milliseconds(partial(post, connection), bodies)
-        assert bt.read(folder / "log", missing_reward="zero").rows == 2 * len(users)
+        with warnings.catch_warnings(action="ignore"):  # They have no rewards.
+            assert bt.read(folder / "log").rows == 2 * len(users)
         given = {"items": world.table().to_pylist(), "users": users, "log": log.to_pylist()}
         (folder / "given.json").write_text(json.dumps(given))
         return found | run_peer("vw", "vw_predict.py", folder / "given.json")

@@ -211,7 +211,7 @@ class NumpyNetwork:
         x /= np.sqrt((x * x).mean(-1, keepdims=True) + _EPSILON)
         x *= weight
         x += bias
-        return x
+        return np.asarray(x)
 
     def _hidden(self, name: str, layers: Settings, x: Column) -> Column:
         activation = _ACTIVATIONS[layers["activation"]]
