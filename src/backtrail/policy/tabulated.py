@@ -24,11 +24,11 @@ _SLAB = 1 << 16
 
 
 class Tabulated:
-    """Gives what `model(numbers, categories)` gives."""
+    """Gives what `model(numbers, categories)` gives, summed in the precision of `dtype`."""
 
-    def __init__(self, model: AdditiveModel) -> None:
-        self._model, self._numbers = model, model.numbers
-        self._linear = model.linear[: model.numbers]
+    def __init__(self, model: AdditiveModel, dtype: Any = float) -> None:
+        self._model, self._intercept = model, model.intercept.astype(dtype)
+        self._linear = model.linear[: model.numbers].astype(dtype)
         self._has_linear = bool(self._linear.any())
         # Every code past the longest look-up is alike, so one stands for them all.
         sizes: dict[int, int] = defaultdict(int)
@@ -47,20 +47,20 @@ class Tabulated:
         self._effects: dict[int, Column] = {}
         for column, lookup in enumerate(model.lookups, model.numbers):
             if model.linear[column].any():
-                effect = np.outer(self._by_code[column], model.linear[column])
+                effect = np.outer(self._by_code[column], model.linear[column]).astype(dtype)
                 self._effects[lookup.category] = self._effects.get(lookup.category, 0) + effect
         self._walked = [forest for forest in model.forests if not _is_small(forest)]
         small = [forest for forest in model.forests if forest not in self._walked]
-        self._trees = _Trees(small, model, self._by_code) if small else None
+        self._trees = _Trees(small, model, self._by_code, dtype) if small else None
 
     def __call__(self, numbers: Column, categories: Column | None) -> Column:
         if not self._fits:
             return self._model(numbers, categories)
         if self._has_linear:
-            scores = numbers.astype(float) @ self._linear
-            scores += self._model.intercept
+            scores = numbers.astype(self._linear.dtype, copy=False) @ self._linear
+            scores += self._intercept
         else:
-            scores = np.repeat(self._model.intercept[None].astype(float), len(numbers), axis=0)
+            scores = np.repeat(self._intercept[None], len(numbers), axis=0)
         for category, effects in self._effects.items():
             assert categories is not None
             scores += effects.take(categories[:, category], axis=0, mode="clip")
@@ -102,13 +102,17 @@ class _Trees:
     """A tree of several terms counts as one tree for each."""
 
     def __init__(
-        self, forests: list[Forest], model: AdditiveModel, by_code: dict[int, Column]
+        self,
+        forests: list[Forest],
+        model: AdditiveModel,
+        by_code: dict[int, Column],
+        precision: Any,
     ) -> None:
         trees = [(f, root, t) for f in forests for root in f.roots for t in range(len(f.loadings))]
         values = [forest.value[_leaves(forest, root), term] for forest, root, term in trees]
-        self._values = np.concatenate(values)
+        self._values = np.concatenate(values, dtype=precision)
         self._firsts = np.cumsum([0, *map(len, values[:-1])])
-        self._loadings = np.array([forest.loadings[term] for forest, _, term in trees])
+        self._loadings = np.array([forest.loadings[term] for forest, _, term in trees], precision)
         dtype = np.min_scalar_type((1 << max(map(len, values))) - 1)
         self._all = np.full(len(trees), np.iinfo(dtype).max, dtype)
         splits = [(at, *own) for at, (f, root, _) in enumerate(trees) for own in _splits(f, root)]
@@ -142,7 +146,7 @@ class _Trees:
         bins = [_bins(numbers[:, column], edges) for column, edges in self._edges.items()]
         bins += [np.minimum(categories[:, own], last) for own, last in self._last_codes.items()]
         distinct, cell = _distinct(bins, list(map(len, self._tables)), len(numbers))
-        scores = np.empty((len(distinct), self._loadings.shape[1]))
+        scores = np.empty((len(distinct), self._loadings.shape[1]), self._values.dtype)
         step = max(_SLAB // len(self._all), 1)
         for start in range(0, len(distinct), step):
             rows = distinct[start : start + step]

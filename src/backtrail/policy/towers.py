@@ -25,16 +25,16 @@ class Tower:
 
     @cached_property
     def _tabulated(self) -> Tabulated:
-        return Tabulated(self.model)
+        return Tabulated(self.model, np.float32)
 
     def __call__(self, inputs: Arrays) -> Any:
         numbers, categories = inputs[NUMBERS], inputs.get(CATEGORIES)
         if (xp := namespace(numbers)) is np:
-            x = self._tabulated(numbers, categories).astype(np.float32)
+            x = self._tabulated(numbers, categories).astype(np.float32, copy=False)
         else:
             x = exported(self.model, numbers, categories)
         for weight, bias in self.layers:
-            x = xp.maximum(x, xp.zeros_like(x)) @ floats(weight, xp) + floats(bias, xp)
+            x = x.clip(0) @ floats(weight, xp) + floats(bias, xp)
         return x
 
     @property
