@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import backtrail as bt
 from backtrail.coding.raw import RawCoding
 from backtrail.logs.rows import read_rows
-from backtrail.policy import Policy, Regression
+from backtrail.policy import Policy, Regression, RowError
 from backtrail.policy.parser import RowParser
 from backtrail.policy.plain import ODD, PlainValues
 from backtrail.regression import AdditiveModel, Lookup
@@ -154,3 +154,33 @@ def test_an_odd_cell_is_named_by_its_row_among_all():
     ]
     with pytest.raises(bt.BacktrailError, match=r"^Row 4, 'x': 'soon' is not a number"):
         parser.values([{"x": 1}, {"x": "12%"}, {"x": 2}, {"x": "soon"}])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {},
+        {"x": "2,5"},
+        {"x": True},
+        {"member": 1},
+        {"plan": " paid"},
+        {"plan": ""},
+        {"plan": 7},
+        {"place": None},
+        {"place": [None, 1]},
+    ],
+)
+def test_many_rows_are_read_by_column_as_they_are_one_by_one(odd):
+    parser = RowParser(make_coding((X, MEMBER, PLACE, PLAN)), ReadOptions(), LABELS)
+    rows = [
+        {"x": 1, "member": False, "place": [0.5, 2], "plan": "new"},
+        {"x": None, "member": None, "place": [1, 2], "plan": None},
+        {"x": 0.25, "member": True, "place": [3, 4], "plan": "free"} | odd,
+    ]
+    columns, by_row = parser.columns(rows), parser.values(rows)
+    assert columns.pop("plan") == [row["plan"] for row in by_row]
+    for name, column in columns.items():
+        expected = np.array([row[name] for row in by_row], float)
+        np.testing.assert_array_equal(np.array(column, float).ravel(), expected.ravel())
+    with pytest.raises(RowError, match="Row 4, 'member'"):
+        parser.columns([*rows, rows[0] | {"member": 2}])

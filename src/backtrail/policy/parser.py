@@ -101,15 +101,15 @@ class RowParser:
                     own[name] = self.coding.category(name, own[name])
         return parsed
 
-    def columns(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
+    def columns(self, rows: Sequence[Row]) -> dict[str, Any]:
         """The same values by feature. For many plain rows this is several times quicker."""
-        features, vocabularies = self.coding.features, self.coding.vocabularies
+        features, known, plain = self.coding.features, self.coding.vocabularies, self._plain.column
         with suppress(KeyError):  # A feature may be nested.
-            columns = {f.name: [*map(itemgetter(f.name), rows)] for f in features}
-            if all(
-                self._plain.is_column(columns[f.name], f, vocabularies.get(f.name, ()))
+            columns = {
+                f.name: plain([*map(itemgetter(f.name), rows)], f, known.get(f.name, ()))
                 for f in features
-            ):
+            }
+            if not any(column is ODD for column in columns.values()):
                 return columns
         parsed = self.values(rows)
         return {feature.name: [row[feature.name] for row in parsed] for feature in features}

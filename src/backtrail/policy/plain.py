@@ -6,6 +6,7 @@ the two equal.
 
 import math
 import re
+from array import array
 from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime
 from functools import partial
@@ -24,9 +25,6 @@ ABSENT, ODD = object(), object()
 SEQUENCES = (list, tuple, np.ndarray)
 Reader = Callable[[Any, Feature], Any]
 
-_AS_THEY_ARE: dict[str, set[type]] = {
-    "number": {float, int}, "boolean": {bool}, "category": {str}, "vector": {list}, "image": set(),
-}  # fmt: skip
 # Three decimals could be a group of thousands.
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,5})(\.[0-9]{1,2}|\.[0-9]{4,12})?")
 _ISO_TIME = re.compile(
@@ -74,24 +72,28 @@ class PlainValues:
             return read
         return partial(_unless_marked, marks, read)
 
-    def is_column(self, cells: list[Any], feature: Feature, vocabulary: Collection[str]) -> bool:
-        """Whether each of these values of a feature stands as it is."""
-        kinds = set(map(type, cells)) - {type(None)}
-        if self._settings.missing or not kinds <= _AS_THEY_ARE[feature.kind]:
-            return False
-        if feature.kind == "category":
-            new = (text for text in set(cells) if text is not None and text not in vocabulary)
-            return all(text and text.isascii() and text == text.strip(" \0") for text in new)
-        if feature.shape:
-            if None in cells or set(map(len, cells)) != {feature.size}:
-                return False
-            cells = list(chain.from_iterable(cells))
-            if not set(map(type, cells)) <= _AS_THEY_ARE["number"]:
-                return False
-        try:  # One pass shows that all are usable numbers.
-            return math.hypot(*filter(None, cells)) < LARGEST
-        except OverflowError:
-            return False
+    def column(self, cells: list[Any], feature: Feature, vocabulary: Collection[str]) -> Any:
+        """Many values of one feature at once: categories as they are, and others as an array."""
+        if self._settings.missing:
+            return ODD
+        try:
+            if feature.kind == "category":
+                new = set(cells).difference(vocabulary, [None])
+                is_tidy = all(str.isascii(text) and text.strip(" \0") == text != "" for text in new)
+                return cells if is_tidy else ODD
+            if feature.shape:
+                if set(map(type, cells)) != {list} or set(map(len, cells)) != {feature.size}:
+                    return ODD
+                cells = list(chain.from_iterable(cells))
+            try:
+                values = np.frombuffer(array("d", cells))
+            except TypeError:
+                values = np.frombuffer(array("d", [math.nan if x is None else x for x in cells]))
+        except (TypeError, OverflowError):
+            return ODD
+        size = abs(values)
+        wrong = (size > 0) & (values != 1) if feature.kind == "boolean" else size >= LARGEST
+        return ODD if wrong.any() else values
 
     def number(self, value: Any, feature: Feature) -> Any:
         if type(value) in (float, int) and -LARGEST < value < LARGEST:
@@ -160,10 +162,10 @@ class PlainValues:
 def _numeric(value: Any) -> Any:
     """The entries of a sequence of numbers, flat or nested, or None if it is anything else."""
     try:
-        array = np.asarray(value if isinstance(value, SEQUENCES) else "")
+        entries = np.asarray(value if isinstance(value, SEQUENCES) else "")
     except (ValueError, OverflowError):
         return None
-    return array.ravel() if array.dtype.kind in "fiub" else None
+    return entries.ravel() if entries.dtype.kind in "fiub" else None
 
 
 def _unless_marked(marks: tuple[str, ...], read: Reader, value: Any, feature: Feature) -> Any:
