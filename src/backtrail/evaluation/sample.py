@@ -25,7 +25,8 @@ _ROWS = 1_000_000
 _BYTES = 2_000_000_000
 _WORKING_BYTES = 1500
 """Per row, for the bases, weights and values."""
-_DESCRIPTION_COLUMNS = 64
+_DESCRIPTION_COLUMNS = 96
+"""Descriptions and pooled weights take as much room as this many labels with a column each."""
 
 
 @dataclass(frozen=True, eq=False)
