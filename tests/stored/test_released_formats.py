@@ -9,11 +9,17 @@ import pytest
 
 import backtrail as bt
 from backtrail.demo import ROLES
+from tests.pipeline.projects import deliver_days, end_of
 from tests.serving.conftest import running
-from tests.stored.make import ROWS, TINY, chances
+from tests.stored.make import ROWS, TINY, chances, new_item_scores, table_chances
+
+VERSIONS = sorted(Path(__file__).parent.glob("version-*"))
+since_version_2 = pytest.mark.parametrize(
+    "expected", VERSIONS[1:], indirect=True, ids=lambda path: path.name
+)
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("version-*")), ids=lambda path: path.name)
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored", symlinks=True))
     return json.loads(Path("expected.json").read_text())
@@ -67,3 +73,38 @@ def test_a_project_keeps_its_history_and_runs_on(expected):
     assert [run["global_step"] for run in project.status()["runs"]] == [20, 40, 60]
     project.rollback()
     assert chances(project.status()["current"]) == pytest.approx(expected["live"], abs=1e-5)
+
+
+@since_version_2
+@pytest.mark.parametrize(
+    ("name", "answers"),
+    [
+        ("transformer", chances),
+        ("auto", table_chances),
+        ("rules", table_chances),
+        ("catalogue", new_item_scores),
+    ],
+)
+def test_each_kind_of_scorer_answers_as_it_did(expected, name, answers):
+    assert answers(name) == pytest.approx(expected[name], abs=1e-5)
+
+
+@since_version_2
+def test_a_catalogues_store_and_decision_log_keep_their_actions(expected):
+    stored = bt.read("catalogue-store")
+    assert (stored.rows, stored.summary()["action_table"]["actions"]) == (600, 300)
+    assert set(stored.load().allowed.sum(axis=1)) == {2}
+    served = bt.read("catalogue-decisions")
+    (row,) = served.to_arrow().to_pylist()
+    assert (row["item"], row["reward"], row["returned"]) == ("honey", 3, 1)
+    assert served.action_table.columns["sweetness"][served.action_table.places(["honey"])] == 3
+
+
+@since_version_2
+def test_a_projects_evidence_goes_on_adding_up(expected):
+    project = bt.Project("gated")
+    assert project.status()["live"] == expected["gated"]
+    deliver_days(project.path, [3], rows=100)
+    live = project.run(end_of(3))["live"]
+    assert (live["since"], live["verdict"]) == (2, "better")
+    assert live["observed"]["estimate"] == pytest.approx(0.45, abs=0.03)
