@@ -104,7 +104,11 @@ def python_names(listed):
 def flags():
     for name, command in typer.main.get_command(build_app()).commands.items():
         yield name
-        yield from (f"{name} {flag}" for option in command.params for flag in option.opts)
+        yield from (
+            f"{name} {flag}"
+            for option in command.params
+            for flag in [*option.opts, *option.secondary_opts]
+        )
 
 
 def options():
