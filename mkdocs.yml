@@ -38,6 +38,7 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
+            members_order: source
             show_bases: false
             show_labels: false
             show_root_heading: true

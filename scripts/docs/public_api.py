@@ -59,7 +59,8 @@ def _public_face(name, cls):
     """The members to keep, and the entries for a list of attributes, which is shorter than headings."""
     members = {key: cls.members[key] for key in ["__init__"] if key in cls.members}
     attributes = {}
-    for key in (each.rpartition(".")[2] for each in NAMES if each.rpartition(".")[0] == name):
+    in_source_order = dict.fromkeys(key for each in lineage(cls) for key in each.members)
+    for key in (key for key in in_source_order if f"{name}.{key}" in NAMES):
         nearest = next(each.members[key] for each in lineage(cls) if key in each.members)
         members[key] = member = copy.copy(documented(cls, key) or nearest)
         member.parent = cls
