@@ -25,6 +25,7 @@ from backtrail.regression import AdditiveModel, Interactions, Perceptron, Taken,
 
 NOTHING = "no effect of features"
 _NETWORK_ROWS, _NETWORK_ACTIONS, _PROMISING = 2000, 30, 0.15
+_KEPT = 0.1
 _Solver = Callable[[Interactions, Taken], Column]
 
 
@@ -50,10 +51,21 @@ def stack_features(
     useful = {
         name: m.held_out for name, m in members.items() if name == NOTHING or m.held_out.any()
     }
-    weights = shares_of([*useful.values()], pairs.y, pairs.weight).tolist()
-    shares = dict.fromkeys(members, 0.0) | dict(zip(useful, weights, strict=True))
+    weights = shares_of([*useful.values()], pairs.y, pairs.weight)
+    if EARLIER in useful:  # A short log may show nothing, which is no reason to forget.
+        weights = (1 - _KEPT) * weights + _KEPT * (np.arange(len(weights)) == 1)
+    else:
+        weights *= _trust(pairs, weights @ np.array([*useful.values()]))
+    weights[0] = max(1 - weights[1:].sum(), 0)
+    shares = dict.fromkeys(members, 0.0) | dict(zip(useful, weights.tolist(), strict=True))
     model = towers.total((share, members[name].model()) for name, share in shares.items() if share)
     return model, {name: Share(members[name].kind, share) for name, share in shares.items()}
+
+
+def _trust(pairs: Pairs, predicted: Column) -> float:
+    """The best of several models fits some noise. Full trust takes two standard errors, by action."""
+    terms = np.bincount(pairs.action, pairs.weight * predicted * pairs.y)
+    return float(np.clip(terms.sum() / (2 * np.linalg.norm(terms) + 1e-300), 0, 1) ** 2)
 
 
 def _given(pairs: Pairs, kind: str, model: Towers) -> Fitted:
