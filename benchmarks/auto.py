@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +31,13 @@ OBD_ROLES = {
 }
 
 
-def train(log: Path, roles: dict[str, str], folder: Path) -> dict:
+def train(log: Path, roles: dict[str, str], folder: Path, one_core: bool = False) -> dict:
     """Through the command, so that the time includes start-up and reading."""
     flags = [part for role, column in roles.items() for part in (f"--{role}", column)]
     command = [sys.executable, "-m", "backtrail", "train", log, *flags, "--out", folder / "policy"]
     began = time.perf_counter()
-    with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE) as process:
+    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if one_core else {})
+    with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, env=environment) as process:
         result = json.load(process.stdout)
         usage = os.wait4(process.pid, 0)[2]
     evaluation = result["evaluation"]
@@ -59,9 +61,10 @@ def on_demo(episodes: int, seed: int) -> dict:
         return result | {"gain": gain, "share": process.share_of_gain(policy)}
 
 
-def on_obd(log: str) -> dict:
+def on_obd(log: str, with_table: bool) -> dict:
+    table = {"action-table": DATA / "obd" / f"{log}-item_context.csv"} if with_table else {}
     with tempfile.TemporaryDirectory() as folder:
-        return train(DATA / "obd" / f"{log}-all.csv.gz", OBD_ROLES, Path(folder))
+        return train(DATA / "obd" / f"{log}-all.csv.gz", OBD_ROLES | table, Path(folder))
 
 
 def hillstrom(rows: int) -> pd.DataFrame:
@@ -79,10 +82,10 @@ def hillstrom(rows: int) -> pd.DataFrame:
     return table[HILLSTROM].assign(action=table["segment"], reward=table["visit"])
 
 
-def on_hillstrom(rows: int) -> dict:
+def on_hillstrom(rows: int, one_core: bool = False) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         hillstrom(rows).to_csv(log := Path(folder) / "log.csv", index=False)
-        return train(log, {"propensity": "uniform"}, Path(folder))
+        return train(log, {"propensity": "uniform"}, Path(folder), one_core)
 
 
 def forest_on_hillstrom(rows: int) -> dict:
@@ -94,6 +97,9 @@ def forest_on_hillstrom(rows: int) -> dict:
 def speed(rows: int, results: Results) -> None:
     jobs = {
         f"`train`, {rows:,} rows": partial(on_hillstrom, rows),
+        f"`train`, {rows:,} rows, on one core": partial(on_hillstrom, rows, one_core=True),
+        f"`train`, {4 * rows:,} rows": partial(on_hillstrom, 4 * rows),
+        f"`train`, {4 * rows:,} rows, on one core": partial(on_hillstrom, 4 * rows, one_core=True),
         f"`train`, {10 * rows:,} rows": partial(on_hillstrom, 10 * rows),
         f"`DRPolicyForest.fit`, {rows:,} rows": partial(forest_on_hillstrom, rows),
     }
@@ -117,9 +123,12 @@ def main() -> None:
         found = results.measure(name, partial(on_demo, arguments.episodes, seed))
         truth = [f"{found['gain']:.1f}", f"{found['share']:.0%}"]
         rows.append([name, *map(found.get, keys), *truth, f"{found['seconds']:.0f}"])
-    for log in ("random", "bts") if (DATA / "obd").is_dir() else ():
-        found = results.measure(f"obd {log}", partial(on_obd, log))
-        rows.append([f"obd {log}", *map(found.get, keys), "", "", f"{found['seconds']:.0f}"])
+    for log, with_table in (
+        product(("random", "bts"), (False, True)) if (DATA / "obd").is_dir() else ()
+    ):
+        name = f"obd {log}" + ", with its item table" * with_table
+        found = results.measure(name, partial(on_obd, log, with_table))
+        rows.append([name, *map(found.get, keys), "", "", f"{found['seconds']:.0f}"])
     print(f"On {hardware()}.\n")
     header = [
         "Log",
