@@ -271,3 +271,14 @@ def test_a_click_rate_in_the_action_table_must_come_from_earlier_logs(rate):
     logs = bt.read(log, action="item", propensity="uniform", action_table=table)
     found = {each.columns: each.undermines for each in audit(logs, logs.options)}
     assert found == {("clicks",): True, ("rate",): True}
+
+
+def test_a_feature_that_a_near_greedy_policy_goes_by_is_no_echo():
+    rng = np.random.default_rng(0)
+    segment = rng.integers(3, size=1500)
+    item = np.where(rng.random(1500) < 0.1, rng.integers(2000, size=1500), segment)
+    log = {"segment": np.array(["a", "b", "c"])[segment], "item": item.astype(str)}
+    log |= {"propensity": 0.9 * (item == segment) + 0.1 / 2000, "reward": rng.normal(size=1500)}
+    logs = bt.read(log, action="item")
+    blamed = {name for each in audit(logs, logs.options) for name in each.columns}
+    assert "segment" not in blamed

@@ -26,8 +26,10 @@ _JOINT_ARMS, _MOST_BLAMED = 4, 5
 
 def repeated_action(sample: AuditSample, options: ReadOptions) -> Finding | None:
     """Features that are a function of the action. This needs no propensities."""
-    sample = _changes_and_as_many_others(sample)
-    names = _names([x for x in sample.features if _repeats(x, sample) and _is_free(x, sample)])
+    thinned = _changes_and_as_many_others(sample)
+    pairs = zip(thinned.features, sample.features, strict=True)
+    suspects = [whole for x, whole in pairs if _repeats(x, thinned) and _is_free(x, thinned)]
+    names = _names([each for each in suspects if not _fits_propensities(each, sample)])
     if not names:
         return None
     fix, one = ignoring(names, options), len(names) == 1
@@ -80,6 +82,15 @@ def _is_free(variable: Variable, sample: AuditSample) -> bool:
     pairs = np.unique(variable.levels * sample.arms + sample.arm)
     seen = np.bincount(pairs // sample.arms)[variable.levels]
     return bool(np.nanmean(choices / seen) > 1.3)
+
+
+def _fits_propensities(variable: Variable, sample: AuditSample) -> bool:
+    """Whether the logged chances explain the link, as a near-greedy policy's do."""
+    if sample.spec.actions.kind != "discrete" or not np.isfinite(sample.chance).all():
+        return False
+    cell = np.unique(variable.levels * sample.arms + sample.arm, return_inverse=True)[1]
+    share = np.bincount(cell)[cell] / np.bincount(variable.levels)[variable.levels]
+    return bool(np.median(share / sample.chance) < 1.3) and Balance(sample).strength(variable) <= 1
 
 
 def imbalanced_features(balance: Balance, options: ReadOptions) -> Finding | None:
