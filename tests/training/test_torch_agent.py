@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 import backtrail as bt
-from backtrail.policy import LearnerState
 
 STEPS = 100
 
@@ -65,7 +64,7 @@ def fit(logs, options, start=None):
         for moment, tensor in optimiser.state[weight].items()
     }
     scorer = TorchScorer(torch.nn.utils.parameters_to_vector(weights.values()).detach().numpy())
-    return bt.Policy.of(coding, scorer, learner=LearnerState({}, moments))
+    return bt.Policy.of(coding, scorer, learner=bt.LearnerState({}, moments))
 """
 
 

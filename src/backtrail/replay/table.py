@@ -71,8 +71,8 @@ class Table(NamedTuple):
         *places, has_target, trainable, reward, discount = (
             records[..., field] for field in range(len(RowRecord._fields))
         )
-        flags, floats = (has_target > 0, trainable > 0), (reward, discount)
-        return RowRecord(*places, *flags, *(bits.view(np.float32) for bits in floats))
+        floats = reward.view(np.float32), discount.view(np.float32)
+        return RowRecord._make([*places, has_target > 0, trainable > 0, *floats])
 
 
 def build_table(
@@ -133,7 +133,7 @@ def build_table(
         extras={name: padded(episodes.extras[name], np.float32) for name in layout.extras},
         records=padded(records.packed()),
         action=padded(_actions(episodes, coding)),
-        allowed=None if allowed is None else padded(allowed),
+        allowed=None if allowed is None else padded(np.asarray(allowed)),
         weight=None if weight is None else padded(weight / weight.mean(), np.float32),
         value_range=((bounds - coding.value_offset) / coding.reward_scale).astype(np.float32),
         value_offset=np.float32(coding.value_offset / coding.reward_scale),
