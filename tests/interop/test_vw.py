@@ -109,6 +109,11 @@ def test_actions_without_tags_go_by_their_features(tmp_path):
     assert logs.spec.actions.labels == ("a:2 b", "c", "c#2")
 
 
+def test_a_tag_on_every_line_of_an_example_names_no_action(tmp_path):
+    text = "0:1:0.5 first| a\nfirst| b\n\nsecond| a\n0:1:0.5 second| b\n"
+    assert bt.read(write(tmp_path, text, "log")).spec.actions.labels == ("a", "b")
+
+
 def test_dsjson_events_have_times_weights_and_actions(tmp_path):
     late = event([SHOE, HAT], 1, o=[{"v": 2.5}])
     unpaid = {name: late[name] for name in ("Timestamp", "a", "c", "p")}

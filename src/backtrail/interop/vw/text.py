@@ -143,6 +143,8 @@ def _multiple_lines(
     is_begun = False
     for line in chain(lines, [""]):
         if not line:
+            if offered[1:] and len({tag for tag, _ in offered}) == 1:
+                offered = [("", own) for _, own in offered]  # Such a tag names the event.
             if offered:
                 example.candidates = actions.numbers(offered, lambda x: (x[0], _features(x[1])))
                 example.action = None if taken is None else example.candidates[taken]
