@@ -54,8 +54,11 @@ def test_without_the_setting_a_reversal_is_only_told(folder, cli):
     project = Project(folder)
     deliver(folder, "4", played_day(project, 4, -0.5, **DAY))
     outcome = cli("run", folder, "--until", end_of(4), "--json")
-    assert "is worse than the clone" in outcome.err and "rollback = true" in outcome.err
-    assert "is worse than the clone" in outcome.json["runs"][-1]["warnings"][-1]
+    assert (
+        "is worse than the model of the original" in outcome.err
+        and "rollback = true" in outcome.err
+    )
+    assert "is worse than the model of the original" in outcome.json["runs"][-1]["warnings"][-1]
     live = outcome.json["live"]
     assert (outcome.json["live_run"], live["verdict"], live["since"]) == (1, "worse", 4)
     assert live["observed"]["low"] < -0.225 < live["observed"]["high"] < 0

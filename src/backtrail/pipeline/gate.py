@@ -59,9 +59,9 @@ class Gate:
         evaluation.report(self.context.out / REPORT)
         result = result_from(evaluation, self.rival)
         if self.state["needed"][:-1] == [self.rival]:  # It was compared with itself.
-            result["evaluation"]["reasons"].insert(
-                0, "Newer policies are first tested on the next period."
-            )
+            result["evaluation"]["reasons"] = [
+                "Newer policies are first tested on the next period."
+            ]
             return result
         comparison = study.compare(target, self.against)
         evidence = self._revised(first, [] if comparison.problems else tallies(comparison.terms))

@@ -92,7 +92,10 @@ def decide(promotion: Promotion, unsafe: list[str], judged: Any) -> tuple[bool, 
         )
     if objection := judged.get("objection"):
         return False, f"Not promoted: {objection}"
-    return True, f"Promoted: it is better than {rival} by at least {bound:.3g}."
+    return (
+        True,
+        f"Promoted: it is better than {rival} by at least {bound:.3g}, allowing for repeated testing.",
+    )
 
 
 def promote_by_hand(project: Path, run: int | None) -> None:

@@ -37,6 +37,7 @@ _ROLES = {
     "idle": ("14d", "the silence after which an episode is over"),
     "ignore": (["request_id"], "every other column is a feature"),
 }
+_NO_TIME = "set `time` to the column that dates each row, and `start` to the first day."
 _TEXT = """\
 # `backtrail run` carries out each run that is due: ingest, train, evaluate, promote.
 # Relative paths start at this folder.
@@ -112,7 +113,7 @@ def _guess(logs: Any, given: ReadOptions, today: Any) -> tuple[dict[str, Any], A
         try:
             _, times = raw_rows(logs, options)
             read(first, **options.given())
-            problem = None if times is not None else "no column of dates or times was found."
+            problem = None if times is not None else _NO_TIME
         except LogError as error:
             problem = str(error)
     if problem:
