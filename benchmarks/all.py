@@ -44,6 +44,7 @@ FURTHER = [
     Benchmark("Evaluating", "fast_evaluate", 2),
     Benchmark("Reading from PostgreSQL", "database", 3, needs_program="psql"),
     Benchmark("Wide tables and long cells", "wide_tables", 2),
+    Benchmark("A million rows and 10,000 actions", "large_catalogue", 3),
     Benchmark("Memory", "flat_memory", 1),
     Benchmark("Larger than memory", "large_log", 5),
     Benchmark("Clusters", "cluster", 4, needs_data=True),

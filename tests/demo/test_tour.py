@@ -14,9 +14,7 @@ def test_dqn_takes_most_of_the_possible_gain():
 
 
 def test_the_demo_tells_the_truth_and_its_commands_repeat_it(tmp_path, cli):
-    result = cli(
-        "demo", "--out", tmp_path / "a b", "--episodes", 600, "--updates", 50, "--json"
-    ).json
+    result = cli("demo", "--out", tmp_path / "a b", "--episodes", 600, "--seed", 3, "--json").json
     assert result["true_values"]["learned"] == pytest.approx(true_value(bt.load(result["policy"])))
     assert result["verdict"].capitalize() in Path(result["report"]).read_text()
     inspect, train, evaluate, act = (

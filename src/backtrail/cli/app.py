@@ -77,7 +77,9 @@ def _keep_pandas_out() -> None:
     """PyArrow tries once, for its first array, to import pandas. That takes a sixth of a second."""
     sys.meta_path.insert(0, finder := _NoPandas())
     try:
-        import_module("pyarrow").array([])
+        import pyarrow as pa
+
+        pa.array([])
     finally:
         sys.meta_path.remove(finder)
 
