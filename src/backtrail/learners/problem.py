@@ -90,7 +90,8 @@ class Problem:
             return stack.model
         study = Study(steps_of(rows.episodes, None, self.gamma, None, rows.seed), effect_steps=0)
         values = [
-            study.compare(study.taking("always", k)).value.value for k in np.arange(rows.options)
+            study.compare(study.taking("always", k)).value.value
+            for k in np.arange(rows.options)[:, None]
         ]
         return rows.constant(np.array(values))
 

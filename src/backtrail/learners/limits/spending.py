@@ -102,7 +102,7 @@ class Meter:
             return Policy({DEFAULT: as_subpolicy(plan, rows, self.explore)})
         labels = np.arange(rows.options)
         chances = sum(share * (greedy.taken[:, None] == labels) for share, greedy in plan)
-        allowed = np.ones((1, rows.options)) if rows.allowed is None else rows.allowed
+        allowed = np.ones((1, rows.options)) if rows.allowed is None else rows.allowed[:]
         even = allowed / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
         chances = (1 - self.explore) * chances + self.explore * even
         return self.study.choosing("the policy", chances[: len(self.study.steps.observation_rows)])
