@@ -89,6 +89,8 @@ def _show_candidates(table: Sequence[Mapping[str, Any]]) -> None:
             else "How the candidates compared. For the policy's gain, go by the verdict below."
         )
     names = [row["name"] for row in table]
+    if any("own effects: " in name for name in names):
+        show("The models of the actions' features add up to 100%, and so do those of own effects.")
     show_table(["Candidate", *columns], zip(names, *columns.values(), strict=True))
     show()
 
