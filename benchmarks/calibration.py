@@ -19,6 +19,8 @@ from benchmarks.processes import ACTIONS, PROCESSES, Process
 BATCH = 20
 FIRST_SEED = 1000
 """The estimators were developed on logs with lower seeds."""
+NO_GAIN = 1e-3
+"""Click rates are cut off at 0, which leaves a gain that was meant to be none just above it."""
 PEER_UPDATES = {"bandit, rare clicks": 2000, "5 steps": 3000, "40 steps": 8000, "open": 8000}
 """d3rlpy copies its target every 100 updates, and each copy looks one step further."""
 
@@ -64,8 +66,8 @@ def train_on_catalogue(name: str, first: int) -> list[dict]:
 
 def catalogue_row(name: str, runs: list[dict]) -> list[str]:
     """Each log has items of its own, and so a true gain of its own."""
-    real = [run["verdict"] == "better" for run in runs if run["gain"] > 1e-9]
-    false = [run["verdict"] == "better" for run in runs if run["gain"] <= 1e-9]
+    real = [run["verdict"] == "better" for run in runs if run["gain"] > NO_GAIN]
+    false = [run["verdict"] == "better" for run in runs if run["gain"] <= NO_GAIN]
     shares = [
         np.mean([run["pooled"] for run in runs]),
         np.mean([covers(run["difference"], run["gain"]) for run in runs]),
