@@ -83,7 +83,7 @@ def test_a_stage_that_has_not_seen_an_episode_stands_in():
     found = bt.evaluate(trained, logs)
     assert found.diagnostics["left_out"]["trained_on"] == pytest.approx(300, abs=50)
     assert found.diagnostics["staged"] == found.diagnostics["episodes"]
-    assert any("earlier stage" in reason for reason in found.reasons)
+    assert any("a stage" in reason for reason in found.reasons)
     assert any("refitted" in each for each in found.assumptions)
     backwards = bt.read(rows_of(log, slice(None, None, -1)), **READING).block(0)
     assert seen_by(trained, backwards).acting.tolist() == acting[::-1].tolist()
