@@ -13,6 +13,8 @@ LONG_HORIZON = 10
 _LONG_EPISODES = 30
 _HELD_OUT_ROWS = 1000
 
+# Over long episodes, a weaker penalty lets the actor drift from a narrow log on some seeds.
+_FEW_DIMENSIONS = {"rebrac": {"actor_penalty": 0.3}}
 # Critics need many updates to learn which way each of many joints should move. Until then the
 # actor must lean on cloning, as it does with the papers' scale of values.
 _MANY_DIMENSIONS: dict[str, dict[str, Any]] = {
@@ -26,14 +28,10 @@ _MOST_DIMENSIONS_AT_128 = 50
 
 def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) -> dict[str, Any]:
     """Keys of `--set`, and `hidden` and `updates`, where the usual ones do not suit this log."""
-    is_large_control = (
-        spec.actions.kind == "continuous"
-        and spec.actions.size > 1
-        and dimensions(spec) > FEW_DIMENSIONS
-        and log.mean_length >= _LONG_EPISODES
-    )
-    if not is_large_control:
+    if spec.actions.kind != "continuous" or log.mean_length < _LONG_EPISODES:
         return {}
+    if spec.actions.size == 1 or dimensions(spec) <= FEW_DIMENSIONS:
+        return dict(_FEW_DIMENSIONS.get(algorithm.name, {}))
     settings = {"hidden": (256, 256), "updates": 20_000} | _MANY_DIMENSIONS.get(algorithm.name, {})
     if isinstance(algorithm, ReBRAC) and algorithm.temperature:
         width = 128 if dimensions(spec) <= _MOST_DIMENSIONS_AT_128 else 256
