@@ -1,7 +1,4 @@
-"""Acting: one row beside d3rlpy's `predict`, and a large file beside reading and writing it.
-
-Networks are trained by the latest release, so that both it and this code can act with them.
-"""
+"""Acting: one row beside d3rlpy's `predict`, and a large file beside reading and writing it."""
 
 import argparse
 import subprocess
@@ -21,7 +18,6 @@ from benchmarks.harness import (
     Results,
     hardware,
     print_table,
-    release_python,
     run_json,
     run_peer,
     timed,
@@ -44,14 +40,8 @@ FILES = {
 }
 # Both sides are whole commands, so both pay for starting Python and for their imports.
 COPY = {
-    "pyarrow": {
-        "csv": "import pyarrow.csv as c; c.write_csv(c.read_csv({0!r}), {1!r})",
-        "parquet": "import pyarrow.parquet as p; p.write_table(p.read_table({0!r}), {1!r})",
-    },
-    "pandas": {
-        "csv": "import pandas; pandas.read_csv({0!r}).to_csv({1!r}, index=False)",
-        "parquet": "import pandas; pandas.read_parquet({0!r}).to_parquet({1!r})",
-    },
+    "csv": "import pyarrow.csv as c; c.write_csv(c.read_csv({0!r}), {1!r})",
+    "parquet": "import pyarrow.parquet as p; p.write_table(p.read_table({0!r}), {1!r})",
 }
 # PyArrow imports pandas wherever it is installed, which `act` keeps it from doing.
 WITHOUT_PANDAS = """
@@ -65,25 +55,19 @@ sys.meta_path.insert(0, Finder)
 
 
 def train(columns, hidden, out):
-    rows, log = len(next(iter(columns.values()))), out.with_suffix(".parquet")
+    rows = len(next(iter(columns.values())))
     outcomes = {"action": np.arange(rows) % 3, "reward": np.arange(rows) % 2}
-    pyarrow.parquet.write_table(pa.table(columns | outcomes), log)
-    flags = ["--algorithm", "dqn", "--updates", "10", "--hidden", ",".join(map(str, hidden))]
-    flags += ["--ignore", "user"] * ("user" in columns)
-    command = [release_python(), "-m", "backtrail", "train", log, *flags, "--out", out]
-    subprocess.run(command, check=True, capture_output=True, cwd=out.parent)
+    logs = bt.read(pa.table(columns | outcomes), ignore=["user"] * ("user" in columns))
+    bt.train(logs, algorithm="dqn", updates=10, hidden=hidden, out=out)
 
 
 def one_row(hidden, calls):
     observations = np.random.default_rng(0).normal(size=(300, NUMBERS)).astype(np.float32)
     with tempfile.TemporaryDirectory() as scratch:
         train({"obs": list(observations)}, hidden, policy := Path(scratch) / "policy")
-        ours, released = (
-            run_json([python, "-c", ONE_ROW, policy, calls], cwd=scratch)
-            for python in (sys.executable, release_python())
-        )
+        ours = run_json([sys.executable, "-c", ONE_ROW, policy, calls], cwd=scratch)
     peer = run_peer("d3rlpy", "d3rlpy_predict.py", NUMBERS, calls, *hidden)["microseconds"]
-    return ours | {"release": released, "d3rlpy": peer}
+    return ours | {"d3rlpy": peer}
 
 
 def customers(rows):
@@ -93,8 +77,8 @@ def customers(rows):
     return {"user": np.arange(rows), "plan": plan} | numbers
 
 
-def command_seconds(*arguments, python=sys.executable):
-    command = [python, *map(str, arguments)]
+def command_seconds(*arguments):
+    command = [sys.executable, *map(str, arguments)]
     return min(
         timed(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(3)
     )
@@ -108,14 +92,9 @@ def whole_file(hidden, format, rows):
         train(customers(1000), hidden, policy)
         FILES[format][1](pa.table(customers(rows)), source)
         act = "-m", "backtrail", "act", policy, source, "--out", out
-        seconds = {"release": command_seconds(*act, python=release_python())}
-        seconds["act"] = command_seconds(*act)
+        seconds = {"act": command_seconds(*act)}
         assert FILES[format][0](out).num_rows == rows
-        FILES[format][1](pa.table(customers(10)), few := source.with_stem("few"))
-        seconds["start"] = command_seconds("-m", "backtrail", "act", policy, few, "--out", out)
-        for library, scripts in COPY.items():
-            seconds[library] = command_seconds("-c", scripts[format].format(str(source), str(out)))
-        return seconds
+        return seconds | {"copy": command_seconds("-c", COPY[format].format(str(source), str(out)))}
 
 
 def hillstrom(algorithm, rows):
@@ -131,7 +110,7 @@ def hillstrom(algorithm, rows):
         pyarrow.parquet.write_table(drawn.drop_columns(["segment", "visit"]), source)
         seconds = command_seconds("-m", "backtrail", "act", policy, source, "--out", out)
         assert pyarrow.parquet.read_metadata(out).num_rows == rows
-        script = COPY["pyarrow"]["parquet"].format(source, out)
+        script = COPY["parquet"].format(source, out)
         copy, lean = (command_seconds("-c", start + script) for start in ("", WITHOUT_PANDAS))
     return {"act": seconds, "pyarrow": copy, "without pandas": lean}
 
@@ -171,8 +150,7 @@ def main():
             lambda hidden=hidden: one_row(hidden, options.calls),
         )
         ours = [
-            f"{found[kind]:.0f} µs ({found['d3rlpy'] / found[kind]:.1f}× faster; "
-            f"release {found['release'][kind]:.0f} µs)"
+            f"{found[kind]:.0f} µs ({found['d3rlpy'] / found[kind]:.1f}× faster)"
             for kind in ("row", "arrays")
         ]
         lines.append([",".join(map(str, hidden)), f"{found['d3rlpy']:.0f} µs", *ours])
@@ -185,30 +163,10 @@ def main():
                 f"file {hidden} {format} {options.rows}",
                 lambda hidden=hidden, format=format: whole_file(hidden, format, options.rows),
             )
-            copies = [
-                f"{found[name]:.2f} s (`act` takes {found['act'] / found[name]:.1f}×)"
-                for name in COPY
-            ]
-            lines.append(
-                [
-                    ",".join(map(str, hidden)),
-                    format,
-                    f"{found['act']:.2f} s (release {found['release']:.2f} s)",
-                    f"{found['start']:.2f} s",
-                    *copies,
-                ]
-            )
-    print_table(
-        [
-            "Hidden",
-            f"{options.rows:,} rows of",
-            "`backtrail act`",
-            "The same on 10 rows",
-            "PyArrow reads and writes",
-            "pandas reads and writes",
-        ],
-        lines,
-    )
+            times = [f"{found[name]:.2f} s" for name in ("act", "copy")]
+            ratio = f"{found['act'] / found['copy']:.1f}×"
+            lines.append([",".join(map(str, hidden)), format, *times, ratio])
+    print_table(["Hidden", f"{options.rows:,} rows of", "`act`", "PyArrow's copy", "Ratio"], lines)
     compare_learners(results, options.rows)
 
 

@@ -31,11 +31,11 @@ class Benchmark(NamedTuple):
 
 
 MAIN = [
-    Benchmark("Updates per second", "updates", 5, needs_data=True),
-    Benchmark("Acting", "acting", 3, needs_data=True),
-    Benchmark("Serving", "serving", 2, needs_program="wrk"),
+    Benchmark("Updates per second", "updates --repeats 2", 6, needs_data=True),
+    Benchmark("Acting", "acting", 2, needs_data=True),
+    Benchmark("Serving", "serving --seconds 3", 1, needs_program="wrk"),
     Benchmark("Choosing among candidates", "candidates", 1),
-    Benchmark("Converting", "convert", 3),
+    Benchmark("Converting", "convert --repeats 2", 1),
 ]
 FURTHER = [
     Benchmark("Start-up", "start_up", 2, needs_data=True),

@@ -1,16 +1,15 @@
-"""Shuffled Parquet rows to an episode store, against DuckDB alone and the latest release.
+"""Shuffled Parquet rows to an episode store, against DuckDB alone.
 
 python -m benchmarks.convert [--rows 10000000] [--repeats 3]
 """
 
 import argparse
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Results, hardware, print_table, release_python
+from benchmarks.harness import Results, hardware, print_table
 from benchmarks.shuffled_log import STEPS, measure, write_shuffled_log
 
 _DUCKDB = """
@@ -26,21 +25,16 @@ def compare(rows: int, repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="backtrail-benchmark-") as scratch:
         log, store, sorted_file = (Path(scratch) / x for x in ("log", "store", "sorted.parquet"))
         write_shuffled_log(log, rows)
-        runs: dict[str, list[dict[str, Any]]] = {"duckdb": [], "release": [], "backtrail": []}
+        runs: dict[str, list[dict[str, Any]]] = {"duckdb": [], "backtrail": []}
         for _ in range(repeats):
             runs["duckdb"].append(measure("-c", _DUCKDB, log / "*.parquet", sorted_file))
             sorted_file.unlink()
-            for name, python in (("release", release_python()), ("backtrail", sys.executable)):
-                run = measure(
-                    "-m", "backtrail", "convert", log, "--out", store, "--json", python=python
-                )
-                shutil.rmtree(store)
-                found = run.pop("result")
-                if (found["rows"], found["episodes"]) != (rows, -(-rows // STEPS)):
-                    raise RuntimeError(
-                        f"{name} made {found['episodes']} episodes of {found['rows']} rows."
-                    )
-                runs[name].append(run)
+            run = measure("-m", "backtrail", "convert", log, "--out", store, "--json")
+            shutil.rmtree(store)
+            found = run.pop("result")
+            if (found["rows"], found["episodes"]) != (rows, -(-rows // STEPS)):
+                raise RuntimeError(f"It made {found['episodes']} episodes of {found['rows']} rows.")
+            runs["backtrail"].append(run)
     return {name: min(times, key=lambda run: run["seconds"]) for name, times in runs.items()}
 
 
@@ -52,28 +46,10 @@ def main() -> None:
     results, table = Results("convert"), []
     for rows in (arguments.rows // 10, arguments.rows):
         found = results.measure(f"{rows}", lambda rows=rows: compare(rows, arguments.repeats))
-        theirs, release, ours = found["duckdb"], found["release"], found["backtrail"]
-        table.append(
-            [
-                f"{rows:,}",
-                *(
-                    f"{run['seconds']:.1f} s, {run['peak_bytes'] / 1e9:.2f} GB"
-                    for run in (theirs, release, ours)
-                ),
-                *(f"{ours['seconds'] / peer['seconds']:.2f}" for peer in (theirs, release)),
-            ]
-        )
-    print_table(
-        [
-            "Rows",
-            "DuckDB alone",
-            "The release",
-            "backtrail convert",
-            "Against DuckDB",
-            "Against the release",
-        ],
-        table,
-    )
+        theirs, ours = found["duckdb"], found["backtrail"]
+        costs = [f"{x['seconds']:.1f} s, {x['peak_bytes'] / 1e9:.2f} GB" for x in (theirs, ours)]
+        table.append([f"{rows:,}", *costs, f"{ours['seconds'] / theirs['seconds']:.2f}"])
+    print_table(["Rows", "DuckDB alone", "backtrail convert", "Ratio"], table)
     print(f"Measured on {hardware()}.")
 
 

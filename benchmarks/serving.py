@@ -21,13 +21,10 @@ from backtrail.serving import create_app
 from backtrail.serving.options import ServeOptions
 from backtrail.serving.server import answer_on, bind
 from benchmarks.harness import (
-    PEERS,
-    RELEASE,
     ROOT,
     Results,
     hardware,
     print_table,
-    release_python,
     run_json,
 )
 
@@ -114,12 +111,6 @@ def measure(options, seconds):
     return found
 
 
-def measure_release(options, seconds):
-    """With the release's own copy of this benchmark."""
-    code = f"from benchmarks.serving import *; print(json.dumps(measure({options!r}, {seconds})))"
-    return run_json([release_python(), "-c", code], cwd=PEERS / RELEASE)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=5, help="of each load")
@@ -131,16 +122,12 @@ def main():
     results, rows = Results(f"serving-{given.seconds}"), []
     for name in given.policy or POLICIES:
         found = results.measure(name, partial(measure, POLICIES[name], given.seconds))
-        release = results.measure(
-            f"{name}, release", partial(measure_release, POLICIES[name], given.seconds)
-        )
         for connections in CONNECTIONS:
             empty, act = found[f"empty {connections}"], found[f"act {connections}"]
             rates = [
                 f"{empty['rate']:,.0f}",
                 f"{act['rate']:,.0f}",
                 f"{act['rate'] / empty['rate']:.2f}",
-                f"{act['rate'] / release[f'act {connections}']['rate']:.2f}",
             ]
             rows.append(
                 [name, connections, *rates, *(f"{act[k] / 1000:.2f}" for k in ("median", "p99"))]
@@ -152,7 +139,6 @@ def main():
         "Empty route, per s",
         "/act, per s",
         "Ratio",
-        "Ratio to the release",
         "Median, ms",
         "p99, ms",
     ]
