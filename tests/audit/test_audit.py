@@ -58,6 +58,16 @@ def test_the_fix_is_named_and_works(case, kind, column):
     assert fixed(table, told(table, kind, column, fix)) == []
 
 
+def test_chances_that_needed_no_turning_round_are_told():
+    rng = np.random.default_rng(0)
+    x, explores = rng.normal(size=4000), rng.random(4000) < 0.1
+    action = np.where((x > 0) != explores, "mail", "none")
+    table = {"x": x, "action": action, "propensity": np.where(explores, 0.1, 0.9)}
+    table["reward"] = rng.normal(size=4000)
+    finding = bt.read(table, propensity_of="mail").findings[0]
+    assert finding.undermines and finding.message.endswith("leave out --propensity-of mail.")
+
+
 @pytest.mark.parametrize("case", ["propensity-name", "repeat-users", "thinned"])
 def test_naming_the_features_hides_nothing(case):
     process, fix = made.FAULTY[case]

@@ -34,12 +34,7 @@ def wrong_propensities(balance: Balance, options: ReadOptions) -> Finding | None
     sample, columns = balance.sample, propensity_column(options)
     for label, chance in _as_chance_of_one_label(sample, sample.chance):
         if columns and balance.with_chance(chance).holds():
-            fix = flag("propensity-of", label)
-            message = (
-                f"The column {columns[0]!r} does not hold the chance of the action taken. It fits "
-                f"as the chance of {label!r} on every row: give {fix}."
-            )
-            return Finding("propensity", columns, message, fix, undermines=True)
+            return _turned_wrongly(columns[0], label, options)
     if (name := _assignment(balance)) is not None:
         fix = flag("action", name)
         message = (
@@ -60,6 +55,22 @@ def wrong_propensities(balance: Balance, options: ReadOptions) -> Finding | None
         f"correct them, or give {ESTIMATE} to have them estimated."
     )
     return Finding("propensity", columns, message, "", undermines=True)
+
+
+def _turned_wrongly(column: str, label: str, options: ReadOptions) -> Finding:
+    """The chances fit once they are turned round on the rows of the other label."""
+    fix = flag("propensity-of", label)
+    message = (
+        f"The column {column!r} does not hold the chance of the action taken. It fits as the "
+        f"chance of {label!r} on every row: give {fix}."
+    )
+    if options.propensity_of is not None and spell(options.propensity_of) == label:
+        message = (
+            f"The column {column!r} already holds the chance of the action taken, as in a file "
+            f"from `act`: leave out {fix}."
+        )
+        fix = ""
+    return Finding("propensity", (column,), message, fix, undermines=True)
 
 
 def _assignment(balance: Balance) -> str | None:

@@ -161,7 +161,8 @@ class Logs:
         """What the audit finds suspect in these logs, gravest first."""
         from backtrail.audit import audit
 
-        return audit(self, self.options) if self.rows else []
+        options = self.options.replace(propensity_of=self.stated.get("propensity_of"))
+        return audit(self, options) if self.rows else []
 
     def summary(self) -> dict[str, Any]:
         """What `backtrail inspect --json` prints."""
