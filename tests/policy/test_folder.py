@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from backtrail import models
-from backtrail.models.encoder_configs import ENCODERS
+from backtrail.models.encoder_registry import ENCODERS
 from backtrail.policy import LearnerState, check_writable, folder, load, mix
 from backtrail.spec import PolicyError, ReadOptions
 from tests.policy.examples import example_policy, fixed_policy, make_coding, make_config, policy_of

@@ -142,7 +142,6 @@ def test_second_deliveries_and_empty_files_are_left_out(tmp_path):
         f"Skipped as empty: {tmp_path}/d.",
         f"Delivered twice, counted once: {tmp_path}/b (the same as {tmp_path}/a).",
     ]
-    assert kept[0].fingerprint() == kept[2].fingerprint() != kept[1].fingerprint()
 
 
 def test_a_token_in_a_url_is_not_shown():

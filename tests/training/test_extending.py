@@ -13,7 +13,7 @@ import pytest
 
 import backtrail as bt
 from backtrail import algorithms, models
-from backtrail.models.encoder_configs import ENCODERS
+from backtrail.models.encoder_registry import ENCODERS
 from backtrail.replay.samplers import Sampler
 from tests.training.compiling import quick_compilation  # noqa: F401
 from tests.training.logs import bandit, interrupt_at, same_learner

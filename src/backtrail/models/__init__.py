@@ -7,13 +7,12 @@ from backtrail.models.encoder_configs import (
     CNNConfig,
     CombinerConfig,
     EmbeddingConfig,
-    EncoderConfig,
     GRUConfig,
     LSTMConfig,
     MLPConfig,
     TransformerConfig,
-    register_encoder,
 )
+from backtrail.models.encoder_registry import EncoderConfig, register_encoder
 from backtrail.models.head_configs import (
     ActorConfig,
     GaussianHeadConfig,

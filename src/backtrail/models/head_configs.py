@@ -8,7 +8,7 @@ from pydantic import Field
 
 from backtrail.episodes import View
 from backtrail.models.configs import Layers, ModelConfig
-from backtrail.models.encoder_configs import AnyEncoder
+from backtrail.models.encoder_registry import AnyEncoder
 from backtrail.models.specs import Specs, TensorSpec
 
 FORBIDDEN = -1e30

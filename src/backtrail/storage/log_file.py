@@ -133,17 +133,6 @@ class LogFile:
                 self._cache["digest"] = hashlib.file_digest(stream, "sha256").hexdigest()
         return str(self._cache["digest"])
 
-    def fingerprint(self) -> str:
-        """A hash of the content's size and of samples across it: as quick for any size of file."""
-        path = self.local()
-        size = path.stat().st_size
-        digest = hashlib.sha256(str(size).encode())
-        with path.open("rb") as stream:
-            for start in [*range(0, size, max(size // 16, HEAD_SIZE)), max(size - HEAD_SIZE, 0)]:
-                stream.seek(start)
-                digest.update(stream.read(HEAD_SIZE))
-        return digest.hexdigest()
-
     def inside(self, member: str, size: int) -> "LogFile":
         """A member of this zip archive."""
         shared = {key: value for key, value in self._cache.items() if key == "stored"}

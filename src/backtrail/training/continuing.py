@@ -10,7 +10,7 @@ from backtrail.algorithms import Task
 from backtrail.coding import Coding
 from backtrail.episodes import Column
 from backtrail.models import Actor, Layers, weights_of
-from backtrail.models.encoder_configs import AnyEncoder
+from backtrail.models.encoder_registry import AnyEncoder
 from backtrail.policy import LearnerState, Policy
 from backtrail.policy.network import Network
 from backtrail.replay.groups import PolicyAgents

@@ -12,7 +12,8 @@ from backtrail.algorithms.optimising import Optimiser, with_optimiser
 from backtrail.algorithms.registry import check_fit, find_algorithm
 from backtrail.coding import Coding
 from backtrail.models import CombinerConfig, EncoderConfig, Layers, MLPConfig, ModelSpec
-from backtrail.models.encoder_configs import ENCODERS, RecurrentConfig, TransformerConfig
+from backtrail.models.encoder_configs import RecurrentConfig, TransformerConfig
+from backtrail.models.encoder_registry import ENCODERS
 from backtrail.replay.samplers import SAMPLERS, Sampler, check_pure
 from backtrail.spec import Actions, Frozen, OptionError, TrainOptions, suggest
 from backtrail.training.defaults import default_hidden
