@@ -10,7 +10,12 @@ from safetensors.numpy import load_file
 import backtrail as bt
 from benchmarks.harness import DATA, RESULTS
 
-AGENTS = {"mixed": ("a2c", "trpo", "sac", "tqc"), "mediocre": ("a2c",), "skilled": ("sac",)}
+AGENTS = {
+    "mixed": ("a2c", "trpo", "sac", "tqc"),
+    "mediocre": ("a2c",),
+    "skilled": ("sac",),
+    "expert": ("tqc",),
+}
 NOISE = 0.2
 SCORE_ENDS = {
     "Hopper": (-20.3, 3234.3),

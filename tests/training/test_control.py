@@ -52,7 +52,7 @@ def test_with_many_dimensions_the_logs_shape_makes_the_bet():
     assert list(ladder(mixed, TrainOptions())) == ["best-episodes", "clone"]
     first, last = ladder(alone, TrainOptions()).values()
     assert first.algorithm != "bc" == last.algorithm
-    assert (first.n_step, last.n_step) == (5, 1)
+    assert (first.n_step, last.n_step) == (10, 1)
     assert {one.n_step for one in ladder(alone, TrainOptions(n_step=2)).values()} == {2}
     assert len(ladder(alone, TrainOptions(env="Any-v0"))) > 3
 

@@ -40,11 +40,12 @@ _FEW_DIMENSIONS: dict[str, list[Candidate]] = {
     ],
     "composite": [("iql", {"temperature": 10}), ("iql", {"temperature": 3})],
 }
+# A skilled logger leaves the critic little to learn, and sharper weights would follow its errors.
 _MANY_DIMENSIONS = _FEW_DIMENSIONS | {
-    "continuous": [("rebrac", {"temperature": 1}), ("iql", {"temperature": 3})]
+    "continuous": [("rebrac", {"temperature": 0.3}), ("iql", {"temperature": 3})]
 }
 # Near one logger its own next steps are a fair guide, and carry a fall back to its cause sooner.
-_OPTIONS = {"rebrac": {"n_step": 5}}
+_OPTIONS = {"rebrac": {"n_step": 10}}
 
 
 class Bet(NamedTuple):

@@ -22,7 +22,8 @@ _MANY_DIMENSIONS: dict[str, dict[str, Any]] = {
     "rebrac": {"centred": False, "actor_penalty": 0.05},
 }
 # Weighting by advantage improves on the logger in small steps, which a weak penalty would undo.
-_WEIGHTED_PENALTY = 0.5
+# The weights also make each step noisier, which a longer average smooths.
+_WEIGHTED = {"actor_penalty": 0.5, "averaging": 1000}
 _MOST_DIMENSIONS_AT_128 = 50
 
 
@@ -35,7 +36,7 @@ def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) ->
     settings = {"hidden": (256, 256), "updates": 20_000} | _MANY_DIMENSIONS.get(algorithm.name, {})
     if isinstance(algorithm, ReBRAC) and algorithm.temperature:
         width = 128 if dimensions(spec) <= _MOST_DIMENSIONS_AT_128 else 256
-        settings |= {"actor_penalty": _WEIGHTED_PENALTY, "hidden": (width, width)}
+        settings |= _WEIGHTED | {"hidden": (width, width)}
     return settings
 
 
