@@ -31,10 +31,10 @@ class Benchmark(NamedTuple):
 
 
 MAIN = [
-    Benchmark("Updates per second", "updates --repeats 2", 6, needs_data=True),
-    Benchmark("Acting", "acting", 2, needs_data=True),
+    Benchmark("Updates per second", "updates --repeats 2", 8, needs_data=True),
+    Benchmark("Acting", "acting", 2.5, needs_data=True),
     Benchmark("Serving", "serving --seconds 3", 1, needs_program="wrk"),
-    Benchmark("Choosing among candidates", "candidates", 1),
+    Benchmark("Choosing among candidates", "candidates", 0.5),
     Benchmark("Converting", "convert --repeats 2", 1),
 ]
 FURTHER = [
