@@ -59,6 +59,13 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, missing: Any = None) -> Column:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
+def gather(values: Column, rows: Column) -> Column:
+    """`values[rows]`, with no row negative. Arrow fetches scattered numbers twice as fast as NumPy."""
+    if values.ndim > 1 or values.dtype.kind not in "iuf":
+        return values.take(rows, axis=0)
+    return np.array(pa.array(values).take(rows))
+
+
 def to_lists(values: Column) -> pa.Array:
     """Each row of an array as one flat list."""
     width = math.prod(values.shape[1:])

@@ -35,6 +35,17 @@ def test_rows_are_put_in_order_whatever_the_signs_and_sizes_of_keys_and_times(ti
     assert logs.load().features["x"].tolist() == list(range(len(pairs)))
 
 
+WHOLE = st.sampled_from([0, 1, 2**20, 2**61]) | st.integers(-(2**63), 2**63 - 1)
+
+
+@given(st.lists(st.tuples(WHOLE, WHOLE), min_size=1, max_size=40))
+def test_rows_are_sorted_as_python_sorts_them_and_ties_keep_their_order(pairs):
+    keys, times = map(list, zip(*pairs, strict=True))
+    places = list(range(len(pairs)))
+    logs = bt.read(table(episode=keys, time=times, x=places))
+    assert logs.load().features["x"].tolist() == sorted(places, key=pairs.__getitem__)
+
+
 def test_shuffled_rows(tmp_path):
     path = write(
         tmp_path,
@@ -166,6 +177,16 @@ def test_time_limit_option_reads_a_flag_at_that_step_as_truncated():
     unmarked = bt.read(table(terminated=[0, 1, 0, 0, 0, 0]), time_limit=3)
     assert unmarked.load().lengths.tolist() == [2, 3, 1]
     assert ends(unmarked) == ["terminated", "truncated", "open"]
+
+
+def test_a_time_limit_among_timesteps_leaves_each_decision_its_own_reward():
+    rows = table(step_type=[0, 1, 1, 1, 2], reward=[0, 10, 20, 30, 40], discount=[1, 1, 1, 1, 0])
+    episodes = bt.read(rows, time_limit=2).load()
+    assert episodes.lengths.tolist() == [2, 2]
+    assert (episodes.reward.tolist(), episodes.discount.tolist()) == (
+        [10, 20, 30, 40],
+        [1, 1, 1, 0],
+    )
 
 
 def test_a_gap_keeps_the_logged_next_observation():

@@ -39,6 +39,7 @@ from backtrail.logs.ingest.typed import (
 from backtrail.spec import DiscreteActions, Feature, ReadOptions, spell
 from backtrail.tables.arrays import (
     feature_values,
+    gather,
     hash_values,
     side_by_side,
     text_array,
@@ -65,12 +66,12 @@ def assemble(table: pa.Table, facts: Facts, tally: Counter[str]) -> Episodes:
             credited[name][decisions] = values
     cut = cut_episodes(table, order, marks, facts, tally)
 
-    def gather(feature: Feature) -> tuple[str, Column]:
+    def in_order(feature: Feature) -> tuple[str, Column]:
         values = feature_values(table[FEATURE + feature.name], feature)
-        return feature.name, values.take(cut.rows, axis=0)
+        return feature.name, gather(values, cut.rows)
 
     with side_by_side(table.num_rows) as pool:
-        gathered = pool.map(gather, facts.spec.features)
+        gathered = pool.map(in_order, facts.spec.features)
         episodes = _without_features(table, cut, credited, facts, tally)
         features = dict(gathered)
     episodes = episodes.replace(features=features, **_after(table, cut, features, facts, tally))
@@ -87,16 +88,15 @@ def _without_features(
     rows, names, spec = cut.rows, table.column_names, facts.spec
 
     def column(name: str, at: Column = rows) -> Any:
-        return to_numpy(table[name]).take(at, axis=0) if name in names else None
+        return gather(to_numpy(table[name]), at) if name in names else None
 
     def origins(marked: Column) -> Any:
         return column("origin", rows[marked])
 
     every_action = action_values(table, spec.actions)
-    action = every_action.take(rows, axis=0)
+    action = gather(every_action, rows)
     action = checked_actions(action, origins, spec.actions, facts.plan, tally)
-    # In a table of timesteps, what a decision brought is in the row after it.
-    paid = cut.following() if "step_type" in names else rows
+    paid = _timesteps_after(cut) if "step_type" in names else rows
     results = {x: column(x, paid) for x in names if x in _RESULTS or x.startswith(OUTCOME)}
     results |= {name: values[rows] for name, values in credited.items()}
     cost = column("cost") if facts.action_costs is None else facts.action_costs[action]
@@ -131,11 +131,17 @@ def _without_features(
         discount=column("discount", paid),
         elapsed=_elapsed(table, cut, facts.gamma_per) if facts.gamma_per else None,
         extras=carried,
-        source=_sources(table, facts)[rows] if facts.source_names else None,
+        source=gather(_sources(table, facts), rows) if facts.source_names else None,
         source_names=facts.source_names,
         unused={x.removeprefix(UNUSED): column(x) for x in names if x.startswith(UNUSED)},
         **_names(table, rows[cut.offsets[:-1]], facts),
     )
+
+
+def _timesteps_after(cut: Cut) -> Column:
+    """The rows that hold what each decision brought, also where a time limit cuts between the two."""
+    following = cut.following()
+    return np.where(following >= 0, following, np.roll(cut.rows, -1))
 
 
 def _results(

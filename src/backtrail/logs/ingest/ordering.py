@@ -14,7 +14,7 @@ from backtrail.logs.ingest.fingerprints import hash_rows
 from backtrail.logs.ingest.plan import ROW_BITS, Plan
 from backtrail.logs.ingest.survey import Survey, time_numbers
 from backtrail.logs.ingest.typed import UNUSED
-from backtrail.tables.arrays import to_numpy, whole
+from backtrail.tables.arrays import gather, to_numpy, whole
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def order_rows(
     first = np.zeros(len(rows), bool)
     first[:1] = True
     for codes in groups:
-        first |= _changes(codes[rows])
+        first |= _changes(gather(codes, rows))
     order = Order(rows, first)
     if keep_repeats or not (plan.keyed and by_time):
         return order
@@ -91,22 +91,46 @@ def _sorted_positions(keys: list[Column], rows: int) -> Column:
         tied &= key[1:] == key[:-1]
     else:
         return np.arange(rows)
-    return np.lexsort([digits for key in reversed(keys) for digits in _bytes_of(key)])
+    # NumPy sorts values several times faster than it finds their positions. So each position rides
+    # in the low bits of a word of the keys, where it also keeps ties in their order.
+    position_bits, order = rows.bit_length(), None
+    for word in _words(keys, 64 - position_bits):
+        packed = word if order is None else gather(word, order)
+        packed <<= position_bits
+        packed |= np.arange(rows, dtype=np.uint64)
+        packed.sort()
+        packed &= 2**position_bits - 1
+        order = packed.view(np.int64) if order is None else gather(order, packed)
+    assert order is not None
+    return order
 
 
-def _bytes_of(values: Column) -> Iterator[Column]:
-    """Least significant first. NumPy sorts bytes by counting, which beats comparing whole keys."""
+def _words(keys: list[Column], width: int) -> Iterator[Column]:
+    """The keys' bits end to end, cut into words of this width. The least significant comes first."""
+    word, used = np.zeros(len(keys[0]), np.uint64), 0
+    for values in map(_above_least, reversed(keys)):
+        bits = int(values.max()).bit_length()
+        while used + bits > width:
+            room = width - used
+            yield word | (values & (2**room - 1)) << used
+            values >>= room
+            word, used, bits = np.zeros_like(word), 0, bits - room
+        word |= values << used
+        used += bits
+    yield word
+
+
+def _above_least(values: Column) -> Column:
+    """Whole numbers from 0 that sort as the values do."""
     if values.dtype.kind == "f":
         bits = (values.astype(np.float64) + 0.0).view(np.int64)
         values = np.where(bits < 0, bits ^ np.int64(2**63 - 1), bits)
-    above_least = np.subtract(values, values.min(), dtype="<i8").view("<u8")
-    for place in range(-(-int(above_least.max()).bit_length() // 8)):
-        yield above_least.view(np.uint8)[place::8].copy()
+    return np.asarray(np.subtract(values, values.min(), dtype=np.int64).view(np.uint64))
 
 
 def _without_repeats(table: pa.Table, order: Order, times: Column, tally: Counter[str]) -> Order:
     """Among rows of one key and time, keep the first of those that are equal."""
-    new = order.first | _changes(times[order.rows])
+    new = order.first | _changes(gather(times, order.rows))
     if new.all():
         return order
     tied = np.flatnonzero(~new | np.append(~new[1:], False))
