@@ -234,6 +234,18 @@ class Scenarios:
         found, expected = (one.training["evaluation"]["difference"] for one in (spread, alone))
         assert found == pytest.approx(expected)
 
+    def a_catalogue_is_read_and_learned_as_on_one_machine(self):
+        logs = write_files(decisions(), self.folder / "offered")
+        offers = {"offer": ["call", "mail", "push", "new"], "price": [3.0, 1.0, 0.0, 2.0]}
+        pq.write_table(pa.table(offers), table := self.folder / "offers.parquet")
+        flags = ROLES | {"action_table": table}
+        expected = bt.read(logs, **flags)
+        with self.connect() as machines:
+            machines.convert(logs, store := self.folder / "offered-store", memory="60KB", **flags)
+        assert_same_episodes(found := bt.read(store), expected)
+        assert set(found.action_table.labels) == set(offers["offer"])
+        assert bt.train(expected, ray=ADDRESS, workers=1).version == bt.train(expected).version
+
     def ctrl_c_leaves_nothing_running(self):
         logs, out = write_files(decisions(), self.folder / "endless"), self.folder / "policy"
         bt.read(logs, **ROLES).write(store := self.folder / "endless-store")
