@@ -23,8 +23,7 @@ _MANY_DIMENSIONS: dict[str, dict[str, Any]] = {
 }
 # Weighting by advantage improves on the logger in small steps, which a weak penalty would undo.
 # The weights also make each step noisier, which a longer average smooths.
-_WEIGHTED = {"actor_penalty": 0.5, "averaging": 1000}
-_MOST_DIMENSIONS_AT_128 = 50
+_WEIGHTED = {"actor_penalty": 5, "averaging": 1000}
 
 
 def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) -> dict[str, Any]:
@@ -35,8 +34,7 @@ def default_settings(algorithm: Algorithm, spec: LogSpec, log: LogStatistics) ->
         return dict(_FEW_DIMENSIONS.get(algorithm.name, {}))
     settings = {"hidden": (256, 256), "updates": 20_000} | _MANY_DIMENSIONS.get(algorithm.name, {})
     if isinstance(algorithm, ReBRAC) and algorithm.temperature:
-        width = 128 if dimensions(spec) <= _MOST_DIMENSIONS_AT_128 else 256
-        settings |= _WEIGHTED | {"hidden": (width, width)}
+        settings |= _WEIGHTED
     return settings
 
 
